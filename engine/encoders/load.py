@@ -1,0 +1,76 @@
+"""From a spec to a ready encoder."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from slidewise.engine.encoders.checkpoints import read_tensors
+from slidewise.engine.encoders.hub import fetch_weights
+from slidewise.engine.encoders.networks import add_pooling, build_backbone, randomise
+from slidewise.engine.encoders.presets import RGB, Preset
+from slidewise.engine.encoders.resolve import resolve
+from slidewise.engine.encoders.spec import TIMM, HubWeights, parse_spec
+from slidewise.engine.encoders.weights import convert_as_timm, hash_weights, load_strictly
+from slidewise.engine.errors import SlidewiseError
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A frozen network, and how to prepare tiles for it."""
+
+    name: str  # its folder in a store
+    spec: str
+    architecture: str  # the network and its pooling, whatever the weights
+    module: nn.Module = field(repr=False)  # float32, in eval mode: normalised (B, 3, size, size) -> (B, width)
+    size: int
+    interpolation: str  # "bicubic" or "bilinear"
+    mean: RGB
+    std: RGB
+    width: int
+    weights_hash: str
+
+
+def load_encoder(spec: str) -> Encoder:
+    """Load `NAME`, `NAME@FILE`, `NAME@hf:REPO` or `NAME@random` on the CPU."""
+    parsed = parse_spec(spec)
+    preset, default_weights = resolve(parsed)
+    source = parsed.weights or HubWeights(preset.repo)
+
+    if isinstance(source, Path | HubWeights):
+        tensors = read_tensors(source if isinstance(source, Path) else fetch_weights(source))
+        backbone = build_backbone(preset)
+        if default_weights and parsed.name.startswith(TIMM):
+            tensors = convert_as_timm(tensors, backbone)
+        load_strictly(backbone, tensors, spec)
+    else:
+        backbone = build_backbone(preset)
+        randomise(backbone)
+
+    weights_hash = hash_weights(backbone)
+    label = f"{preset.name}-random" if source == "random" else preset.name
+    module = add_pooling(backbone, preset).eval().requires_grad_(False)
+    return Encoder(
+        name=label if default_weights else f"{label}-{weights_hash[:8]}",
+        spec=spec,
+        architecture=preset.network,
+        module=module,
+        size=preset.size,
+        interpolation=preset.interpolation,
+        mean=preset.mean,
+        std=preset.std,
+        width=preset.width or _measure_width(module, preset),
+        weights_hash=weights_hash,
+    )
+
+
+def _measure_width(module: nn.Module, preset: Preset) -> int:
+    """Run one tile, since timm's `num_features` is not the width of every model's output."""
+    try:
+        output = module(torch.zeros(1, 3, preset.size, preset.size))
+    except (AssertionError, RuntimeError) as error:
+        raise SlidewiseError(f"{preset.network} does not run on {preset.size} px tiles: {error}") from error
+    if not isinstance(output, torch.Tensor) or output.ndim != 2:
+        raise SlidewiseError(f"{preset.network} does not give one vector per tile.")
+    return output.shape[1]

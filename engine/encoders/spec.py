@@ -1,0 +1,57 @@
+"""Parse `NAME` or `NAME@WEIGHTS`, without importing torch or timm."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from slidewise.engine.encoders.presets import PRESETS
+from slidewise.engine.errors import SlidewiseError
+
+TIMM = "timm:"
+
+
+@dataclass(frozen=True)
+class HubWeights:
+    """A repository on the Hugging Face hub, and the file in it where that is not the usual one."""
+
+    repo: str
+    file: str = ""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A preset's name or `timm:ANY_NAME`, and its weights: None for the default ones."""
+
+    name: str
+    weights: Path | HubWeights | Literal["random"] | None = None
+
+
+def parse_spec(text: str) -> Spec:
+    """Split at the first `@`, so that a file's path may hold more."""
+    name, separator, weights = text.partition("@")
+    if name not in PRESETS and not re.fullmatch(rf"{TIMM}\w[\w.-]*", name):
+        raise SlidewiseError(
+            f"Unknown encoder '{name}'.{suggest(name, PRESETS)} `slidewise encoders` lists the presets; "
+            "other models are timm:NAME, and other weights NAME@FILE or NAME@hf:OWNER/REPO."
+        )
+    if not separator:
+        return Spec(name)
+    if not weights:
+        raise SlidewiseError(f"'{text}' names no weights: after the @ give a file, hf:OWNER/REPO or random.")
+    if weights == "random":
+        return Spec(name, "random")
+    if not weights.startswith("hf:"):
+        return Spec(name, Path(os.path.expanduser(weights)))  # noqa: PTH111 - pathlib raises for a file named ~old.pt
+    if match := re.fullmatch(r"hf:([\w.-]+/[\w.-]+)(?:/(.+))?", weights):
+        return Spec(name, HubWeights(match[1], match[2] or ""))
+    raise SlidewiseError(f"'{weights}' is not a hub repository: write hf:OWNER/REPO or hf:OWNER/REPO/FILE.")
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the closest known names; empty if none is close."""
+    matches = difflib.get_close_matches(name.lower(), list(known))
+    return f" Did you mean {' or '.join(matches)}?" if matches else ""
