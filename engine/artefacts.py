@@ -11,9 +11,10 @@ MARGIN_LEVEL = 20  # no channel of a black margin is brighter
 BLACK_INK_LEVEL = 50  # below this in every channel, hue means nothing
 INK_DARKNESS = 40  # ink is at least this much darker than glass
 INK_GRAIN = 3  # and has at most this much more grain than glass
-INK_EDGE_UM = 100  # how far ink is followed beyond its smooth middle
-LINE_WIDTH_UM = 200  # a coverslip edge is narrower than this
-LINE_LENGTH_UM = 1500  # and longer than this
+INK_EDGE_UM = 120  # how far ink is followed beyond its smooth middle
+LINE_WIDTH_UM = 220  # a coverslip edge is narrower than this
+LINE_LENGTH_UM = 1000  # and longer than this
+LINE_DARKNESS = 12  # fainter lines are strands of fat
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,14 @@ class Cells:
     def shrink(self, mask: np.ndarray, um: float = 0) -> np.ndarray:
         """Erode by `um`, and by one cell at least."""
         return ~self.grow(~mask, um)
+
+    def follow(self, mask: np.ndarray, within: np.ndarray, um: float) -> np.ndarray:
+        """Grow by up to `um` without leaving `within`, and then by the one cell that an edge partly covers."""
+        if not mask.any():
+            return mask
+        for _ in range(round(um / self.um)):
+            mask = self.grow(mask) & within
+        return self.grow(mask)
 
 
 def spread(image: np.ndarray, radius: int, pick: np.ufunc) -> np.ndarray:
@@ -54,13 +63,14 @@ def pieces_where(mask: np.ndarray, test: Callable[[np.ndarray, int], np.ndarray]
     return chosen
 
 
+def reaches_border(labels: np.ndarray, count: int) -> np.ndarray:
+    """For each label from 1, whether its piece touches the image's border."""
+    border = np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]])
+    return np.bincount(border, minlength=count + 1)[1:] > 0
+
+
 def black_margins(cells: Cells) -> np.ndarray:
     """Flat black regions that reach the image's border, with the cells they partly cover."""
-
-    def reaches_border(labels: np.ndarray, count: int) -> np.ndarray:
-        border = np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]])
-        return np.bincount(border, minlength=count + 1)[1:] > 0
-
     black = (cells.colour.max(0) <= MARGIN_LEVEL) & (cells.grain <= MARGIN_LEVEL // 2)
     return cells.grow(pieces_where(black, reaches_border))
 
@@ -78,12 +88,7 @@ def pen_coloured(shade: np.ndarray, colour: np.ndarray) -> np.ndarray:
 
 def pen_ink(cells: Cells, inky: np.ndarray, glass_grain: float) -> np.ndarray:
     """The smooth parts of the `inky` cells, followed out to their edges: stains of the same colours have grain."""
-    ink = cells.shrink(inky & (cells.grain <= glass_grain + INK_GRAIN))
-    if not ink.any():
-        return ink
-    for _ in range(1 + round(INK_EDGE_UM / cells.um)):
-        ink = cells.grow(ink) & inky
-    return cells.grow(ink)
+    return cells.follow(cells.shrink(inky & (cells.grain <= glass_grain + INK_GRAIN)), inky, INK_EDGE_UM)
 
 
 def thin_lines(cells: Cells, solid: np.ndarray, coloured: np.ndarray) -> np.ndarray:
@@ -94,5 +99,6 @@ def thin_lines(cells: Cells, solid: np.ndarray, coloured: np.ndarray) -> np.ndar
         return np.array(spans) * cells.um >= LINE_LENGTH_UM
 
     broad = cells.grow(cells.shrink(solid, LINE_WIDTH_UM / 2), LINE_WIDTH_UM / 2)
-    thin = solid & ~broad
-    return pieces_where(cells.grow(thin & coloured & ~cells.grow(broad)), is_long) & thin
+    thin = coloured & cells.grow(solid) & ~cells.grow(broad)
+    # Following takes in the corners where two edges meet, which are broad.
+    return cells.follow(pieces_where(cells.grow(thin), is_long) & thin, coloured, LINE_WIDTH_UM)

@@ -29,6 +29,7 @@ STRUCTURE_PITCH_UM = 310
 STRUCTURES = ("glomerulus", "tubule", "vessel", "glomerulus", "tubule")
 TUBULE_PITCH_UM = 60
 STROMAL_NUCLEI_PER_MM2 = 2500
+PEN_WIDTH_UM = 130
 NOISE_TILE_PX = 509
 
 GLASS = (241, 240, 243)
@@ -193,9 +194,10 @@ def _draw(
     _add_noise(brush.image, rng, ((1, 4.0), (4, 7.0), (40, 4.0)))
     image.paste(brush.image, mask=tissue)
     if pen:  # on the glass between the first two cores, or below the only one
-        across = np.linspace(0.25, 0.75, 40)
-        stroke = np.stack([across * width_um, height_um / cores + 10 * np.sin(9 * across)], 1) / drawn_mpp
-        ImageDraw.Draw(image).line(stroke.ravel().tolist(), PEN, round(120 / drawn_mpp), "curve")
+        across = np.linspace(0.25, 0.75, 200)
+        stroke = np.stack([across * width_um, height_um / cores + 15 * np.sin(9 * across)], 1) / drawn_mpp
+        for point in stroke.tolist():
+            ImageDraw.Draw(image).circle(point, PEN_WIDTH_UM / 2 / drawn_mpp, PEN)
     if size != (width, height):
         image = image.resize((width, height), Image.Resampling.BILINEAR if mpp < drawn_mpp else Image.Resampling.BOX)
     return image, tissue, tuple(annotations)

@@ -6,27 +6,30 @@ import numpy as np
 from PIL import Image
 
 from slidewise.engine import artefacts
-from slidewise.engine.artefacts import Cells, pieces_where, spread
+from slidewise.engine.artefacts import Cells, pieces_where, reaches_border, spread
 
 RULE_VERSION = 1  # part of a store's identity: raise it whenever a mask may change
 
 CELL_UM = 32
-GAP_UM = 64  # narrower gaps are closed
-MAX_HOLE_MM2 = 0.05  # smaller holes, such as fat cells and lumina, are filled
-MIN_PIECE_MM2 = 0.02  # smaller pieces are dust; a round fragment of 0.2 mm has 0.031
+BAND_CELLS = 128  # rows counted at a time, as bincount copies its input to 64 bits
+MAX_HOLE_MM2 = 0.03  # smaller holes, such as fat cells and lumina, are filled
+MIN_PIECE_MM2 = 0.015  # smaller pieces are dust; a round fragment of 0.2 mm has 0.031
 
 # Colours and grain are in grey levels of 255.
-WHITE_LEVEL = 254  # absent regions, or glass that the scanner clipped
-GLASS_LEVEL = 170  # no channel of glass is darker
-GLASS_LEVEL_BESIDE_WHITE = 200
-GLASS_IMPURITY = 24  # the most that its tint and twice its grain add up to
+WHITE_LEVEL = 251  # absent regions, even after lossy compression, or glass that the scanner clipped
+GLASS_LIMITS = (170, 24)  # its darkest channel at least; its tint plus twice its grain at most
+STRICT_GLASS_LIMITS = (200, 14)  # where white may be the glass, and this pale tissue
 GLASS_SHADING = 12  # its colour is taken from cells this close to the brightest
 CLEAR_DARKNESS = 50  # beyond any vignetting
 FAINT_DARKNESS = 3
-STAIN_TINT = 8
+FIRM_CONTRAST = 8  # fainter cells count a quarter towards a piece's area
+STAIN_TINT = 6
 TISSUE_GRAIN = 1.5  # above twice the grain of glass
+RIM_CELLS = 2  # how deep a piece's outline is redrawn pixel by pixel
+RIM_CONTRAST = 6  # there, a pixel this many times fainter than the cells nearby is JPEG ringing or blur
 
 MIN_GLASS_SHARE = 0.005
+CURVED_CORNER_SHARE = 0.1  # an outline with fewer corners a step is that of absent tiles
 MUCH_REMOVED_SHARE = 0.25  # of the tissue's area
 FAINT_TISSUE_DARKNESS = 25
 
@@ -50,24 +53,32 @@ def find_tissue(overview: np.ndarray, mpp: float) -> Tissue:
     cells = _average(overview, side, mpp)
     glass, glass_grain = _find_glass(cells)
     shade = np.array(glass or WHITE, np.int16)[:, None, None] - cells.colour
-    darkness = shade.max(0)
+    darkness = shade.max(0).clip(0).astype(np.uint8)
 
     margins = artefacts.black_margins(cells)
     coloured = artefacts.pen_coloured(shade, cells.colour)
     ink = artefacts.pen_ink(cells, coloured & (darkness >= artefacts.INK_DARKNESS) & ~margins, glass_grain) & ~margins
     allowed = ~(ink | margins)
-    stained = allowed & _stained(cells, shade, glass_grain) if glass else allowed
+    stained = _stained(cells, shade, darkness * allowed, glass_grain) if glass else allowed
     del shade
     solid = _fill(cells, stained) & allowed
-    lines = artefacts.thin_lines(cells, solid, coloured)
-    solid &= ~lines
 
-    mask = _trim(overview, cells, solid, side, glass, glass_grain)
+    shading, contrast = _against_nearby_glass(darkness, allowed & ~solid)
+    nearby = spread(contrast, RIM_CELLS, np.maximum)
+    mask = _enlarge(solid, side, overview)
+    if glass:
+        least = shading + np.maximum(nearby // RIM_CONTRAST, round(FAINT_DARKNESS + 2 * glass_grain))
+        inside = _enlarge(spread(solid, RIM_CELLS, np.minimum), side, overview)
+        mask &= _close(inside | _darker(overview, glass, least, side), 1)
     cover = _reduce(mask * np.uint8(255), side)
+
+    lines = artefacts.thin_lines(cells, cover > 127, coloured & (darkness >= artefacts.LINE_DARKNESS))
+    weight = np.where(contrast >= FIRM_CONTRAST, cover, cover // 4) * stained
     # A crop smaller than a fragment may still be all tissue.
     least_mm2 = min(MIN_PIECE_MM2, mask.size * mpp**2 / 1e6 / 4)
-    solid = _pieces_of_at_least(least_mm2, cells, solid, cover * cells.grow(stained))
-    mask &= _enlarge(solid, side, overview)
+    solid = pieces_where(solid & ~lines, lambda labels, count: _areas_mm2(cells, labels, count, weight) >= least_mm2)
+    mask |= _enlarge(nearby < FAINT_TISSUE_DARKNESS, side, overview)  # the rim of fat is as pale as glass
+    mask &= _enlarge(solid, side, overview) & _scanned(overview, glass)
     removed = ink | lines
     return Tissue(mask, _enlarge(removed, side, overview), glass, _doubts(solid, removed, darkness, glass))
 
@@ -83,14 +94,18 @@ def _enlarge(mask: np.ndarray, side: int, overview: np.ndarray) -> np.ndarray:
     return mask.repeat(side, 1)[:, :width].repeat(side, 0)[:height]
 
 
+def _close(image: np.ndarray, radius: int) -> np.ndarray:
+    """Fill whatever is dark, or False, and at most twice `radius` wide."""
+    return spread(spread(image, radius, np.maximum), radius, np.minimum)
+
+
 def _average(overview: np.ndarray, side: int, mpp: float) -> Cells:
     """Each cell's colour, and its grain: how much a closing about one cell wide brightens it."""
     image = Image.fromarray(overview)
     grey = np.asarray(image.convert("L"))
     colour = np.array([np.asarray(band) for band in image.reduce(side).split()], np.int16)
     del image
-    closed = spread(spread(grey, side // 2, np.maximum), side // 2, np.minimum)
-    return Cells(colour, _reduce(closed - grey, side), side * mpp)
+    return Cells(colour, _reduce(_close(grey, side // 2) - grey, side), side * mpp)
 
 
 def _find_glass(cells: Cells) -> tuple[Colour | None, float]:
@@ -98,13 +113,21 @@ def _find_glass(cells: Cells) -> tuple[Colour | None, float]:
     low = cells.colour.min(0)
     white = low >= WHITE_LEVEL
     much_white = np.count_nonzero(cells.shrink(white)) > MIN_GLASS_SHARE * white.size
-    plain = cells.colour.max(0) - low + 2 * cells.grain.astype(np.int16) <= GLASS_IMPURITY
-    glass = cells.shrink(plain & ~white & (low >= (GLASS_LEVEL_BESIDE_WHITE if much_white else GLASS_LEVEL)))
+    level, impurity = STRICT_GLASS_LIMITS if much_white and _is_curved(white) else GLASS_LIMITS
+    plain = cells.colour.max(0) - low + 2 * cells.grain.astype(np.int16) <= impurity
+    glass = cells.shrink(plain & ~white & (low >= level))
     if np.count_nonzero(glass) <= MIN_GLASS_SHARE * np.count_nonzero(~white):
         return (WHITE if much_white or white.all() else None), 0.0
     glass &= low >= _quantile(low[glass], 0.98) - GLASS_SHADING
     red, green, blue = (_quantile(channel[glass], 0.5) for channel in cells.colour)
     return (red, green, blue), float(cells.grain[glass].mean())
+
+
+def _is_curved(mask: np.ndarray) -> bool:
+    """Whether the outline of `mask` is not made of long runs along the rows and columns."""
+    across, down = mask[:, 1:] ^ mask[:, :-1], mask[1:] ^ mask[:-1]
+    corners = np.count_nonzero(across[1:] ^ across[:-1])
+    return bool(corners > CURVED_CORNER_SHARE * (np.count_nonzero(across) + np.count_nonzero(down)))
 
 
 def _quantile(levels: np.ndarray, share: float) -> int:
@@ -113,46 +136,54 @@ def _quantile(levels: np.ndarray, share: float) -> int:
     return int(np.searchsorted(counts, share * counts[-1]))
 
 
-def _stained(cells: Cells, shade: np.ndarray, glass_grain: float) -> np.ndarray:
+def _stained(cells: Cells, shade: np.ndarray, darkness: np.ndarray, glass_grain: float) -> np.ndarray:
     """Cells much darker than glass, or a little darker and either tinted or grainy: shading is grey and smooth."""
-    darkness = shade.max(0)
+    faint = darkness >= np.maximum(spread(darkness, RIM_CELLS, np.maximum) // (2 * RIM_CONTRAST), FAINT_DARKNESS)
     tinted = darkness - np.maximum(shade.min(0), 0) >= round(STAIN_TINT + 2 * glass_grain)
     grainy = cells.grain > int(TISSUE_GRAIN + 2 * glass_grain)
-    return (darkness >= CLEAR_DARKNESS) | ((darkness >= FAINT_DARKNESS) & (tinted | grainy))
+    return (darkness >= CLEAR_DARKNESS) | (faint & (tinted | grainy))
 
 
 def _fill(cells: Cells, stained: np.ndarray) -> np.ndarray:
-    """Close narrow gaps and fill small holes, so that fat and lumina count as tissue."""
-    gaps = ~cells.shrink(cells.grow(stained, GAP_UM / 2), GAP_UM / 2)
-    # A crop's glass may be smaller than a hole.
-    return ~_pieces_of_at_least(min(MAX_HOLE_MM2, gaps.size * cells.um**2 / 1e6 / 20), cells, gaps)
+    """Close gaps of two cells and fill small holes, so that fat and lumina count as tissue."""
+    gaps = ~_close(stained, 1)
+    holes = pieces_where(
+        gaps, lambda labels, count: (_areas_mm2(cells, labels, count) < MAX_HOLE_MM2) & ~reaches_border(labels, count)
+    )
+    return ~gaps | holes
 
 
-def _pieces_of_at_least(mm2: float, cells: Cells, mask: np.ndarray, cover: np.ndarray | None = None) -> np.ndarray:
-    """The pieces of `mask` with that area, counting each cell in full or by its `cover` of 255."""
+def _areas_mm2(cells: Cells, labels: np.ndarray, count: int, cover: np.ndarray | None = None) -> np.ndarray:
+    """The area of each label from 1, counting its cells in full or by their `cover` of 255."""
+    areas = np.zeros(count + 1)
+    for top in range(0, len(labels), BAND_CELLS):
+        band = slice(top, top + BAND_CELLS)
+        areas += np.bincount(labels[band].ravel(), None if cover is None else cover[band].ravel() / 255, count + 1)
+    return areas[1:] * cells.um**2 / 1e6
 
-    def is_large(labels: np.ndarray, count: int) -> np.ndarray:
-        areas = np.bincount(labels[mask], None if cover is None else cover[mask] / 255, count + 1)
-        return areas[1:] * cells.um**2 / 1e6 >= mm2
 
-    return pieces_where(mask, is_large)
+def _scanned(overview: np.ndarray, glass: Colour | None) -> np.ndarray:
+    """Pixels that are neither pure black nor, unless the glass is nearly so too, pure white."""
+    red, green, blue = np.moveaxis(overview, 2, 0)
+    scanned = (red | green | blue) > 0
+    if glass is None or min(glass) < WHITE_LEVEL - FAINT_DARKNESS:
+        scanned &= (red & green & blue) < 255
+    return scanned
 
 
-def _trim(
-    overview: np.ndarray, cells: Cells, solid: np.ndarray, side: int, glass: Colour | None, glass_grain: float
-) -> np.ndarray:
-    """The pixels of `solid`, less the glass in its outermost cells and whatever is pure black or absent."""
-    red, green, blue = (np.ascontiguousarray(overview[..., channel]) for channel in range(3))
-    mask = _enlarge(solid, side, overview)
-    mask &= (red | green | blue) > 0
-    if glass is None or min(glass) < WHITE_LEVEL - GLASS_SHADING / 2:
-        mask &= (red & green & blue) < 255
-    if glass:
-        inside = _enlarge(cells.shrink(solid), side, overview)
-        for channel, level in zip((red, green, blue), glass, strict=True):
-            inside |= channel <= level - round(FAINT_DARKNESS + 2 * glass_grain)
-        mask &= inside
-    return mask
+def _against_nearby_glass(darkness: np.ndarray, bare: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Split each cell's darkness into the shading of the `bare` glass beside it, if any, and the rest."""
+    shading = spread(np.where(bare, darkness, np.uint8(255)), RIM_CELLS, np.minimum)
+    shading[shading == 255] = 0
+    return shading, np.maximum(darkness, shading) - shading
+
+
+def _darker(overview: np.ndarray, glass: Colour, least: np.ndarray, side: int) -> np.ndarray:
+    """Pixels that are darker than glass, in any channel, by their cell's `least`."""
+    darker = np.zeros(overview.shape[:2], bool)
+    for channel, level in enumerate(glass):
+        darker |= overview[..., channel] <= _enlarge(level - least, side, overview)
+    return darker
 
 
 def _doubts(solid: np.ndarray, removed: np.ndarray, darkness: np.ndarray, glass: Colour | None) -> tuple[str, ...]:
