@@ -41,13 +41,15 @@ class _SkipInitialisation(TorchFunctionMode):
 
 def build_backbone(preset: Preset) -> Any:
     """The timm model without a classifier. Its weights are arbitrary memory until they are loaded or randomised."""
-    layers = {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU} if preset.variant == "swiglu" else {}
+    options = dict(preset.options)
+    if preset.variant == "swiglu":
+        options.update(mlp_layer=SwiGLUPacked, act_layer=nn.SiLU)
     with torch.random.fork_rng(devices=[]), _SkipInitialisation():
         torch.default_generator.manual_seed(0)
         try:
             # Naming `pretrained` and `checkpoint_path` stops options from a hub configuration from setting them.
             backbone: Any = timm.create_model(
-                preset.architecture, pretrained=False, checkpoint_path=None, num_classes=0, **preset.options | layers
+                preset.architecture, pretrained=False, checkpoint_path=None, num_classes=0, **options
             )
         except (AssertionError, TypeError, ValueError) as error:
             raise SlidewiseError(f"timm cannot build {preset.network}: {error}") from error
