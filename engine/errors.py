@@ -11,3 +11,17 @@ class SlideError(SlidewiseError):
 
 class BrokenChunkError(SlideError):
     """One stored tile does not decode; the rest of its slide may."""
+
+
+class StoppedError(SlidewiseError):
+    """A run that had started cannot go on, as when the disk is full. What it finished is kept."""
+
+
+def missing_extra(package: str, extra: str) -> SlidewiseError:
+    return SlidewiseError(f"{package} is not installed. It comes with the `{extra}` extra: pip install '.[{extra}]'.")
+
+
+def cause(error: BaseException) -> str:
+    """A library's error in one line."""
+    text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+    return text.strip().partition("\n")[0][:300] or type(error).__name__

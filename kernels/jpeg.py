@@ -1,0 +1,59 @@
+"""Decode JPEG strictly, and turn a slide's stored JPEG tile into a stream that any decoder reads rightly."""
+
+from collections.abc import Iterator
+
+import imagecodecs
+import numpy as np
+import simplejpeg
+
+SOI, EOI = b"\xff\xd8", b"\xff\xd9"
+JFIF, ADOBE, SCAN = 0xE0, 0xEE, 0xDA
+FRAMES = (0xC0, 0xC1, 0xC2)
+ADOBE_HEADER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
+
+
+def segments(stream: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each segment before the compressed pixels."""
+    start = len(SOI)
+    while start + 4 <= len(stream) and stream[start] == 0xFF and stream[start + 1] != SCAN:
+        end = start + 2 + (stream[start + 2] << 8 | stream[start + 3])
+        yield stream[start + 1], start, end
+        start = end
+
+
+def sampling(stream: bytes) -> bytes:
+    """One byte per component: its horizontal and vertical sampling factors."""
+    return next((stream[start + 11 : end : 3] for marker, start, end in segments(stream) if marker in FRAMES), b"")
+
+
+def declares_ycbcr(stream: bytes) -> bool:
+    return any(
+        marker == JFIF or (marker == ADOBE and stream[end - 1 : end] == b"\x01") for marker, _, end in segments(stream)
+    )
+
+
+def header(tables: bytes | None, ycbcr: bool) -> bytes:
+    """The start of a stream that states its colour space, which Aperio's tiles do not, and holds the shared tables."""
+    return SOI + ADOBE_HEADER + bytes([ycbcr]) + (b"" if tables is None else body(tables).removesuffix(EOI))
+
+
+def body(stream: bytes) -> bytes:
+    """What follows a `header`: the stream less its start marker and its own claims about colour."""
+    if not stream.startswith(SOI):
+        raise ValueError("not a JPEG stream")
+    kept, position = [], len(SOI)
+    for marker, start, end in segments(stream):
+        if marker in (JFIF, ADOBE):
+            kept.append(stream[position:start])
+            position = end
+    return b"".join((*kept, stream[position:]))
+
+
+def decode(stream: bytes) -> np.ndarray:
+    """(H, W, 3) uint8. Raises on damage that libjpeg would otherwise fill with made-up pixels."""
+    try:
+        return simplejpeg.decode_jpeg(stream, strict=True)
+    except ValueError as error:
+        if "subsampling level" not in str(error):
+            raise
+    return imagecodecs.jpeg8_decode(stream)  # rare sampling factors, such as 4x2, have no strict decoder
