@@ -9,17 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tifffile
 from PIL import Image, ImageChops, ImageDraw
 
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.slides.svs import write_svs
 
 MARK = "Slidewise synthetic sample"  # near the start of each slide and annotation file
 MANIFEST_HEADER = "path,slide_id,patient_id,label"
 SLIDE_UM = (1600, 1440)
 SLIDE_MPPS = (0.5, 0.25)
-DOWNSAMPLES = (1, 4, 16)
-STORED_TILE_PX = 256
 
 DRAWN_MPP = (0.5, 2.0)  # finer and coarser pictures are resized from these scales
 CORE_WIDTH_UM = 480
@@ -83,7 +81,7 @@ def write_sample(folder: Path, slides: int = 4, seed: int = 0) -> list[Path]:
             slide_seed = int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
             image, _, annotations = _draw(width, height, mpp, slide_seed, sclerotic, pen=index == 1)
             with _replacing(paths[index]) as partial:
-                _write_slide(partial, image, mpp)
+                write_svs(partial, np.asarray(image), mpp, note=MARK)
             with _replacing(outlines[index]) as partial:
                 partial.write_text(json.dumps(_geojson(annotations)))
             rows.append(f"slides/{name}.svs,{name},{name}-case,{'sclerotic' if sclerotic else 'normal'}")
@@ -124,35 +122,6 @@ def _replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def _write_slide(path: Path, image: Image.Image, mpp: float) -> None:
-    """An Aperio-style pyramid of JPEG tiles."""
-    with tifffile.TiffWriter(path) as writer:
-        for previous, downsample in zip((1, *DOWNSAMPLES), DOWNSAMPLES, strict=False):
-            image = image.reduce(downsample // previous) if downsample > previous else image
-            side = STORED_TILE_PX
-            corners = ((x, y) for y in range(0, image.height, side) for x in range(0, image.width, side))
-            writer.write(
-                (_stored_tile(image, x, y) for x, y in corners),
-                shape=(image.height, image.width, 3),
-                dtype="uint8",
-                tile=(side, side),
-                photometric="rgb",
-                compression="jpeg",
-                compressionargs={"level": 80},
-                subsampling=(2, 2),
-                metadata=None,
-                description=f"Aperio Image Library, written as {MARK}\n{image.width}x{image.height} ({side}x{side})"
-                f" JPEG/YCC Q=80|AppMag = {round(10 / mpp)}|MPP = {mpp}",
-            )
-
-
-def _stored_tile(image: Image.Image, x: int, y: int) -> np.ndarray:
-    """One tile, padded with glass: black padding would ring into the picture."""
-    tile = Image.new("RGB", (STORED_TILE_PX, STORED_TILE_PX), GLASS)
-    tile.paste(image, (-x, -y))
-    return np.asarray(tile)
 
 
 def _geojson(annotations: tuple[Annotation, ...]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Slide formats behind one narrow interface: `base.Slide`, which `formats.open_slide` returns."""

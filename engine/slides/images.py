@@ -1,0 +1,82 @@
+"""Plain images, which decode only as a whole: patches, and large ones that serve as slides."""
+
+import io
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageCms
+
+from slidewise.engine.errors import BrokenChunkError, SlideError, cause
+from slidewise.engine.slides.base import Level, Slide, StatedScale, not_brightfield, on_white, stated
+from slidewise.kernels import jpeg
+
+Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is a warning; ours are errors, checked before decoding
+MAX_IMAGE_PX = 250_000_000
+MAX_PATCH_PX = 8192**2
+CHUNK_PX = 512
+EIGHT_BIT = ("RGB", "RGBA", "P", "PA", "L", "LA", "1", "CMYK", "YCbCr")
+FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
+
+
+@dataclass(eq=False)
+class ArrayLevel(Level):
+    pixels: np.ndarray
+
+    def decode(self, index: int) -> np.ndarray:
+        x, y = self.origin(index)
+        return self.pixels[y : y + self.chunk_height, x : x + self.chunk_width]
+
+
+def image_scale(image: Image.Image) -> StatedScale:
+    x, y = (float(dpi) for dpi in image.info.get("dpi", (0, 0)))
+    return stated(25_400 / x, 25_400 / y, f"{x:g} dpi") if x and y else StatedScale(None, "no resolution")
+
+
+def rgb_pixels(path: Path, image: Image.Image, limit_px: int) -> np.ndarray:
+    """(H, W, 3) uint8."""
+    if image.width * image.height > limit_px:
+        raise SlideError(
+            f"it is a plain image of {image.width:,} x {image.height:,} px, and the limit is {limit_px:,} px; "
+            "save it as a tiled TIFF"
+        )
+    if image.mode not in EIGHT_BIT or any(";16" in str(tile.args) for tile in getattr(image, "tile", ())):
+        raise not_brightfield("it has more than 8 bits a sample")
+    if image.format == "JPEG" and image.mode == "RGB":
+        return jpeg.decode(path.read_bytes())
+    return on_white(np.array(image.convert("RGBA" if image.has_transparency_data else "RGB")))
+
+
+def open_image(path: Path) -> Slide:
+    with Image.open(path, formats=FORMATS) as image:
+        if image.mode in ("L", "LA", "1"):
+            raise not_brightfield("it is greyscale")
+        level = ArrayLevel(*image.size, CHUNK_PX, CHUNK_PX, (1.0, 1.0), rgb_pixels(path, image, MAX_IMAGE_PX))
+        return Slide(path, str(image.format).lower(), [level], image_scale(image), image.info.get("icc_profile"))
+
+
+def read_patch(path: Path, icc: bool = False) -> np.ndarray:
+    """(H, W, 3) uint8."""
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            return to_srgb(rgb_pixels(path, image, MAX_PATCH_PX), image.info.get("icc_profile") if icc else None)
+    except (OSError, ValueError, SyntaxError, SlideError) as error:
+        raise BrokenChunkError(cause(error)) from error
+
+
+@lru_cache(maxsize=8)
+def srgb_transform(profile: bytes) -> ImageCms.ImageCmsTransform:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        intent = ImageCms.Intent(ImageCms.getDefaultIntent(source))
+        # Without its cache, one transform can serve many threads.
+        return ImageCms.buildTransform(
+            source, ImageCms.createProfile("sRGB"), "RGB", "RGB", intent, flags=ImageCms.Flags.NOCACHE
+        )
+    except (OSError, ImageCms.PyCMSError) as error:
+        raise SlideError(f"its ICC profile cannot be used: {cause(error)}") from error
+
+
+def to_srgb(pixels: np.ndarray, profile: bytes | None) -> np.ndarray:
+    return pixels if profile is None else np.array(srgb_transform(profile).apply(Image.fromarray(pixels)))

@@ -1,0 +1,62 @@
+"""Write pixels as an Aperio-style pyramid: for the sample, `doctor`, the tests and the benchmarks."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tifffile import TiffWriter
+
+CODECS: dict[str, dict[str, Any]] = {
+    "jpeg-rgb": {
+        "compression": "jpeg",
+        "compressionargs": {"level": 75, "outcolorspace": "rgb"},
+        "subsampling": (1, 1),
+    },
+    "jpeg-ycbcr": {"compression": "jpeg", "compressionargs": {"level": 80}, "subsampling": (2, 2)},
+    "jpeg2000": {"compression": 33005, "compressionargs": {"level": 35, "codecformat": "j2k"}},
+    "deflate": {"compression": "zlib"},
+    "lzw": {"compression": "lzw"},
+}
+
+
+def write_svs(
+    path: Path,
+    pixels: np.ndarray,
+    mpp: float | str,
+    codec: str = "jpeg-ycbcr",
+    *,
+    size: tuple[int, int] | None = None,
+    chunk: int = 240,
+    downsamples: Sequence[int] = (1, 4, 16),
+    note: str = "synthetic",
+) -> Path:
+    """`pixels` is (H, W, 3) uint8. A larger `size` (width, height) is filled with its mirror images."""
+    image = Image.fromarray(pixels)
+    width, height = size or image.size
+    with TiffWriter(path, bigtiff=width * height > 2**30) as writer:
+        for factor in downsamples:
+            w, h = width // factor, height // factor
+            writer.write(
+                mirrored_chunks(np.asarray(image.reduce(factor)), w, h, chunk),
+                shape=(h, w, 3),
+                dtype="uint8",
+                tile=(chunk, chunk),
+                photometric="rgb",
+                metadata=None,
+                description=f"Aperio Image Library, {note}\n{w}x{h} ({chunk}x{chunk}) {codec}|MPP = {mpp}",
+                **CODECS[codec],
+            )
+    return path
+
+
+def mirrored_chunks(pixels: np.ndarray, width: int, height: int, chunk: int) -> Iterator[np.ndarray]:
+    rows, columns = (
+        np.pad(np.arange(own), (0, max(0, wanted + chunk - own)), "symmetric")
+        for own, wanted in zip(pixels.shape[:2], (height, width), strict=True)
+    )
+    for y in range(0, height, chunk):
+        band = pixels[rows[y : y + chunk]]
+        for x in range(0, width, chunk):
+            yield band.take(columns[x : x + chunk], axis=1)
