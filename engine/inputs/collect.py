@@ -1,0 +1,101 @@
+"""Turn the inputs of a command into sources, each with an id of its own or the reason why it has none."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.inputs.folders import Finder
+from slidewise.engine.inputs.manifest import absolute, read_manifest
+from slidewise.engine.inputs.source import Source, id_problem
+from slidewise.engine.masks import MASK_SUFFIXES
+from slidewise.engine.settings import InputKind, check_choice
+from slidewise.engine.tables import TABLE_SUFFIXES
+
+Inputs = str | Path | Iterable[str | Path]
+
+
+@dataclass(frozen=True)
+class Collected:
+    sources: list[Source]
+    notes: list[str]  # what was taken for what, and what was passed over
+
+
+def collect(
+    inputs: Inputs, kind: InputKind = "auto", masks: str | Path | None = None, skip: Collection[Path] = ()
+) -> Collected:
+    """Slides, folders of slides or patches, and manifests."""
+    check_choice("kind", kind, InputKind)
+    masks = None if masks is None else Path(masks).expanduser()
+    if masks is not None and not masks.is_dir():
+        raise SlidewiseError(f"The folder of masks {masks} does not exist.")
+    finder = Finder(kind, [*skip, masks] if masks else skip)
+    sources: list[Source] = []
+    notes = []
+    for given in [inputs] if isinstance(inputs, str | Path) else inputs:
+        path = absolute(os.path.expanduser(given))  # noqa: PTH111 - a file may be named ~old.svs
+        if not str(given) or not path.exists():
+            raise SlidewiseError(f"{str(given)!r} does not exist.")
+        if path.is_dir():
+            if not (found := finder.in_folder(path)):
+                raise SlidewiseError(f"{given} holds no slides and no patch images.")
+            sources += found
+        elif path.suffix.lower() in TABLE_SUFFIXES:
+            listed, unused = read_manifest(path, finder)
+            sources += listed
+            notes += [f"Columns of {path.name} that are not used: {', '.join(unused)}."] if unused else []
+        else:
+            sources.append(finder.file(path))
+    if not sources:
+        raise SlidewiseError("No input was given.")
+
+    sources = with_unique_ids(list(dict.fromkeys(sources)))
+    if masks is not None:
+        sources = [source if source.patches or source.problem else with_mask(source, masks) for source in sources]
+    if finder.ignored:
+        kinds = ", ".join(f"{count} {suffix}" for suffix, count in finder.ignored.most_common(6))
+        notes.append(f"Passed over, as not images: {kinds}{', ...' if len(finder.ignored) > 6 else ''}.")
+    return Collected(sources, [summary(sources), *notes])
+
+
+def summary(sources: list[Source]) -> str:
+    slides, patches = sum(not source.patches for source in sources), sum(len(source.patches) for source in sources)
+    found = [f"{slides:,} slide{'s' * (slides != 1)}"] if slides else []
+    found += [f"{patches:,} patch image{'s' * (patches != 1)}, taken as they are"] if patches else []
+    return f"Found {' and '.join(found)}."
+
+
+def with_unique_ids(sources: list[Source]) -> list[Source]:
+    """Sources that would share an id, or have no usable one, are refused under a name that tells them apart."""
+    by_id = defaultdict(list)
+    for source in sources:
+        by_id[source.id].append(source)
+    unique = []
+    for slide_id, rivals in by_id.items():
+        if problem := id_problem(slide_id):
+            problem = f"its name cannot be an id, since {problem}; give it a slide_id in a manifest"
+        elif len(rivals) > 1:
+            names = ", ".join(str(rival.path) for rival in rivals[:4])
+            problem = (
+                f"{len(rivals)} inputs would share the id {slide_id} ({names}); rename them, or give ids in a manifest"
+            )
+        unique += [replace(s, id=refused_id(s, rivals), problem=problem) for s in rivals] if problem else rivals
+    return unique
+
+
+def refused_id(source: Source, rivals: list[Source]) -> str:
+    suffix = source.path.suffix
+    if suffix and not id_problem(source.id + suffix) and sum(rival.path.suffix == suffix for rival in rivals) == 1:
+        return source.id + suffix
+    return f"{source.path.name[:40]} ({hashlib.sha256(repr(source).encode()).hexdigest()[:8]})"
+
+
+def with_mask(source: Source, folder: Path) -> Source:
+    found = [path for suffix in MASK_SUFFIXES if (path := absolute(folder) / (source.id + suffix)).is_file()]
+    if len(found) == 1:
+        return replace(source, mask=found[0])
+    expected = f"{folder / source.id} with one of {', '.join(MASK_SUFFIXES)}"
+    return replace(source, problem=f"it has {len(found) or 'no'} mask{'s' * bool(found)}: expected {expected}")

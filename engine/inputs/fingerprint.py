@@ -1,0 +1,68 @@
+"""Recognise a source by its content, wherever it has been moved, without reading all of it."""
+
+import filecmp
+import hashlib
+import os
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from slidewise.engine.errors import SlideError, cause
+from slidewise.engine.inputs.source import Source
+
+WINDOW_BYTES = 4096
+SLIDE_WINDOWS, PATCH_WINDOWS = 32, 3
+
+
+def fingerprint(source: Source) -> str:
+    """A hash of each file's size and of evenly spaced windows that include its first and last bytes."""
+    digest = hashlib.sha256(os.fsencode("\0".join(source.patches)))  # a patch's path is its label
+    windows = PATCH_WINDOWS if source.patches else SLIDE_WINDOWS
+    samples = []
+    for path in source.files:
+        try:
+            samples.append(sample_hash(path, windows))
+        except OSError as error:
+            if not source.patches:  # an unreadable patch is dropped and counted when its turn comes
+                raise SlideError(f"{path} cannot be read: {cause(error)}") from error
+            samples.append(b"")
+    digest.update(b"".join(samples if source.patches else sorted(samples)))
+    return digest.hexdigest()[:32]
+
+
+def sample_hash(path: Path, windows: int) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError("it is not a slide file of a supported format")
+        digest = hashlib.sha256(status.st_size.to_bytes(8))
+        if status.st_size <= windows * WINDOW_BYTES:
+            digest.update(os.pread(descriptor, status.st_size, 0))
+        else:
+            for window in range(windows):
+                digest.update(
+                    os.pread(descriptor, WINDOW_BYTES, (status.st_size - WINDOW_BYTES) * window // (windows - 1))
+                )
+        return digest.digest()
+    finally:
+        os.close(descriptor)
+
+
+def mask_fingerprint(path: Path | None) -> str | None:
+    """Masks are small, and an edit can be anywhere, so all of the file counts."""
+    if path is None:
+        return None
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    except OSError as error:
+        raise SlideError(f"its mask {path} cannot be read: {cause(error)}") from error
+
+
+def same_content(these: Sequence[Path], those: Sequence[Path]) -> bool:
+    """Compare in full. The files of a slide may have been renamed, so they are paired by size."""
+    mine, theirs = (sorted(files, key=lambda path: path.stat().st_size) for files in (these, those))
+    return len(mine) == len(theirs) and all(
+        a.samefile(b) or filecmp.cmp(a, b, shallow=False) for a, b in zip(mine, theirs, strict=True)
+    )

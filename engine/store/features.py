@@ -1,0 +1,68 @@
+"""Read one slide's feature file, lazily."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from slidewise.engine.errors import SlidewiseError, cause
+
+FORMAT_VERSION = 1
+
+
+class SlideFeatures:
+    """The header is read at once, and arrays when they are asked for. No file stays open."""
+
+    def __init__(self, path: Path, slide_id: str) -> None:
+        self.path, self.id = path, slide_id
+        with self._open() as file:
+            if (version := file.attrs["format_version"]) > FORMAT_VERSION:
+                raise SlidewiseError(f"{path} has format {version}, from a newer Slidewise than this one.")
+            self.provenance: dict[str, Any] = json.loads(file.attrs["provenance"])
+
+    def __repr__(self) -> str:
+        return f"SlideFeatures({self.id!r}, {len(self)} rows)"
+
+    def __len__(self) -> int:
+        return self.provenance["tiles"]
+
+    @property
+    def features(self) -> np.ndarray:
+        """(N, D), read-only and memory-mapped."""
+        with self._open() as file:
+            dataset = file["features"]
+            if (offset := dataset.id.get_offset()) is None:  # another tool has compressed it
+                return dataset[:]
+            return np.memmap(self.path, dataset.dtype, "r", offset, dataset.shape)
+
+    @property
+    def coords(self) -> np.ndarray | None:
+        """(N, 2) int64: level-0 x, y of each tile's top-left corner. None for patches."""
+        with self._open() as file:
+            return file["coords"][:] if "coords" in file else None
+
+    @property
+    def paths(self) -> list[str] | None:
+        """Each patch's path below its folder. None for a slide."""
+        with self._open() as file:
+            return [os.fsdecode(path) for path in file["paths"][:]] if "paths" in file else None
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The attributes of the file and of its `coords`, less the provenance."""
+        with self._open() as file:
+            found = {**file.attrs, **(file["coords"].attrs if "coords" in file else {})}
+        return {key: value for key, value in found.items() if key != "provenance"}
+
+    @contextmanager
+    def _open(self) -> Iterator[h5py.File]:
+        try:
+            with h5py.File(self.path, "r", locking=False) as file:
+                yield file
+        except (OSError, KeyError, ValueError) as error:
+            raise SlidewiseError(f"{self.path} is not a readable Slidewise feature file: {cause(error)}") from error
