@@ -1,0 +1,86 @@
+"""Try every installed back end against the plain reference, on a synthetic slide, without any download."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+import numpy as np
+import openslide
+import torch
+
+from slidewise.engine.encoders.load import load_encoder
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.pipeline.choose import mismatch
+from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder
+from slidewise.engine.pipeline.embedder import embed
+from slidewise.engine.reference import MIN_COSINE, worst_cosine
+from slidewise.engine.sample import draw_kidney
+from slidewise.engine.settings import Device, Runtime
+from slidewise.engine.slides.formats import open_slide
+from slidewise.engine.slides.stored import CodedLevel
+from slidewise.engine.slides.svs import CODECS, write_svs
+
+ENCODERS = ("resnet50@random", "ctranspath@random")
+SIDE_PX, MPP = 1680, 0.25
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    verdict: Literal["ok", "unused", "absent", "FAILED"]  # unused: it fails the trial, so `auto` never takes it
+    detail: str
+
+
+def run_checks() -> Iterator[Check]:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device = torch.device("cuda:0" if gpus else "cpu")
+    found = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "none found"
+    yield Check("GPU", "ok" if gpus else "absent", f"{found} (torch {torch.__version__})")
+    with TemporaryDirectory() as folder:
+        pixels = draw_kidney(SIDE_PX, SIDE_PX, MPP, seed=0).pixels
+        slides = {codec: write_svs(Path(folder, f"{codec}.svs"), pixels, MPP, codec) for codec in CODECS}
+        for codec, path in slides.items():
+            yield from check_decoders(codec, path, device)
+        devices: list[Device] = ["cpu", "cuda"] if gpus else ["cpu"]
+        for name in devices:
+            yield from check_pipeline(slides["jpeg-rgb"], Path(folder, name), name)
+
+
+def check_decoders(codec: str, path: Path, device: torch.device) -> Iterator[Check]:
+    with open_slide(path) as slide, openslide.OpenSlide(path) as reference:
+        level = slide.levels[0]
+        chunks, size = list(range(level.chunks)), (level.chunk_width, level.chunk_height)
+        region = partial(reference.read_region, level=0, size=size)
+        error = max(np.abs(np.asarray(region(level.origin(i)), int)[..., :3] - level.read(i)).max() for i in chunks)
+        yield Check(f"CPU decoder, {codec}", "FAILED" if error else "ok", f"{error} grey levels from OpenSlide")
+        if not isinstance(level, CodedLevel):
+            return
+        cpu = CpuDecoder(level.read)
+        for name, decoder in LIBRARY_DECODERS.items():
+            label = f"{name} on the {'GPU' if device.type == 'cuda' else 'CPU'}, {codec}"
+            try:
+                decoder.library()
+            except SlidewiseError:
+                yield Check(label, "absent", "it comes with the gpu extra")
+                continue
+            problem = mismatch(decoder(path, level, 0, device, cpu), cpu, chunks)
+            yield Check(label, "unused" if problem else "ok", problem or "matches the CPU decoder")
+
+
+def check_pipeline(slide: Path, out: Path, device: Device) -> Iterator[Check]:
+    label = f"embedding on the {'GPU' if device == 'cuda' else 'CPU'}"
+    try:
+        report = embed(slide, out, ENCODERS, runtime=Runtime(device))
+        if report.failed:
+            raise SlidewiseError(report.failed[0].reason)
+    except SlidewiseError as error:
+        yield Check(label, "FAILED", str(error))
+        return
+    for encoder in map(load_encoder, ENCODERS):
+        stored = report.store.slide(slide.stem, encoder.name)
+        cosine = worst_cosine(slide, stored, encoder)
+        detail = f"worst cosine {cosine:.6f}, {stored.provenance['precision']}, {stored.provenance['decoder']} decoder"
+        yield Check(f"{label}, {encoder.spec}", "ok" if cosine >= MIN_COSINE[device] else "FAILED", detail)

@@ -1,0 +1,68 @@
+"""Plan the reading: tiles in batches, and the chunks that each batch is the first, and the last, to need.
+
+Tiles come row by row, as chunks are stored, so each chunk is decoded once and kept for about one row of tiles.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from slidewise.engine.grid import Grid
+from slidewise.engine.slides.base import Level
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Batch:
+    chunks: np.ndarray  # (n, rows, columns): those under each tile; where it needs fewer, the last is repeated
+    offsets: np.ndarray  # (n, 2): the x, y of each tile's corner within its first chunk
+    shape: tuple[int, int] | None  # the tiles' height and width; None for patches, each a whole chunk of any size
+    fresh: list[int]  # chunks that no earlier batch needed
+    spent: list[int]  # chunks that no later batch needs
+
+    def __len__(self) -> int:
+        return len(self.chunks)
+
+
+def chunks_under(level: Level, grid: Grid, corners: np.ndarray) -> np.ndarray:
+    chunk = np.array([level.chunk_width, level.chunk_height])
+    first, last = corners // chunk, (corners + np.array([grid.tile_width, grid.tile_height]) - 1) // chunk
+    span = (last - first).max(0) + 1
+    columns, rows = (np.minimum(first[:, [axis]] + np.arange(span[axis]), last[:, [axis]]) for axis in (0, 1))
+    return rows[:, :, None] * level.columns + columns[:, None, :]
+
+
+def slide_batches(level: Level, grid: Grid, size: int) -> Iterator[Batch]:
+    groups = [grid.corners[start : start + size] for start in range(0, len(grid), size)]
+    last_use = np.zeros(level.chunks, np.int32)
+    for number, corners in enumerate(groups):
+        last_use[chunks_under(level, grid, corners)] = number
+    decoded = np.zeros(level.chunks, bool)
+    for number, corners in enumerate(groups):
+        chunks = chunks_under(level, grid, corners)
+        needed = np.unique(chunks)
+        fresh, spent = needed[~decoded[needed]], needed[last_use[needed] == number]
+        decoded[fresh] = True
+        offsets = corners % (level.chunk_width, level.chunk_height)
+        yield Batch(chunks, offsets, (grid.tile_height, grid.tile_width), fresh.tolist(), spent.tolist())
+
+
+def patch_batches(count: int, size: int) -> Iterator[Batch]:
+    for start in range(0, count, size):
+        patches = np.arange(start, min(start + size, count))
+        yield Batch(patches[:, None, None], np.zeros((len(patches), 2), int), None, patches.tolist(), patches.tolist())
+
+
+def ahead(started: Iterable[T], depth: int) -> Iterator[T]:
+    """Keep `depth` more items of a generator that starts work under way than have been handed on."""
+    waiting: deque[T] = deque()
+    for item in started:
+        waiting.append(item)
+        if len(waiting) > depth:
+            yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()

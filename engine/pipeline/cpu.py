@@ -1,0 +1,81 @@
+"""The CPU path: one stream on each core, which takes a small batch from pixels to features by itself."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from slidewise.engine.encoders.cpu import tune_for_cpu
+from slidewise.engine.encoders.load import Encoder
+from slidewise.engine.pipeline.batches import Batch, ahead
+from slidewise.engine.pipeline.decoders import Decoder, Pixels
+from slidewise.engine.pipeline.runner import Encoded, Runner, Work
+from slidewise.kernels.resample import resample
+
+BATCH = 8
+
+
+class CpuRunner(Runner):
+    device = torch.device("cpu")
+
+    def __init__(self, encoders: Sequence[Encoder], threads: int, batch: int | None = None) -> None:
+        super().__init__(encoders, threads)
+        self.batch, self.depth = batch or BATCH, 2 * threads
+        self.networks = {encoder.name: tune_for_cpu(encoder, self.batch) for encoder in encoders}
+
+    def start(self, work: Work, submit: Callable[..., Future]) -> Iterator[Callable[[], Encoded]]:
+        def decode(chunks: list[int]) -> dict[int, Pixels | None]:
+            with work.stopwatch("decode"):
+                return dict(zip(chunks, work.decoder.decode(chunks), strict=True))
+
+        # The pool takes its work in order, so the decoding that a batch waits for has always started before it.
+        holders: dict[int, Future] = {}
+        for batch, decoding in ahead(((batch, submit(decode, batch.fresh)) for batch in work.batches), self.threads):
+            holders.update(dict.fromkeys(batch.fresh, decoding))
+            needed = {index: holders[index] for index in np.unique(batch.chunks).tolist()}
+            yield submit(self._encode, batch, needed, work).result
+            for index in batch.spent:
+                del holders[index]
+
+    def time_decoder(self, decoder: Decoder, chunks: Sequence[int]) -> None:
+        decoder.decode(chunks)
+
+    def _encode(self, batch: Batch, needed: dict[int, Future], work: Work) -> Encoded:
+        chunks = {index: holder.result()[index] for index, holder in needed.items()}
+        readable = np.ones(len(batch), bool)
+        if broken := [index for index, pixels in chunks.items() if pixels is None]:
+            readable = np.isin(batch.chunks, broken).sum((1, 2)) == 0
+        if not readable.any():
+            return Encoded(readable, {}, {})
+        with work.stopwatch("resample"):
+            tiles = [torch.from_numpy(cut(batch, row, chunks)) for row in readable.nonzero()[0].tolist()]
+            inputs = {to: resample(tiles, to) for to in {self.formats[name] for name in work.encoders}}
+        with work.stopwatch("encode"):
+            features = {name: self.networks[name](inputs[self.formats[name]]).numpy() for name in work.encoders}
+        return Encoded(readable, features, dict.fromkeys(features, "float32"))
+
+
+def cut(batch: Batch, row: int, chunks: dict[int, np.ndarray]) -> np.ndarray:
+    """(H, W, 3): one tile, put together from the chunks under it."""
+    under = batch.chunks[row].tolist()
+    first = chunks[under[0][0]]
+    if batch.shape is None or (first.shape[:2] == batch.shape and under[0][0] == under[-1][-1]):
+        return first
+    tile = np.empty((*batch.shape, 3), np.uint8)
+    left, top = batch.offsets[row].tolist()
+    columns = overlaps(left, batch.shape[1], first.shape[1])
+    for indices, (to_rows, from_rows) in zip(under, overlaps(top, batch.shape[0], first.shape[0]), strict=False):
+        for index, (to_columns, from_columns) in zip(indices, columns, strict=False):
+            tile[to_rows, to_columns] = chunks[index][from_rows, from_columns]
+    return tile
+
+
+@lru_cache(maxsize=1024)
+def overlaps(offset: int, length: int, chunk: int) -> list[tuple[slice, slice]]:
+    """Along one axis, for each chunk in turn: the part of the tile that it fills, and the part of it that does."""
+    return [
+        (slice(max(0, start), min(length, start + chunk)), slice(max(0, -start), min(chunk, length - start)))
+        for start in range(-offset, length, chunk)
+    ]

@@ -1,0 +1,150 @@
+"""Three ways to turn chunks into pixels, behind one method."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slidewise.engine.errors import BrokenChunkError, missing_extra
+from slidewise.engine.slides.stored import CodedLevel
+from slidewise.kernels import jpeg, jpeg2000
+
+Pixels = np.ndarray | Tensor  # (h, w, 3) uint8, on the host or on the device
+ZEROED = bytes(128)  # what a failed copy or a bad sector leaves, and compressed pixels hardly ever hold
+NO_GPU = -99999  # nvImageCodec's device id for its CPU mode
+
+
+class Decoder(Protocol):
+    name: ClassVar[str]
+    group: ClassVar[int]  # how many chunks it is best given at once
+
+    def decode(self, chunks: Sequence[int]) -> list[Pixels | None]:
+        """None for a chunk that is broken. Safe to call from many threads."""
+
+
+@dataclass
+class CpuDecoder:
+    """The reference, and the only one that reads every format."""
+
+    name: ClassVar[str] = "cpu"
+    group: ClassVar[int] = 32
+    read: Callable[[int], np.ndarray]
+    broken: dict[int, str] = field(default_factory=dict)  # with the cause
+
+    def decode(self, chunks: Sequence[int]) -> list[Pixels | None]:
+        return [self.decode_one(index) for index in chunks]
+
+    def decode_one(self, index: int) -> np.ndarray | None:
+        try:
+            return self.read(index)
+        except BrokenChunkError as error:
+            self.broken[index] = str(error)
+            return None
+
+
+@dataclass
+class LibraryDecoder:
+    """NVIDIA's decoders pass over damage in silence, so whatever looks odd goes to the strict CPU decoder."""
+
+    group: ClassVar[int] = 256
+    path: Path
+    level: CodedLevel
+    number: int
+    device: torch.device
+    cpu: CpuDecoder
+
+    def decode(self, chunks: Sequence[int]) -> list[Pixels | None]:
+        usual = [index for index in chunks if self.looks_whole(index)]
+        decoded = dict(zip(usual, self.decode_whole(usual), strict=True)) if usual else {}
+        shape = (self.level.chunk_height, self.level.chunk_width, 3)
+        return [
+            pixels
+            if (pixels := decoded.get(index)) is not None and pixels.shape == shape
+            else self.cpu.decode_one(index)
+            for index in chunks
+        ]
+
+    def looks_whole(self, index: int) -> bool:
+        stream, (x, y) = self.level.extents[index], self.level.origin(index)
+        inside = x + self.level.chunk_width <= self.level.width and y + self.level.chunk_height <= self.level.height
+        framed = stream.startswith((jpeg.SOI, jpeg2000.CODESTREAM)) and jpeg.EOI in stream[-3:]
+        return inside and framed and ZEROED not in stream
+
+    def decode_whole(self, chunks: list[int]) -> Sequence[Pixels | None]:
+        raise NotImplementedError
+
+
+class NvImageCodecDecoder(LibraryDecoder):
+    """Takes the stored tiles that we read ourselves, so it serves every format that has them."""
+
+    name: ClassVar[str] = "nvimgcodec"
+    _threads = threading.local()  # a decoder takes one call at a time, and is slow to build
+
+    @staticmethod
+    def library() -> Any:
+        try:
+            from nvidia import nvimgcodec
+        except ImportError as error:
+            raise missing_extra("nvImageCodec", "gpu") from error
+        return nvimgcodec
+
+    def decode_whole(self, chunks: list[int]) -> Sequence[Pixels | None]:
+        nv, on_gpu = self.library(), self.device.type == "cuda"
+        if not hasattr(self._threads, self.device.type):
+            backends = None if on_gpu else [nv.Backend(nv.BackendKind.CPU_ONLY)]
+            decoder = nv.Decoder(self.device.index if on_gpu else NO_GPU, 2, backends, ":fancy_upsampling=1")
+            setattr(self._threads, self.device.type, decoder)
+        stream = torch.cuda.current_stream().cuda_stream if on_gpu else 0
+        images = getattr(self._threads, self.device.type).decode(
+            [nv.CodeStream(self.level.stream(index)) for index in chunks],
+            params=nv.DecodeParams(apply_exif_orientation=False),
+            cuda_stream=stream,
+        )
+        if not on_gpu:
+            return [None if image is None else np.array(image) for image in images]
+        return [None if image is None else torch.from_dlpack(image.to_dlpack(stream)) for image in images]
+
+
+class CuCimDecoder(LibraryDecoder):
+    """Opens the file itself, and is asked for regions that are exactly its stored tiles."""
+
+    name: ClassVar[str] = "cucim"
+    _image: Any = None
+
+    @staticmethod
+    def library() -> Any:
+        try:
+            from cucim.clara import CuImage
+        except ImportError as error:
+            raise missing_extra("cuCIM", "gpu") from error
+        return CuImage
+
+    def decode_whole(self, chunks: list[int]) -> Sequence[Pixels | None]:
+        if self._image is None:
+            self._image = self.library()(str(self.path))
+        pyramid = self._image.resolutions
+        if pyramid["level_dimensions"][self.number] != (self.level.width, self.level.height):
+            raise ValueError("cuCIM sees another pyramid in this file")
+        # cuCIM divides a level-0 place by its own factor and rounds down, so aim at the middle of the pixel.
+        factor = pyramid["level_downsamples"][self.number]
+        places = [[int((at + 0.5) * factor) for at in self.level.origin(index)] for index in chunks]
+        size = (self.level.chunk_width, self.level.chunk_height)
+        regions = self._image.read_region(places, size, self.number, 2, len(chunks), device=self.device.type)
+        region = next(iter(regions))
+        if self.device.type == "cpu":
+            return list(np.array(region).reshape(len(chunks), *size[::-1], 3))
+        torch.cuda.default_stream().synchronize()  # cuCIM works there, and frees its buffer with `regions`
+        pixels = torch.as_tensor(region, device=self.device).reshape(len(chunks), *size[::-1], 3).clone()
+        torch.cuda.current_stream().synchronize()
+        return list(pixels)
+
+
+LIBRARY_DECODERS: dict[str, type[NvImageCodecDecoder | CuCimDecoder]] = {
+    "nvimgcodec": NvImageCodecDecoder,
+    "cucim": CuCimDecoder,
+}

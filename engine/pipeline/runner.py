@@ -1,0 +1,85 @@
+"""What the CPU and GPU paths have in common: batches go in, and features come out in the same order."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from slidewise.engine.encoders.load import Encoder
+from slidewise.engine.pipeline.batches import Batch, ahead
+from slidewise.engine.pipeline.decoders import Decoder
+from slidewise.engine.pipeline.stopwatch import Stopwatch
+from slidewise.kernels.resample import InputFormat
+
+
+@dataclass(frozen=True)
+class Encoded:
+    readable: np.ndarray  # (n,) bool: False for a tile that touches a broken chunk
+    features: dict[str, np.ndarray]  # by encoder, (readable.sum(), D) float32
+    precision: dict[str, str]
+
+
+@dataclass
+class Work:
+    """One slide's passage through a runner."""
+
+    batches: Iterable[Batch]
+    decoder: Decoder
+    encoders: list[str]
+    stopwatch: Stopwatch
+
+
+class Runner(ABC):
+    device: torch.device
+    batch: int
+    depth: int  # batches under way at once
+
+    def __init__(self, encoders: Sequence[Encoder], threads: int) -> None:
+        self.threads = threads
+        self.formats = {e.name: InputFormat(e.size, e.interpolation, e.mean, e.std) for e in encoders}
+        self.pool = ThreadPoolExecutor(threads, initializer=self.prepare_thread)
+        self._turn = threading.Lock()
+
+    def prepare_thread(self) -> None:
+        torch.set_num_threads(1)
+        torch.set_grad_enabled(False)
+
+    @abstractmethod
+    def start(self, work: Work, submit: Callable[..., Future]) -> Iterator[Callable[[], Encoded]]:
+        """Start each batch in turn, giving a function that waits for its result."""
+
+    @abstractmethod
+    def time_decoder(self, decoder: Decoder, chunks: Sequence[int]) -> None:
+        """Decode as `start` would, and throw the pixels away."""
+
+    @contextmanager
+    def submitting(self) -> Iterator[Callable[..., Future]]:
+        """Submit to the pool. All that was submitted has ended on leaving, so that nothing reads a closed slide."""
+        submitted: set[Future] = set()
+
+        def submit(function: Callable, *arguments: object) -> Future:
+            future = self.pool.submit(function, *arguments)
+            submitted.add(future)
+            future.add_done_callback(submitted.discard)
+            return future
+
+        try:
+            yield submit
+        finally:
+            wait(submitted.copy())
+
+    def encode(self, work: Work) -> Generator[Encoded, None, None]:
+        """Slides take turns to start their batches, so that the next one starts while this one drains."""
+
+        def in_turn(submit: Callable[..., Future]) -> Generator[Callable[[], Encoded], None, None]:
+            with self._turn:
+                yield from self.start(work, submit)
+
+        with self.submitting() as submit, closing(in_turn(submit)) as started:
+            for result in ahead(started, self.depth):
+                yield result()

@@ -1,0 +1,57 @@
+"""The calls that a worker process answers. Torch is imported only by those that need it."""
+
+import gc
+from typing import TYPE_CHECKING
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.inputs.source import Source
+from slidewise.engine.pipeline.task import Loaded, OnProgress, Outcome, Request, Task
+from slidewise.engine.settings import Runtime
+from slidewise.engine.survey import Survey, survey
+
+if TYPE_CHECKING:
+    from slidewise.engine.pipeline.runner import Runner
+
+
+class Service:
+    def load(self, specs: list[str], runtime: Runtime, _: OnProgress) -> Loaded:
+        """Load the encoders, which is all that a run with nothing left to do needs."""
+        gc.disable()  # imports make many objects and no garbage
+        import torch
+
+        from slidewise.engine.encoders.load import load_encoder
+        from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS
+        from slidewise.engine.pipeline.job import encoder_identity
+
+        gpus = torch.cuda.device_count() if runtime.device != "cpu" and torch.cuda.is_available() else 0
+        if runtime.device == "cuda" and not gpus:
+            raise SlidewiseError(f"--device cuda was asked for, but torch {torch.__version__} finds no usable GPU.")
+        if runtime.decoder in LIBRARY_DECODERS:
+            LIBRARY_DECODERS[runtime.decoder].library()
+        self.runtime, self.device = runtime, torch.device("cuda:0" if gpus else "cpu")
+        self.encoders = {encoder.name: encoder for encoder in map(load_encoder, specs)}
+        gc.freeze()
+        gc.enable()
+        return Loaded({name: encoder_identity(e) for name, e in self.encoders.items()}, self.device.type, gpus)
+
+    def start(self, threads: int, _: OnProgress) -> None:
+        """Tune the encoders for the device."""
+        from slidewise.engine.pipeline.choose import DecoderChooser
+        from slidewise.engine.pipeline.cpu import CpuRunner
+
+        encoders, runtime = list(self.encoders.values()), self.runtime
+        if self.device.type == "cuda":
+            from slidewise.engine.pipeline.cuda import CudaRunner
+
+            self.runner: Runner = CudaRunner(encoders, threads, self.device, runtime.batch, runtime.compile)
+        else:
+            self.runner = CpuRunner(encoders, threads, runtime.batch)
+        self.chooser = DecoderChooser(runtime.decoder, self.device, self.runner.time_decoder)
+
+    def embed(self, task: Task, on_progress: OnProgress) -> Outcome:
+        from slidewise.engine.pipeline.job import Job
+
+        return Job(task, self.encoders, self.runner, self.chooser, on_progress).run()
+
+    def survey(self, source: Source, request: Request, _: OnProgress) -> Survey:
+        return survey(source, request.settings, request.slide_mpp)

@@ -1,0 +1,71 @@
+"""What passes between the calling process and its workers."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from slidewise.engine.inputs.source import Source
+from slidewise.engine.settings import MICROSCOPE_MPP, Settings, check_range
+from slidewise.engine.store.records import Status
+from slidewise.engine.store.store import Store
+from slidewise.engine.tissue import RULE_VERSION
+
+OnProgress = Callable[[int, int], None]  # the tiles of one slide that are done, and their total
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A worker's encoders, by folder name, each with what identifies it."""
+
+    encoders: dict[str, dict[str, Any]]
+    device: str
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one run asks of every source."""
+
+    settings: Settings
+    slide_mpp: float | None = None
+    own_masks: bool = False
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        check_range("slide_mpp", self.slide_mpp, *MICROSCOPE_MPP)
+
+    def identity(self, encoder: dict[str, Any]) -> dict[str, Any]:
+        """What all the files in one encoder's folder have in common."""
+        return {**encoder, **asdict(self.settings), "tissue": "masks" if self.own_masks else f"rule {RULE_VERSION}"}
+
+
+@dataclass(frozen=True)
+class Task:
+    source: Source
+    request: Request
+    store: Store
+    encoders: list[str]  # those that still lack it
+    fingerprint: str
+    mask_fingerprint: str | None
+
+    def mismatch(self, provenance: dict[str, Any]) -> str | None:
+        """Why a stored file is not what this task would produce."""
+        if provenance["fingerprint"] != self.fingerprint:
+            return "its source has changed since it was embedded"
+        if provenance.get("mask") != self.mask_fingerprint:
+            return "its mask has changed since it was embedded"
+        given = self.source.mpp or (self.request.slide_mpp if provenance.get("mpp_source") == "--slide-mpp" else None)
+        if given and provenance["slide_mpp"] != [given, given]:
+            return f"it was embedded as {provenance['slide_mpp'][0]:g} µm/px, and is now said to be {given:g}"
+        return None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    reason: str | None = None
+    tiles: int = 0
+    dropped: int = 0
+    doubts: list[str] = field(default_factory=list)
+    mpp_source: str | None = None
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage, summed over threads

@@ -1,0 +1,123 @@
+"""A worker that outlives its process: a slide that crashes or hangs a native decoder fails alone."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+from slidewise.engine.errors import SlideError, SlidewiseError
+from slidewise.engine.pipeline.process import Process, ProcessDiedError
+from slidewise.engine.pipeline.task import Loaded, OnProgress, Outcome, Task
+from slidewise.engine.settings import Runtime
+
+
+class WorkerLostError(SlidewiseError):
+    """The worker has gone for good, through no fault of the slide; another may do its work."""
+
+
+class Worker(Protocol):
+    threads: int
+
+    def load(self) -> Loaded: ...
+    def start(self) -> None: ...
+    def embed(self, task: Task, on_progress: OnProgress) -> Outcome: ...
+    def close(self) -> None: ...
+
+
+class LocalWorker:
+    """Starts loading at once. Its methods block, and may be called from many threads."""
+
+    def __init__(
+        self, specs: list[str], runtime: Runtime, threads: int, environment: dict[str, str] | None = None
+    ) -> None:
+        self.specs, self.runtime, self.threads, self.environment = specs, runtime, threads, environment or {}
+        self._gate, self._starting = Gate(), threading.RLock()
+        self._closed = self._started = False
+        self._loaded: Loaded | None = None
+        self._spawn()
+
+    def load(self) -> Loaded:
+        with self._starting:
+            if self._process.death and not self._closed and self._loaded:
+                self._spawn()
+            with self._losing_the_worker("loading the encoders"):
+                loaded = self._loading.result()
+            if self._loaded and loaded.encoders != self._loaded.encoders:
+                raise SlidewiseError("The encoder's weights changed during the run.")
+            self._loaded = loaded
+            return loaded
+
+    def start(self) -> None:
+        with self._starting:
+            self.load()
+            if not self._started:
+                with self._losing_the_worker("preparing the encoders"):
+                    self._process.submit("start", self.threads).result()
+                self._started = True
+
+    def embed(self, task: Task, on_progress: OnProgress) -> Outcome:
+        try:
+            return self.isolated("embed", task, on_progress=on_progress)
+        except SlideError as error:
+            return Outcome("failed", str(error))
+
+    def isolated(self, method: str, *arguments: object, on_progress: OnProgress) -> Any:
+        """Several slides share the process. When it dies, each of them is tried again with nothing beside it."""
+        for alone in (False, True):
+            with self._gate.enter(alone):
+                try:
+                    return self._ready().submit(method, *arguments, on_progress=on_progress).result()
+                except ProcessDiedError as error:
+                    if self._closed:
+                        raise WorkerLostError("The worker was stopped.") from error
+                    death = error
+        raise SlideError(f"the process that read it {death}")
+
+    def close(self) -> None:
+        self._closed = True
+        self._process.kill()
+
+    def _ready(self) -> Process:
+        with self._starting:
+            if self.specs:
+                self.start()
+            elif self._process.death and not self._closed:
+                self._spawn()
+            return self._process
+
+    def _spawn(self) -> None:
+        self._process, self._started = Process(self.runtime.timeout_s, self.environment), False
+        if self._closed:
+            self._process.kill()
+        if self.specs:
+            with suppress(ProcessDiedError):
+                self._loading = self._process.submit("load", self.specs, self.runtime)
+
+    @contextmanager
+    def _losing_the_worker(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except ProcessDiedError as error:
+            raise WorkerLostError(f"The worker process {error} while {doing}.") from error
+
+
+class Gate:
+    """Lets many threads in together, or one alone; one that waits to be alone goes first."""
+
+    def __init__(self) -> None:
+        self._entrance, self._changed, self._inside = threading.Lock(), threading.Condition(), 0
+
+    @contextmanager
+    def enter(self, alone: bool) -> Iterator[None]:
+        with self._entrance, self._changed:
+            if alone:
+                self._changed.wait_for(lambda: not self._inside)
+                yield
+                return
+            self._inside += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._inside -= 1
+                self._changed.notify_all()
