@@ -1,0 +1,1 @@
+"""The command line: it parses arguments, shows progress and calls the library."""

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+# `make demo EXTRA=cpu` overrides the choice.
+EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint benchmark install
+
+demo: install
+	$(BIN)/slidewise demo --out demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: install
+	$(BIN)/python -m benchmarks
+
+install: $(VENV)/installed-$(EXTRA)
+
+$(VENV)/installed-$(EXTRA): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --editable '.[$(EXTRA),dev]'
+	touch $@

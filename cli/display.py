@@ -1,0 +1,107 @@
+"""Show a run as it goes, on standard error: a bar in a terminal, plain lines in a log."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, TextColumn
+
+from slidewise.engine.pipeline.report import Observer, Report
+from slidewise.engine.store.records import Record
+from slidewise.engine.survey import Survey
+
+LOG_EVERY_S = 30
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def printable(text: str) -> str:
+    """File names may hold control characters, which must not reach a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned, with nothing cut or wrapped, so that it can be searched line by line."""
+    lines = [list(headers), *([printable("" if cell is None else str(cell)) for cell in row] for row in rows)]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(headers))]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def tally(records: Sequence[Record]) -> str:
+    counts = Counter(record.status for record in records)
+    return ", ".join(
+        f"{counts[status]:,} {status}" for status in ("done", "empty", "failed", "pending") if counts[status]
+    )
+
+
+class Display(Observer):
+    def __init__(self) -> None:
+        self._bar = Progress(
+            BarColumn(24), TextColumn("{task.description}"), console=err, transient=True, disable=not err.is_terminal
+        )
+        self._task = self._bar.add_task("starting", total=None)
+        self._began = self._logged = 0.0
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.live.stop()
+
+    def note(self, message: str) -> None:
+        err.print(printable(message))
+
+    def settled(self, record: Record) -> None:
+        if record.status != "done":
+            err.print(
+                printable(f"{record.id}: {record.status}: {record.reason}"),
+                style="red" if record.status == "failed" else "yellow",
+            )
+        elif record.dropped:
+            err.print(printable(f"{record.id}: {record.doubts[-1]}"), style="yellow")
+
+    def progress(self, tiles: int, slides: int, total_slides: int, fraction: float) -> None:
+        now = time.monotonic()
+        self._began, self._logged = self._began or now, self._logged or now
+        line = f"{slides:,}/{total_slides:,} slides, {tiles:,} tiles"
+        if tiles and fraction and (elapsed := now - self._began):
+            left = timedelta(seconds=round(elapsed * (1 - fraction) / fraction))
+            line += f", {tiles / elapsed:,.0f} tiles/s, {left} left"
+        self._bar.update(self._task, description=line, completed=fraction, total=1)
+        if not err.is_terminal and now - self._logged >= LOG_EVERY_S:
+            self._logged = now
+            err.print(line)
+
+
+def print_report(report: Report) -> None:
+    earlier = f" ({report.already_done:,} by an earlier run)" if report.already_done else ""
+    out.print(printable(f"{tally(report.records) or 'Nothing to do'}{earlier}: {report.store.root}"))
+    if report.tiles:
+        out.print(
+            f"{report.tiles:,} tiles in {report.seconds:.1f} s on the {'GPU' if report.device == 'cuda' else 'CPU'}: "
+            f"{report.tiles_per_s:,.1f} tiles/s, after {report.start_up_s:.1f} s of start-up."
+        )
+    if report.tiles and (total := sum(report.stage_seconds.values())):
+        shares = ", ".join(f"{stage} {seconds / total:.0%}" for stage, seconds in report.stage_seconds.items())
+        out.print(f"Time: {shares}. The limit was {report.limit}.")
+
+
+def print_surveys(surveys: Sequence[Survey]) -> None:
+    def row(survey: Survey) -> tuple[object, ...]:
+        size = survey.width and f"{survey.width} x {survey.height}"
+        scale = survey.mpp and " x ".join(dict.fromkeys(f"{mpp:.3g}" for mpp in survey.mpp))
+        origin = survey.stated_scale if survey.mpp_source == "file" else survey.mpp_source
+        tiles = None if survey.problem else f"{'' if survey.tiles_exact else 'up to '}{survey.tiles:,}"
+        notes = f"FAILS: {survey.problem}" if survey.problem else "; ".join(survey.doubts)
+        return survey.id, survey.format, size, scale, origin, tiles, notes
+
+    print_table(("id", "format", "pixels", "µm/px", "scale from", "tiles", "problems"), map(row, surveys))
+    failing, tiles = sum(bool(survey.problem) for survey in surveys), sum(survey.tiles for survey in surveys)
+    disk = decimal(sum(survey.bytes for survey in surveys))
+    print(f"{len(surveys) - failing:,} can be embedded, {failing:,} cannot: about {tiles:,} tiles, {disk} on disk.")

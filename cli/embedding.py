@@ -1,0 +1,118 @@
+"""The commands that read slides: demo, inspect, embed."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from slidewise import engine
+from slidewise.cli import options
+from slidewise.cli.options import SPEED, TILES
+from slidewise.engine.settings import DEFAULT_ENCODER, DecoderName, Runtime, Settings
+
+
+def embed(
+    inputs: options.Inputs,
+    out: Annotated[Path, Option(help="The store: a folder, new or from an earlier run.")],
+    encoders: options.Encoders = None,
+    mpp: options.Mpp = Settings.mpp,
+    tile: options.Tile = Settings.tile,
+    overlap: options.Overlap = Settings.overlap,
+    min_tissue: options.MinTissue = Settings.min_tissue,
+    masks: options.Masks = None,
+    icc: Annotated[
+        bool, Option("--icc", help="Convert to sRGB by each file's profile.", rich_help_panel=TILES)
+    ] = Settings.icc,
+    slide_mpp: options.SlideMpp = None,
+    kind: options.Kind = "auto",
+    dtype: options.Dtype = Settings.dtype,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Redo slides whose file, mask or scale has changed.")
+    ] = False,
+    device: options.DeviceOption = Runtime.device,
+    decoder: Annotated[
+        DecoderName, Option(help="auto takes the fastest that is right.", rich_help_panel=SPEED)
+    ] = Runtime.decoder,
+    batch: Annotated[int | None, Option(help="Tiles a batch.", show_default="by device", rich_help_panel=SPEED)] = None,
+    threads: Annotated[int | None, Option(help="Cores to use.", show_default="all", rich_help_panel=SPEED)] = None,
+    compile: Annotated[bool, Option(help="Compile the encoder on a GPU.", rich_help_panel=SPEED)] = Runtime.compile,
+    timeout: Annotated[
+        float, Option(help="Seconds without progress before a slide counts as hung.")
+    ] = Runtime.timeout_s,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Do one of N shares.", rich_help_panel=SPEED)] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.", rich_help_panel=SPEED)
+    ] = None,
+) -> None:
+    """Find the tissue, cut tiles, encode them and store the features. Run it again to resume.
+
+    Example: slidewise embed slides/ --out store/ --encoder ctranspath --mpp 1.0
+    """
+    from slidewise.cli.display import Display, print_report
+
+    settings = Settings(mpp, tile, overlap, min_tissue, icc, dtype)
+    runtime = Runtime(device, decoder, batch, threads, compile, timeout)
+    with Display() as display:
+        report = engine.embed(
+            *(inputs, out, encoders or DEFAULT_ENCODER, settings, runtime),
+            ray=ray,
+            slide_mpp=slide_mpp,
+            kind=kind,
+            masks=masks,
+            shard=shard,
+            overwrite=overwrite,
+            observer=display,
+        )
+    print_report(report)
+    raise Exit(bool(report.failed))
+
+
+def inspect(
+    inputs: options.Inputs,
+    encoders: options.Encoders = None,
+    mpp: options.Mpp = Settings.mpp,
+    tile: options.Tile = Settings.tile,
+    overlap: options.Overlap = Settings.overlap,
+    min_tissue: options.MinTissue = Settings.min_tissue,
+    masks: options.Masks = None,
+    slide_mpp: options.SlideMpp = None,
+    kind: options.Kind = "auto",
+    dtype: options.Dtype = Settings.dtype,
+    as_json: options.Json = False,
+) -> None:
+    """Show each slide's format, scale and problems, and the tiles and disk that `embed` would need.
+
+    Example: slidewise inspect slides/
+    """
+    from slidewise.cli.display import Display, print_surveys
+
+    settings = Settings(mpp, tile, overlap, min_tissue, dtype=dtype)
+    with Display() as display:
+        surveys = engine.inspect(
+            inputs, encoders or DEFAULT_ENCODER, settings, slide_mpp=slide_mpp, kind=kind, masks=masks, observer=display
+        )
+    if as_json:
+        print(json.dumps([asdict(survey) for survey in surveys], indent=1))
+    else:
+        print_surveys(surveys)
+    raise Exit(any(survey.problem for survey in surveys))
+
+
+def demo(
+    out: Annotated[Path, Option(help="Where the sample and its store go.")] = Path("demo"),
+    encoders: options.Encoders = None,
+) -> None:
+    """Draw four synthetic kidney-like slides, and embed them.
+
+    Example: slidewise demo --out demo/
+    """
+    from slidewise.cli.display import Display, print_report
+    from slidewise.engine.demo import run_demo
+
+    with Display() as display:
+        report, sheet = run_demo(out, encoders or DEFAULT_ENCODER, display)
+    print_report(report)
+    print(f"To see the tiles that were kept, open {sheet}")
+    raise Exit(bool(report.failed))

@@ -1,0 +1,43 @@
+"""The commands that describe this installation: encoders, doctor."""
+
+from typer import Exit
+
+from slidewise.engine.encoders.presets import PRESETS
+
+
+def encoders() -> None:
+    """List the encoders known by name. Any other timm model is timm:NAME.
+
+    Example: slidewise encoders
+    """
+    from slidewise.cli.display import print_table
+
+    rows = (
+        (
+            p.name,
+            p.width,
+            f"{p.parameters / 1e6:,.0f} M",
+            p.size,
+            p.mpp,
+            p.licence,
+            "gated" if p.gated else "open",
+            p.repo + " (a copy)" * (not p.official),
+        )
+        for p in PRESETS.values()
+    )
+    print_table(("name", "width", "parameters", "input", "µm/px", "licence", "access", "weights"), rows)
+
+
+def doctor() -> None:
+    """Try every installed back end against the reference, offline, and say what works.
+
+    Example: slidewise doctor
+    """
+    from slidewise.cli.display import printable
+    from slidewise.engine.doctor import run_checks
+
+    failed = False
+    for check in run_checks():
+        print(printable(f"{check.verdict:<8} {check.name:<44} {check.detail}"), flush=True)
+        failed |= check.verdict == "FAILED"
+    raise Exit(failed)

@@ -1,0 +1,58 @@
+import importlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from slidewise.engine import Embedder, Runtime
+from slidewise.engine.sample import draw_kidney
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+QUICK_ENCODER = "timm:test_resnet@random"  # a few layers at 160 px: about a millisecond a tile
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def needs(module):
+    """Import an optional library, or skip; CI installs them all, so there it fails."""
+    return importlib.import_module(module) if os.environ.get("CI") else pytest.importorskip(module)
+
+
+def command(*arguments):
+    return [str(Path(sys.executable).with_name("slidewise")), *map(str, arguments)]
+
+
+def run_command(*arguments, **options):
+    """Run the real command. One that loads an encoder takes about two seconds; `embedder` takes none."""
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300, **options)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("SLIDEWISE_TEST_DATA"):
+        pytest.skip("needs real slides: set SLIDEWISE_TEST_DATA to their folder")
+    return Path(os.environ["SLIDEWISE_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def embedder():
+    """The whole pipeline on the CPU, with its worker process kept warm between tests."""
+    with Embedder(QUICK_ENCODER, Runtime("cpu")) as warm:
+        yield warm
+
+
+@pytest.fixture(scope="session")
+def kidney():
+    """(1536, 1536, 3): a synthetic needle core on glass, at 0.5 µm/px."""
+    pixels = draw_kidney(1536, 1536, 0.5, seed=0).pixels
+    pixels.setflags(write=False)
+    return pixels
