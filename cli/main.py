@@ -1,61 +1,96 @@
-"""The `slidewise` command. Exit status: 0 all done, 1 some inputs not done, 2 nothing could start."""
+"""The `slidewise` command. Exit status: 0 all done, 1 some inputs not done, 2 nothing could start.
 
+Nothing slow is imported until the signals are handled, so that Ctrl-C is as quiet during start-up as after it.
+"""
+
+import os
 import signal
 import sys
-from importlib.metadata import version
-from typing import Annotated
+import time
 
-from typer import Exit, Option, Typer
-
-from slidewise.cli import embedding, stores, system
-from slidewise.engine.errors import SlidewiseError, StoppedError
-
-app = Typer(
-    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
-)
-for command in (
-    embedding.demo,
-    embedding.inspect,
-    embedding.embed,
-    stores.status,
-    stores.export,
-    system.encoders,
-    system.doctor,
-):
-    app.command()(command)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+ECHO_S = 1.0  # wrappers such as `timeout` deliver one signal twice
 
 
-def show_version(asked: bool) -> None:
-    if asked:
-        print(f"slidewise {version('slidewise')}")
-        raise Exit
+def run_commands() -> None:
+    from typer import Exit, Option, Typer
 
+    from slidewise.cli import embedding, stores, system
+    from slidewise.engine.errors import SlidewiseError, StoppedError
 
-@app.callback()
-def slidewise(
-    _: Annotated[bool, Option("--version", callback=show_version, is_eager=True, help="Show the version.")] = False,
-) -> None:
-    """Fast, checked embeddings of whole-slide images. For research, not for diagnosis."""
+    app = Typer(
+        no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    )
+    for command in (
+        embedding.demo,
+        embedding.inspect,
+        embedding.embed,
+        stores.status,
+        stores.export,
+        system.encoders,
+        system.doctor,
+    ):
+        app.command()(command)
+
+    def show_version(asked: bool) -> None:
+        if asked:
+            from importlib.metadata import version
+
+            print(f"slidewise {version('slidewise')}")
+            raise Exit
+
+    @app.callback()
+    def slidewise(
+        _: bool = Option(False, "--version", callback=show_version, is_eager=True, help="Show the version."),
+    ) -> None:
+        """Fast, checked embeddings of whole-slide images. For research, not for diagnosis."""
+
+    try:
+        app()
+    except SlidewiseError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, StoppedError) else 2)
 
 
 class Signalled(BaseException):
     """Unwinds like KeyboardInterrupt, so that workers are stopped and temporary files removed."""
 
 
-def stop(number: int, _: object) -> None:
-    for each in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(each, signal.SIG_DFL)  # a second one ends the process at once
-    raise Signalled(number)
+class Stopper:
+    """The first signal unwinds the command; a later one ends the process at once."""
+
+    number, since = 0, 0.0
+
+    def handle(self, number: int, _: object) -> None:
+        if not self.number:
+            self.number, self.since = number, time.monotonic()
+            raise Signalled
+        if time.monotonic() - self.since > ECHO_S:
+            os._exit(128 + number)
+
+    def raise_again(self, unraisable: "sys.UnraisableHookArgs") -> None:
+        """Python drops an exception that is raised inside a finaliser, and any import may run one."""
+        if unraisable.exc_type is not Signalled:
+            return sys.__unraisablehook__(unraisable)
+        number, self.number = self.number, 0
+        signal.signal(signal.SIGALRM, lambda _, frame: self.handle(number, frame))
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        return None
 
 
 def main() -> None:
-    for each in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(each, stop)
+    stopper = Stopper()
+    sys.unraisablehook = stopper.raise_again
     try:
-        app()
-    except SlidewiseError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, StoppedError) else 2)
-    except Signalled as signalled:
+        try:
+            for number in STOP_SIGNALS:
+                signal.signal(number, stopper.handle)
+            run_commands()
+        finally:
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+    except BaseException:  # an interrupted import may turn the signal into an error of its own
+        if not stopper.number:
+            raise
         print("Stopped. Finished work is kept; the same command goes on from there.", file=sys.stderr)
-        sys.exit(128 + signalled.args[0])
+        sys.exit(128 + stopper.number)

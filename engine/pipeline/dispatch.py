@@ -11,45 +11,28 @@ from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.pipeline.task import Loaded, Outcome, Task
 from slidewise.engine.pipeline.worker import Worker, WorkerLostError
 
+MAX_SLIDES_AT_ONCE = 16
+
 
 @dataclass(frozen=True)
 class Event:
-    """A worker has started (no task), has come further with a task, or has ended it (`outcome`)."""
+    """A worker has started (no task), has come further with a task, has ended it (`outcome`), or is `lost`."""
 
     task: Task | None = None
     tiles: tuple[int, int] = (0, 0)
     outcome: Outcome | None = None
+    lost: str | None = None
 
 
 def slides_at_once(threads: int) -> int:
     """One being encoded, one being written, and enough being opened to keep the cores busy on small slides."""
-    return min(16, 2 + threads)
-
-
-def first_loaded(workers: Sequence[Worker]) -> Loaded:
-    """What the first worker to be ready has loaded. On a busy cluster the others may still wait for a place."""
-    answers: SimpleQueue[Loaded | Exception] = SimpleQueue()
-
-    def load(worker: Worker) -> None:
-        try:
-            answers.put(worker.load())
-        except Exception as error:
-            answers.put(error)
-
-    for worker in workers:
-        threading.Thread(target=load, args=[worker], daemon=True).start()
-    for _ in workers:
-        if not isinstance(answer := answers.get(), WorkerLostError):
-            break
-    if isinstance(answer, Exception):
-        raise answer
-    return answer
+    return min(MAX_SLIDES_AT_ONCE, 2 + threads)
 
 
 def dispatch(tasks: Sequence[Task], workers: Sequence[Worker], expected: Loaded) -> Generator[Event, None, None]:
     """Events arrive on the calling thread, which is therefore the only one that writes records or draws."""
     waiting, changed, over = deque(tasks), threading.Condition(), threading.Event()
-    events: SimpleQueue[Event | BaseException] = SimpleQueue()
+    events: SimpleQueue[Event | tuple[Worker, BaseException]] = SimpleQueue()
 
     def serve(worker: Worker) -> None:
         task = None
@@ -71,29 +54,28 @@ def dispatch(tasks: Sequence[Task], workers: Sequence[Worker], expected: Loaded)
                 with changed:
                     waiting.appendleft(task)
                     changed.notify()
-            events.put(error)
+            events.put((worker, error))
 
     def report(task: Task, done: int, total: int) -> None:
         events.put(Event(task, (done, total)))
 
     # Round by round, so that the first and largest slides go to different workers.
-    most = max(slides_at_once(worker.threads) for worker in workers)
-    lanes = [worker for lane in range(most) for worker in workers if lane < slides_at_once(worker.threads)]
-    del lanes[max(len(tasks), len(workers)) :]
-    for worker in lanes:
-        threading.Thread(target=serve, args=[worker], daemon=True).start()
-
-    left, alive = len(tasks), len(lanes)
+    lanes = [w for lane in range(MAX_SLIDES_AT_ONCE) for w in workers if lane < slides_at_once(w.threads)]
+    left, alive = len(tasks), set(workers)
     try:
+        for worker in lanes[: max(len(tasks), len(workers))]:
+            threading.Thread(target=serve, args=[worker], daemon=True).start()
         while left:
-            event = events.get()
-            if isinstance(event, BaseException):
-                alive -= 1
-                if not alive or not isinstance(event, WorkerLostError):
-                    raise event
-            else:
+            if isinstance(event := events.get(), Event):
                 left -= event.outcome is not None
                 yield event
+                continue
+            worker, error = event
+            if not isinstance(error, WorkerLostError) or alive == {worker}:
+                raise error
+            if worker in alive:
+                alive.remove(worker)
+                yield Event(lost=f"{error} The other workers take over its slides.")
     finally:
         over.set()
         with changed:

@@ -1,5 +1,6 @@
 """The worker process: `python -m slidewise.engine.pipeline.server SOCKET`. It ends when its parent does."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -9,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.errors import SlidewiseError, cause
 
 MAX_CALLS = 64
+PR_SET_PDEATHSIG = 1
 
 
 def serve(connection: Connection) -> None:
@@ -21,29 +23,31 @@ def serve(connection: Connection) -> None:
     service, sending = Service(), threading.Lock()
 
     def send(number: int, kind: str, *value: object) -> None:
-        with sending:
-            connection.send((number, kind, value))
+        try:
+            with sending:
+                connection.send((number, kind, value))
+        except ConnectionError:
+            os._exit(0)
 
     def answer(number: int, method: str, arguments: tuple) -> None:
         try:
             send(number, "result", getattr(service, method)(*arguments, partial(send, number, "progress")))
         except SlidewiseError as error:
             send(number, "error", error)
-        except BrokenPipeError:
-            os._exit(0)
-        except BaseException:  # a fault of ours or of the device, after which nothing here can be trusted
+        except BaseException as error:  # a fault of ours or of the device, after which nothing here can be trusted
             traceback.print_exc()
+            send(number, "fault", f"{type(error).__name__}: {cause(error)}")
             os._exit(1)
 
     calls = ThreadPoolExecutor(MAX_CALLS)
     while True:
         try:
             calls.submit(answer, *connection.recv())
-        except (EOFError, ConnectionError):
+        except (EOFError, OSError):
             os._exit(0)
 
 
 if __name__ == "__main__":
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.SIG_IGN)  # terminals and schedulers signal every process; the parent stops this one
+    if sys.platform == "linux":  # a decoder that hangs with the interpreter's lock would keep us from seeing the end
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     serve(Connection(int(sys.argv[1])))

@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from slidewise.engine.errors import SlideError, SlidewiseError
+from slidewise.engine.pipeline.control import control_task
+from slidewise.engine.pipeline.gate import Gate
 from slidewise.engine.pipeline.process import Process, ProcessDiedError
 from slidewise.engine.pipeline.task import Loaded, OnProgress, Outcome, Task
 from slidewise.engine.settings import Runtime
@@ -16,6 +18,8 @@ class WorkerLostError(SlidewiseError):
 
 
 class Worker(Protocol):
+    """Runs the pipeline on one device, here (`LocalWorker`) or on a cluster."""
+
     threads: int
 
     def load(self) -> Loaded: ...
@@ -33,11 +37,14 @@ class LocalWorker:
         self.specs, self.runtime, self.threads, self.environment = specs, runtime, threads, environment or {}
         self._gate, self._starting = Gate(), threading.RLock()
         self._closed = self._started = False
+        self._unfit: str | None = None
         self._loaded: Loaded | None = None
         self._spawn()
 
     def load(self) -> Loaded:
         with self._starting:
+            if self._unfit:
+                raise WorkerLostError(self._unfit)
             if self._process.death and not self._closed and self._loaded:
                 self._spawn()
             with self._losing_the_worker("loading the encoders"):
@@ -57,11 +64,11 @@ class LocalWorker:
 
     def embed(self, task: Task, on_progress: OnProgress) -> Outcome:
         try:
-            return self.isolated("embed", task, on_progress=on_progress)
+            return self.isolated("embed", task, on_progress=on_progress, control=task)
         except SlideError as error:
             return Outcome("failed", str(error))
 
-    def isolated(self, method: str, *arguments: object, on_progress: OnProgress) -> Any:
+    def isolated(self, method: str, *arguments: object, on_progress: OnProgress, control: Task | None = None) -> Any:
         """Several slides share the process. When it dies, each of them is tried again with nothing beside it."""
         for alone in (False, True):
             with self._gate.enter(alone):
@@ -71,11 +78,18 @@ class LocalWorker:
                     if self._closed:
                         raise WorkerLostError("The worker was stopped.") from error
                     death = error
+                if alone and control:
+                    self._check_fitness(control)
         raise SlideError(f"the process that read it {death}")
 
     def close(self) -> None:
         self._closed = True
         self._process.kill()
+
+    def _check_fitness(self, task: Task) -> None:
+        """Before a slide is blamed, or a faulty device would fail a whole archive, one restart at a time."""
+        with control_task(task) as control, self._losing_the_worker("embedding a sound test slide"):
+            self._ready().submit("embed", control, on_progress=lambda done, total: None).result()
 
     def _ready(self) -> Process:
         with self._starting:
@@ -90,34 +104,12 @@ class LocalWorker:
         if self._closed:
             self._process.kill()
         if self.specs:
-            with suppress(ProcessDiedError):
-                self._loading = self._process.submit("load", self.specs, self.runtime)
+            self._loading = self._process.submit("load", self.specs, self.runtime)
 
     @contextmanager
     def _losing_the_worker(self, doing: str) -> Iterator[None]:
         try:
             yield
         except ProcessDiedError as error:
-            raise WorkerLostError(f"The worker process {error} while {doing}.") from error
-
-
-class Gate:
-    """Lets many threads in together, or one alone; one that waits to be alone goes first."""
-
-    def __init__(self) -> None:
-        self._entrance, self._changed, self._inside = threading.Lock(), threading.Condition(), 0
-
-    @contextmanager
-    def enter(self, alone: bool) -> Iterator[None]:
-        with self._entrance, self._changed:
-            if alone:
-                self._changed.wait_for(lambda: not self._inside)
-                yield
-                return
-            self._inside += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._inside -= 1
-                self._changed.notify_all()
+            self._unfit = f"The worker process {error} while {doing}."
+            raise WorkerLostError(self._unfit) from error

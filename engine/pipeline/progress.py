@@ -1,0 +1,37 @@
+"""Add up the events of a run, for its observer and its report."""
+
+import time
+
+from slidewise.engine.inputs.shards import size_of
+from slidewise.engine.pipeline.dispatch import Event
+from slidewise.engine.pipeline.report import Observer, Report
+from slidewise.engine.pipeline.task import Task
+
+
+class Progress:
+    def __init__(self, tasks: list[Task], report: Report, observer: Observer) -> None:
+        self.report, self.observer = report, observer
+        self.sizes = {task.source.id: max(1, size_of(task.source)) for task in tasks}
+        self.started: float | None = None  # when the first worker was ready
+        self.kept_own_scale = self._slides = self._done_bytes = 0
+        self._all_bytes = sum(self.sizes.values())
+        self._under_way: dict[str, tuple[int, int]] = {}
+
+    def add(self, event: Event) -> None:
+        if event.lost:
+            self.observer.note(event.lost)
+            return
+        self.started = self.started or time.perf_counter()
+        if event.task and event.outcome:
+            self._under_way.pop(event.task.source.id, None)
+            self._slides += 1
+            self._done_bytes += self.sizes[event.task.source.id]
+            self.kept_own_scale += event.outcome.mpp_source == "file"
+            self.report.tiles += event.outcome.tiles
+            for stage, seconds in event.outcome.seconds.items():
+                self.report.stage_seconds[stage] += seconds
+        elif event.task:
+            self._under_way[event.task.source.id] = event.tiles
+        tiles = self.report.tiles + sum(done for done, _ in self._under_way.values())
+        partly = sum(self.sizes[name] * done / max(total, 1) for name, (done, total) in self._under_way.items())
+        self.observer.progress(tiles, self._slides, len(self.sizes), (self._done_bytes + partly) / self._all_bytes)
