@@ -50,4 +50,9 @@ def export(
 
     Example: slidewise export store/ --to clam --out features/
     """
-    print(f"Exported {engine.export(store, to, out, encoder):,} slide(s) to {out}.")
+    from slidewise.cli.display import tally
+
+    opened = engine.Store(store)
+    print(f"Exported {engine.export(opened, to, out, encoder):,} slide(s) to {out}.")
+    if rest := [record for record in opened.status(opened.choose_encoder(encoder)) if record.status != "done"]:
+        print(f"Not exported: {tally(rest)}. `slidewise status` says why.")

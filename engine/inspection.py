@@ -12,6 +12,8 @@ from slidewise.engine.encoders.presets import PRESETS
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.errors import SlideError
 from slidewise.engine.inputs.collect import Inputs, collect
+from slidewise.engine.inputs.copies import Original, Originals
+from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.pipeline.task import Request
@@ -41,23 +43,49 @@ def inspect(
     for note in found.notes:
         observer.note(note)
 
+    sources, copies = find_copies(found.sources)
+
     def look_at(source: Source) -> Survey:
+        if source.problem or source.id in copies:
+            return Survey(source.id, str(source.path), source.patient, problem=source.problem)
         try:
             return worker.isolated("survey", source, request, on_progress=lambda done, total: None)
         except SlideError as error:
             return Survey(source.id, str(source.path), source.patient, problem=str(error))
 
-    surveys, tiles = [], 0
+    surveys: dict[str, Survey] = {}
+    tiles = 0
     pool = ThreadPoolExecutor(min(usable_cores(), MAX_THREADS))
     try:
         with closing(LocalWorker([], Runtime(), usable_cores())) as worker:
-            for survey in pool.map(look_at, found.sources):
-                surveys.append(replace(survey, bytes=survey.tiles * tile_bytes))
+            for survey in pool.map(look_at, sources):
+                if original := copies.get(survey.id):
+                    survey = as_copy(survey, original, surveys[original.id])
+                surveys[survey.id] = replace(survey, bytes=survey.tiles * tile_bytes)
                 tiles += survey.tiles
-                observer.progress(tiles, len(surveys), len(found.sources), len(surveys) / len(found.sources))
+                observer.progress(tiles, len(surveys), len(sources), len(surveys) / len(sources))
     finally:
         pool.shutdown(cancel_futures=True)
-    return surveys
+    return list(surveys.values())
+
+
+def find_copies(sources: list[Source]) -> tuple[list[Source], dict[str, Original]]:
+    """The sources, with the reason where one cannot be read, and by id what each copy is a copy of."""
+    originals, checked, copies = Originals(), [], {}
+    for source in sources:
+        try:
+            if not source.problem and (original := originals.claim(source, fingerprint(source))):
+                copies[source.id] = original
+        except SlideError as error:
+            source = replace(source, problem=str(error))
+        checked.append(source)
+    return checked, copies
+
+
+def as_copy(survey: Survey, original: Original, theirs: Survey) -> Survey:
+    """A copy of a slide without tissue is empty too, which is no failure."""
+    problem = original.refusal(theirs.problem) if theirs.problem or theirs.tiles else None
+    return replace(theirs, id=survey.id, path=survey.path, patient=survey.patient, tiles=0, problem=problem)
 
 
 def feature_width(spec: str) -> int:

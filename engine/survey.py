@@ -34,9 +34,7 @@ class Survey:
 
 
 def survey(source: Source, settings: Settings, slide_mpp: float | None) -> Survey:
-    found = Survey(source.id, str(source.path), source.patient, problem=source.problem)
-    if source.problem:
-        return found
+    found = Survey(source.id, str(source.path), source.patient)
     if source.patches:
         return replace(found, format="patches", tiles=len(source.patches))
     try:

@@ -1,8 +1,7 @@
 """Turn the inputs of a command into sources, each with an id of its own or the reason why it has none."""
 
-import hashlib
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,23 +31,22 @@ def collect(
     masks = None if masks is None else Path(masks).expanduser()
     if masks is not None and not masks.is_dir():
         raise SlidewiseError(f"The folder of masks {masks} does not exist.")
-    finder = Finder(kind, [*skip, masks] if masks else skip)
+    finder = Finder(kind, skip, masks)
     sources: list[Source] = []
     notes = []
     for given in [inputs] if isinstance(inputs, str | Path) else inputs:
         path = absolute(os.path.expanduser(given))  # noqa: PTH111 - a file may be named ~old.svs
-        if not str(given) or not path.exists():
-            raise SlidewiseError(f"{str(given)!r} does not exist.")
+        if not str(given) or not os.access(path, os.F_OK):
+            raise SlidewiseError(f"{str(given)!r} does not exist, or is out of reach.")
         if path.is_dir():
             if not (found := finder.in_folder(path)):
                 raise SlidewiseError(f"{given} holds no slides and no patch images.")
-            sources += found
         elif path.suffix.lower() in TABLE_SUFFIXES:
-            listed, unused = read_manifest(path, finder)
-            sources += listed
-            notes += [f"Columns of {path.name} that are not used: {', '.join(unused)}."] if unused else []
+            found, remarks = read_manifest(path, finder)
+            notes += remarks
         else:
-            sources.append(finder.file(path))
+            found = [finder.file(path)]
+        sources += (replace(source, origin=path) for source in found)
     if not sources:
         raise SlidewiseError("No input was given.")
 
@@ -82,19 +80,22 @@ def with_unique_ids(sources: list[Source]) -> list[Source]:
             problem = (
                 f"{len(rivals)} inputs would share the id {slide_id} ({names}); rename them, or give ids in a manifest"
             )
-        unique += [replace(s, id=refused_id(s, rivals), problem=problem) for s in rivals] if problem else rivals
+        if problem:
+            suffixes = Counter(rival.path.suffix for rival in rivals)
+            rivals = [replace(rival, id=refused_id(rival, suffixes, by_id), problem=problem) for rival in rivals]
+        unique += rivals
     return unique
 
 
-def refused_id(source: Source, rivals: list[Source]) -> str:
-    suffix = source.path.suffix
-    if suffix and not id_problem(source.id + suffix) and sum(rival.path.suffix == suffix for rival in rivals) == 1:
-        return source.id + suffix
-    return f"{source.path.name[:40]} ({hashlib.sha256(repr(source).encode()).hexdigest()[:8]})"
+def refused_id(source: Source, suffixes: Counter[str], taken: Collection[str]) -> str:
+    """Its id with the suffix left on, where that tells it from its rivals."""
+    name = source.id + source.path.suffix
+    return source.spare_id if suffixes[source.path.suffix] > 1 or name in taken or id_problem(name) else name
 
 
 def with_mask(source: Source, folder: Path) -> Source:
-    found = [path for suffix in MASK_SUFFIXES if (path := absolute(folder) / (source.id + suffix)).is_file()]
+    names = (absolute(folder) / (source.id + suffix) for suffix in MASK_SUFFIXES)
+    found = [path for path in names if path != source.path and os.access(path, os.F_OK)]
     if len(found) == 1:
         return replace(source, mask=found[0])
     expected = f"{folder / source.id} with one of {', '.join(MASK_SUFFIXES)}"

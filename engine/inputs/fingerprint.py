@@ -1,10 +1,8 @@
 """Recognise a source by its content, wherever it has been moved, without reading all of it."""
 
-import filecmp
 import hashlib
 import os
 import stat
-from collections.abc import Sequence
 from pathlib import Path
 
 from slidewise.engine.errors import SlideError, cause
@@ -22,7 +20,7 @@ def fingerprint(source: Source) -> str:
     for path in source.files:
         try:
             samples.append(sample_hash(path, windows))
-        except OSError as error:
+        except (OSError, UnicodeEncodeError) as error:  # a manifest may hold a name that the locale cannot
             if not source.patches:  # an unreadable patch is dropped and counted when its turn comes
                 raise SlideError(f"{path} cannot be read: {cause(error)}") from error
             samples.append(b"")
@@ -58,11 +56,3 @@ def mask_fingerprint(path: Path | None) -> str | None:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]
     except OSError as error:
         raise SlideError(f"its mask {path} cannot be read: {cause(error)}") from error
-
-
-def same_content(these: Sequence[Path], those: Sequence[Path]) -> bool:
-    """Compare in full. The files of a slide may have been renamed, so they are paired by size."""
-    mine, theirs = (sorted(files, key=lambda path: path.stat().st_size) for files in (these, those))
-    return len(mine) == len(theirs) and all(
-        a.samefile(b) or filecmp.cmp(a, b, shallow=False) for a, b in zip(mine, theirs, strict=True)
-    )

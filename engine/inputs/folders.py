@@ -11,7 +11,7 @@ from PIL import Image
 from tifffile import TiffFile
 
 from slidewise.engine.errors import cause
-from slidewise.engine.inputs.source import PATCH_SUFFIXES, SLIDE_SUFFIXES, Source, without_suffix
+from slidewise.engine.inputs.source import PATCH_SUFFIXES, SLIDE_SUFFIXES, Source, part_id, without_suffix
 from slidewise.engine.scale import is_believable
 from slidewise.engine.settings import InputKind
 from slidewise.engine.slides.dicom import is_dicom, series_of
@@ -20,6 +20,7 @@ from slidewise.engine.slides.tiff_scale import base_scale
 
 MAX_PATCH_SIDE_PX = 2048
 PATCHES_A_PART = 2048
+STORE_FOLDERS = ("records", "overlays")  # a store among the inputs: its overlays are no patches
 ALWAYS_PATCHES = (".png", ".jpg", ".jpeg")
 SIDECAR_SUFFIXES = (".xml", ".json", ".geojson", ".txt", ".csv", ".tsv", ".xlsx", ".md", ".ini", ".dat", ".h5", ".pt")
 
@@ -29,7 +30,8 @@ class Finder:
     """Walks inputs, and remembers what it passed over and which DICOM files belong together."""
 
     kind: InputKind = "auto"
-    skip: Collection[Path] = ()  # folders that hold no inputs: the store, the masks
+    skip: Collection[Path] = ()  # folders that hold no inputs
+    masks: Path | None = None
     ignored: Counter[str] = field(default_factory=Counter)  # files that are no images, by suffix
 
     def __post_init__(self) -> None:
@@ -37,18 +39,23 @@ class Finder:
 
     def in_folder(self, root: Path) -> list[Source]:
         sources, images = [], []
-        for path, problem in self._walk(root, {root.resolve(), *(folder.resolve() for folder in self.skip)}):
+        masks = self.masks and self.masks.resolve()
+        beside = masks == root.resolve()  # the masks lie beside their slides
+        visited = {root.resolve(), *(folder.resolve() for folder in self.skip), *([masks] if masks else [])}
+        for path, problem in self._walk(root, visited):
+            if beside and path.suffix in (".png", ".bmp"):
+                continue
             if problem is not None:
                 sources.append(
                     Source(path.relative_to(root).as_posix() if path != root else root.name, path, problem=problem)
                 )
             elif path.suffix.lower() in PATCH_SUFFIXES:
                 images.append(path)
-            else:
+            elif self._files_of_series(path)[:1] in ([], [path]):  # a series is named once, by its first file
                 sources.append(self.slide(path, root))
         patches = self._patches_among(images, alone=not sources)
         sources += (self.slide(path, root) for path in sorted(set(images).difference(patches)))
-        return list(dict.fromkeys(sources)) + patch_parts(root, root.name, patches)
+        return sorted(sources, key=lambda source: source.id) + patch_parts(root, root.name, patches)
 
     def file(self, path: Path) -> Source:
         if path.suffix.lower() in PATCH_SUFFIXES and self._patches_among([path], alone=False):
@@ -63,11 +70,14 @@ class Finder:
             companions = sorted(
                 file for file in path.with_suffix("").glob("*") if file.suffix.lower() in (".dat", ".ini")
             )
-        elif may_be_dicom(path) and (files := (folder := self._series(path.parent)).get(path)):
+        elif files := self._files_of_series(path):
             path, *companions = files
-            named = path.parent if companions and len(files) == len(folder) else path
+            named = path.parent if companions and len(files) == len(self._series(path.parent)) else path
         name = named.relative_to(root).as_posix() if named != root else root.name
         return Source(without_suffix(name), path, tuple(companions))
+
+    def _files_of_series(self, path: Path) -> list[Path]:
+        return self._series(path.parent).get(path, []) if may_be_dicom(path) else []
 
     def _patches_among(self, images: list[Path], alone: bool) -> list[Path]:
         if self.kind != "auto":
@@ -85,18 +95,18 @@ class Finder:
             yield folder, f"the folder cannot be listed: {cause(error)}"
             return
         names = {entry.name.lower() for entry in entries}
+        if "slidedat.ini" in names:
+            yield folder, f"it is the data folder of an MRXS slide, and {folder.name}.mrxs is not beside it"
+            return
         has_vms = any(name.endswith((".vms", ".vmu")) for name in names)  # whose JPEGs are its own pieces
+        hidden = {"__MACOSX", *(STORE_FOLDERS if names.issuperset(STORE_FOLDERS) else ())}
         for entry in entries:
-            path, suffix = folder / entry.name, Path(entry.name).suffix.lower()
-            if entry.name.startswith(".") or entry.name == "__MACOSX":
+            if entry.name.startswith(".") or entry.name in hidden:
                 continue
-            if entry.is_dir() and suffix != ".zarr":
-                if f"{entry.name.lower()}.mrxs" in names or (real := path.resolve()) in visited or is_store(path):
-                    continue
-                visited.add(real)
-                if (path / "Slidedat.ini").exists():
-                    yield path, f"it is the data folder of an MRXS slide, and {entry.name}.mrxs is not beside it"
-                else:
+            path = folder / entry.name
+            if (suffix := path.suffix.lower()) != ".zarr" and is_folder(entry):
+                if f"{entry.name.lower()}.mrxs" not in names and (real := path.resolve()) not in visited:
+                    visited.add(real)
                     yield from self._walk(path, visited)
             elif (suffix in SLIDE_SUFFIXES and not (has_vms and suffix == ".jpg")) or may_be_dicom(path):
                 yield path, None
@@ -104,9 +114,11 @@ class Finder:
                 self.ignored[suffix or entry.name] += 1
 
 
-def is_store(folder: Path) -> bool:
-    """Its overlays are no patches."""
-    return (folder / "records").is_dir() and (folder / "overlays").is_dir()
+def is_folder(entry: os.DirEntry) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that leads round in a circle, or out of reach
+        return False
 
 
 def may_be_dicom(path: Path) -> bool:
@@ -115,7 +127,7 @@ def may_be_dicom(path: Path) -> bool:
     if suffix in (".dcm", ".dicom"):
         return True
     known = suffix in SLIDE_SUFFIXES or suffix in SIDECAR_SUFFIXES or path.name == "DICOMDIR"
-    return not known and path.is_file() and os.access(path, os.R_OK) and is_dicom(path)
+    return not known and os.access(path, os.R_OK) and path.is_file() and is_dicom(path)
 
 
 def dicom_series(folder: Path) -> dict[Path, list[Path]]:
@@ -147,6 +159,6 @@ def looks_like_patch(path: Path) -> bool | None:
 def patch_parts(root: Path, name: str, patches: list[Path]) -> list[Source]:
     below = [path.relative_to(root).as_posix() for path in patches]
     return [
-        Source(f"{name}.part-{number:05d}", root, patches=tuple(below[start : start + PATCHES_A_PART]))
+        Source(part_id(name, number), root, patches=tuple(below[start : start + PATCHES_A_PART]))
         for number, start in enumerate(range(0, len(below), PATCHES_A_PART))
     ]

@@ -19,7 +19,7 @@ NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")  # in a column 
 
 
 def read_manifest(path: Path, finder: Finder) -> tuple[list[Source], list[str]]:
-    """The slides, and the columns that were not used. Relative paths start at the manifest's folder."""
+    """The slides, and notes on what the table lacks or holds besides. Relative paths start at the manifest's folder."""
     rows = read_table(path, PATH_COLUMNS)
     if not rows:
         raise SlidewiseError(f"{path} lists no slides.")
@@ -28,7 +28,11 @@ def read_manifest(path: Path, finder: Finder) -> tuple[list[Source], list[str]]:
         for known in ("mpp", "patient_id", "slide_id"):
             if name.replace("_", "").startswith(known.replace("_", "")) and known not in rows[0].cells:
                 raise SlidewiseError(f"{path} has a column {name}: name it {known} if that is what it holds.")
-    return [row_source(row, path.parent, finder) for row in rows], unused
+    sources = [row_source(row, path.parent, finder) for row in rows]
+    notes = [f"Columns of {path.name} that are not used: {', '.join(unused)}."] if unused else []
+    if 0 < (nameless := sum(source.patient is None for source in sources)) < len(sources):  # as merged cells leave it
+        notes.append(f"{nameless:,} of the {len(sources):,} rows of {path.name} name no patient.")
+    return sources, notes
 
 
 def first_of(row: Row, columns: tuple[str, ...]) -> str:
@@ -39,14 +43,16 @@ def row_source(row: Row, folder: Path, finder: Finder) -> Source:
     if not (text := first_of(row, PATH_COLUMNS)) or "\0" in text:
         raise SlidewiseError(f"{row.place} has no path.")
     path = absolute(folder / os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111 - a file may be named ~old.svs
-    if path.is_dir() and len(inside := finder.in_folder(path)) == 1 and not inside[0].patches:
+    inside = finder.in_folder(path) if os.path.isdir(path) else []  # noqa: PTH112 - pathlib raises where access is denied
+    if len(inside) == 1 and not inside[0].patches:
         source = inside[0]  # a DICOM series, named by its folder
     else:
         source = finder.slide(path, folder if path.is_relative_to(folder) else path.parent)
     slide_id = row.cells.get("slide_id", "")
     if slide_id and (problem := id_problem(slide_id)):
         raise SlidewiseError(f"{row.place}: the slide_id {slide_id!r} cannot be used, since {problem}.")
-    return replace(source, id=slide_id or source.id, patient=first_of(row, PATIENT_COLUMNS) or None, mpp=row_mpp(row))
+    patient = " ".join(first_of(row, PATIENT_COLUMNS).split()) or None  # a no-break space makes no second patient
+    return replace(source, id=slide_id or source.id, patient=patient, mpp=row_mpp(row), has_mpp_cell="mpp" in row.cells)
 
 
 def row_mpp(row: Row) -> float | None:

@@ -1,7 +1,9 @@
 """One unit of work, a slide or a part of a patch folder, and the rules for its id."""
 
+import hashlib
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 PATCH_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
@@ -20,16 +22,34 @@ MAX_NAME_BYTES = 200  # leaves room for a temporary file's suffix within a file 
 class Source:
     id: str
     path: Path  # a slide's main file, or the folder of the patches
-    companions: tuple[Path, ...] = ()  # the other files of a DICOM series or an MRXS
+    companions: tuple[Path, ...] = field(default=(), hash=False)  # the other files of a DICOM series or an MRXS
     patches: tuple[str, ...] = ()  # paths below `path`
     patient: str | None = None
     mpp: float | None = None  # from a manifest
     mask: Path | None = None
     problem: str | None = None  # why it fails before any work
+    has_mpp_cell: bool = field(default=False, compare=False)  # an empty one withdraws an earlier manifest's value
+    origin: Path | None = field(default=None, compare=False)  # the folder, manifest or file that the user named
 
     @property
     def files(self) -> tuple[Path, ...]:
         return tuple(self.path / name for name in self.patches) or (self.path, *self.companions)
+
+    @property
+    def spare_id(self) -> str:
+        """The name under which it is reported when it cannot have its id."""
+        told_apart = os.fsencode(f"{self.path}\0{self.id}\0{self.patient}\0{self.mpp}")
+        return f"{self.path.name.lstrip('.')[:40]} ({hashlib.sha256(told_apart).hexdigest()[:8]})"
+
+
+def part_id(folder_name: str, number: int) -> str:
+    return f"{folder_name}.part-{number:05d}"
+
+
+def part_of(slide_id: str) -> str | None:
+    """The name of the patch folder, where `slide_id` is that of a part."""
+    found = re.fullmatch(r"(.*)\.part-\d{5,}", slide_id, re.DOTALL)
+    return found[1] if found else None
 
 
 def without_suffix(name: str) -> str:
@@ -40,8 +60,12 @@ def without_suffix(name: str) -> str:
 def id_problem(slide_id: str) -> str | None:
     """Why `slide_id` cannot name a file inside a store, if it cannot."""
     parts = slide_id.split("/")
-    if "\0" in slide_id or any(part in ("", ".", "..") for part in parts):
+    if "\0" in slide_id:
+        return "it holds a NUL character"
+    if any(part in ("", ".", "..") for part in parts):
         return "it would lead outside its folder in the store"
+    if any(part.startswith("._") for part in parts):
+        return "a name that starts with ._ is taken for one of macOS's hidden files"
     if any(len(part.encode(errors="replace")) > MAX_NAME_BYTES for part in parts):
         return f"a part of it is longer than {MAX_NAME_BYTES} bytes"
     return None

@@ -1,26 +1,27 @@
 """Compare the sources with the store: what is done, what is refused, and what is left to do."""
 
 import hashlib
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from slidewise.engine.errors import SlideError, SlidewiseError
-from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint, same_content
+from slidewise.engine.inputs.copies import Original, Originals
+from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.task import Outcome, Request, Task
-from slidewise.engine.store.atomic import writing
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.engine.store.records import Record, write_record
-from slidewise.engine.store.store import Store, as_done, settings_difference
-
-OVERWRITE = "--overwrite replaces the stored features"
+from slidewise.engine.store.ledger import Ledger, is_there, new_record
+from slidewise.engine.store.records import OVERWRITE, Record
+from slidewise.engine.store.store import Store, settings_difference
 
 
 @dataclass
 class Plan:
-    """Keeps the records of one run: `add` each source, run `tasks`, `finish` each, then `settle_copies`."""
+    """One run: `register` all sources, `add` this job's, run `tasks`, `finish` each, then `settle_copies`.
+
+    A record says what its source is now, and is written before any work. So stale features are out of use
+    from the moment they are noticed, however the run ends.
+    """
 
     store: Store
     request: Request
@@ -32,60 +33,38 @@ class Plan:
         self._identities = {name: self.request.identity(encoder) for name, encoder in self.encoders.items()}
         for name, identity in self._identities.items():
             self.store.check_settings(name, identity)
-        self._folders = self.store.encoders
-        self._records = self.store.records()
-        self._copies: dict[str, str] = {}  # the id of a copy, and of the source that stands for it
-        self._owners = defaultdict(list)  # by fingerprint, the ids that are stored or about to be
-        for record in self._records.values():
-            if self._has_features(record.id):
-                self._owners[record.fingerprint].append(record)
+        self._ledger, self._originals = Ledger(self.store), Originals()
+        self._waiting: list[tuple[Record, Original]] = []  # copies of sources that this run has yet to try
 
     def register(self, sources: list[Source]) -> None:
-        """Give every input a record, those of other shards too, so that `status` accounts for all of them."""
-        self._forget_renamed(sources)
-        for source in sources:
-            if source.id not in self._records and not self.store.record_path(source.id).exists():
-                self._write(self._new_record(source))
+        """Make the records list these inputs, those of other shards too, so that `status` accounts for all."""
+        ledger = self._ledger
+        ledger.enrol(sources, list(self.encoders))
+        for record in ledger.mended():
+            ledger.remove(record.id)
+        for record in ledger.surplus_parts(moved_too=self.request.overwrite):
+            if self.request.overwrite:
+                ledger.remove(record.id)
+            else:
+                self._set(replace(record, fingerprint="").failed(f"its folder now holds fewer patches; {OVERWRITE}"))
 
     def add(self, source: Source) -> None:
-        record = self._new_record(source)
         try:
             if source.problem:
                 raise SlideError(source.problem)
-            task = Task(source, self.request, self.store, [], fingerprint(source), mask_fingerprint(source.mask))
+            mark, mask = fingerprint(source), mask_fingerprint(source.mask)
         except SlideError as error:
-            failed = replace(record, status="failed", reason=str(error))
-            self._set(failed, write=not self._has_features(source.id))  # a file out of reach costs no finished work
+            self.results[source.id] = self._record(source).failed(str(error))
+            if source.id not in self._ledger.stored:  # a file out of reach costs no finished work
+                self._ledger.write(self.results[source.id])
             return
-        record = replace(record, fingerprint=task.fingerprint)
-
-        if rival := self._other_slide_under_this_id(record):
-            reason = f"its id belongs to another slide in this store, {rival}; give it a slide_id in a manifest"
-            self._set(replace(record, status="failed", reason=reason), write=False)
+        if refusal := self._id_is_taken(source, mark):
+            self._set(new_record(replace(source, id=source.spare_id), list(self.encoders)).failed(refusal))
             return
-        missing, stale, current = self._compare(task)
-        earlier = self._records.get(source.id)
-        if stale and not self.request.overwrite:
-            self._set(replace(record, status="failed", reason=f"{stale}; {OVERWRITE}"))
-        elif current and not missing:
-            self._set(as_done(record, current))
-        elif earlier and earlier.status == "empty" and earlier.empty_for == self._empty_key(task) and not stale:
-            self._set(
-                replace(
-                    earlier,
-                    source=record.source,
-                    companions=record.companions,
-                    patient=record.patient,
-                    encoders=record.encoders,
-                )
-            )
-        elif not current and (owner := self._owner(source, task.fingerprint)):
-            self._copies[source.id] = owner.id
-            self._set(record, write=False)
-        else:
-            self._owners[task.fingerprint].append(record)
-            self.tasks.append(replace(task, encoders=missing))
-            self._set(record, write=bool(earlier and (earlier.status != "pending" or stale)))
+        if source.spare_id in self._ledger.records:
+            self._ledger.remove(source.spare_id)
+        record = self._record(source, mark, mask)
+        self._decide(Task(replace(source, mpp=record.mpp), self.request, self.store, [], mark, mask), record)
 
     def finish(self, task: Task, outcome: Outcome) -> Record:
         empty_for = self._empty_key(task) if outcome.status == "empty" else None
@@ -93,30 +72,27 @@ class Plan:
         return self._set(replace(self.results[task.source.id], empty_for=empty_for, **facts))
 
     def settle_copies(self) -> list[Record]:
-        """A copy is never stored, since it would leak across splits. If its original failed, it says why too."""
-        settled = []
-        for slide_id, owner_id in self._copies.items():
-            owner = self.results.get(owner_id) or self._records[owner_id]
-            record = self.results[slide_id]
-            if owner_id in self.results and not self._has_features(owner_id):
-                settled.append(
-                    self._set(replace(record, status=owner.status, reason=f"{owner.reason} (a copy of {owner_id})"))
-                )
-            elif Path(owner.source).exists():
-                settled.append(
-                    self._set(
-                        replace(
-                            record, status="failed", reason=f"it is a duplicate of {owner_id}, and is not stored twice"
-                        )
-                    )
-                )
+        return [self._settle_copy(record, original) for record, original in self._waiting]
+
+    def _decide(self, task: Task, record: Record) -> None:
+        missing, stale, current = self._compare(task)
+        earlier = self._ledger.records.get(record.id, record)
+        if stale and not self.request.overwrite:
+            self._set(replace(record, copy_of=earlier.copy_of).failed(f"{stale}; {OVERWRITE}"))
+        elif original := self._original_of(task):
+            record = replace(record, copy_of=original.id)
+            if original.id in self.results and self.results[original.id].status == "pending":
+                self._waiting.append((self._set(record), original))
             else:
-                reason = (
-                    f"it looks like a duplicate of {owner_id}, whose file has gone; "
-                    "delete that slide's features to store it under this id"
-                )
-                settled.append(self._set(replace(record, status="failed", reason=reason)))
-        return settled
+                self._settle_copy(record, original)
+        elif current and not missing:
+            self._set(record.done(current))
+        elif not stale and earlier.empty_for and earlier.empty_for == self._empty_key(task):
+            facts = {key: getattr(earlier, key) for key in ("status", "reason", "doubts", "empty_for")}
+            self._set(replace(record, **facts))
+        else:
+            self.tasks.append(replace(task, encoders=missing))
+            self._set(record)
 
     def _compare(self, task: Task) -> tuple[list[str], str | None, dict[str, Any] | None]:
         """The encoders without a current file, why a stored file is not current, and a current one's provenance."""
@@ -137,71 +113,47 @@ class Plan:
                 current = stored
         return missing, stale, current
 
-    def _owner(self, source: Source, mark: str) -> Record | None:
-        for owner in self._owners[mark]:
-            root = Path(owner.source)
-            files = [root / name for name in source.patches] or [root, *map(Path, owner.companions)]
-            try:
-                if owner.id != source.id and same_content(source.files, files):
-                    return owner
-            except OSError:
-                return owner  # it cannot be ruled out
-        return None
+    def _original_of(self, task: Task) -> Original | None:
+        for slide_id, source in self._ledger.holders(task.source, task.fingerprint):
+            self._originals.add(slide_id, task.fingerprint, source)
+        return self._originals.claim(task.source, task.fingerprint)
 
-    def _other_slide_under_this_id(self, record: Record) -> str | None:
-        """As when two archives that both hold `1.svs` go into one store."""
-        earlier = self._records.get(record.id)
-        if self.request.overwrite or not earlier or not self._has_features(record.id):
+    def _settle_copy(self, record: Record, original: Original) -> Record:
+        """A copy is never stored, since it would leak across splits. It shares the fate of an original that is not."""
+        theirs = self.results.get(original.id)
+        if theirs and theirs.status != "done" and original.id not in self._ledger.stored:
+            return self._set(replace(record, status=theirs.status, reason=original.refusal(theirs.reason)))
+        return self._set(record.failed(original.refusal()))
+
+    def _id_is_taken(self, source: Source, mark: str) -> str | None:
+        """As when two archives that both hold `1.svs` go into one store. --overwrite spares a slide that is there."""
+        earlier = self._ledger.records.get(source.id)
+        if not earlier or earlier.source == str(source.path) or earlier.fingerprint in (None, mark):
             return None
-        differs = earlier.source != record.source and earlier.fingerprint not in (None, record.fingerprint)
-        return earlier.source if differs else None
+        if not (stored := self._ledger.stored_fingerprints(source.id)) or mark in stored:
+            return None
+        taken = f"the id {source.id} belongs to another slide in this store, {earlier.source}"
+        if is_there(earlier):
+            return f"{taken}; rename this one, give it a slide_id in a manifest, or delete that slide's features"
+        return None if self.request.overwrite else f"{taken}, which is no longer there; {OVERWRITE}"
 
-    def _forget_renamed(self, sources: list[Source]) -> None:
-        """Drop what an earlier run left that no longer names anything: mended failures, and surplus patch parts."""
-        ids, paths = {source.id for source in sources}, {str(source.path) for source in sources}
-        patch_folders = {source.id.rpartition(".part-")[0] for source in sources if source.patches}
-        for record in [record for record in self._records.values() if record.id not in ids]:
-            path, has_features = Path(record.source), self._has_features(record.id)
-            renamed = record.source in paths or (path.parent.is_dir() and not path.is_symlink() and not path.exists())
-            surplus = (
-                record.source in paths and ".part-" in record.id and record.id.rpartition(".part-")[0] in patch_folders
-            )
-            if surplus and has_features and not self.request.overwrite:
-                reason = f"its folder now holds fewer patches; {OVERWRITE}"
-                self._set(replace(record, status="failed", tiles=0, reason=reason, fingerprint=""))
-            elif surplus or (renamed and not has_features):
-                stored = [self.store.features_path(name, record.id) for name in self._folders]
-                with writing(self.store.root):
-                    for file in (*stored, self.store.overlay_path(record.id), self.store.record_path(record.id)):
-                        file.unlink(missing_ok=True)
-                self._owners[record.fingerprint] = [o for o in self._owners[record.fingerprint] if o.id != record.id]
-                del self._records[record.id]
-
-    def _has_features(self, slide_id: str) -> bool:
-        return any(self.store.features_path(name, slide_id).exists() for name in {*self._folders, *self.encoders})
-
-    def _new_record(self, source: Source) -> Record:
-        earlier = self._records.get(source.id)
-        patient = source.patient or (earlier and earlier.patient) or None  # a run without the manifest forgets no one
-        companions = [str(path) for path in source.companions]
-        return Record(source.id, str(source.path), patient=patient, companions=companions, encoders=list(self.encoders))
+    def _record(self, source: Source, mark: str | None = None, mask: str | None = None) -> Record:
+        """What this run does not say of a slide stays as it was: a run without the manifest forgets no patient."""
+        record = replace(new_record(source, list(self.encoders)), slide_mpp=self.request.slide_mpp, mask=mask)
+        earlier = self._ledger.records.get(source.id)
+        if earlier and (earlier.source == record.source or earlier.fingerprint == mark):
+            record = replace(record, patient=record.patient or earlier.patient, mask=mask or earlier.mask)
+            if mark is None or earlier.fingerprint in (None, mark):
+                mpp = source.mpp if source.has_mpp_cell else earlier.mpp
+                record = replace(record, mpp=mpp, slide_mpp=record.slide_mpp or earlier.slide_mpp)
+        return replace(record, fingerprint=mark)
 
     def _empty_key(self, task: Task) -> str:
-        asked = (
-            self.request.identity({}),
-            self.request.slide_mpp,
-            task.source.mpp,
-            task.fingerprint,
-            task.mask_fingerprint,
-        )
+        scale = (self.request.slide_mpp, task.source.mpp)
+        asked = (self.request.identity({}), *scale, task.fingerprint, task.mask_fingerprint)
         return hashlib.sha256(repr(asked).encode()).hexdigest()[:16]
 
-    def _set(self, record: Record, write: bool = True) -> Record:
+    def _set(self, record: Record) -> Record:
         self.results[record.id] = record
-        if write and record != self._records.get(record.id):
-            self._write(record)
+        self._ledger.write(record)
         return record
-
-    def _write(self, record: Record) -> None:
-        write_record(self.store.record_path(record.id), record)
-        self._records[record.id] = record

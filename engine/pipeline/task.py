@@ -6,7 +6,7 @@ from typing import Any
 
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.settings import MICROSCOPE_MPP, Settings, check_range
-from slidewise.engine.store.records import Status
+from slidewise.engine.store.records import Record, Status
 from slidewise.engine.store.store import Store
 from slidewise.engine.tissue import RULE_VERSION
 
@@ -50,14 +50,15 @@ class Task:
 
     def mismatch(self, provenance: dict[str, Any]) -> str | None:
         """Why a stored file is not what this task would produce."""
-        if provenance["fingerprint"] != self.fingerprint:
-            return "its source has changed since it was embedded"
-        if provenance.get("mask") != self.mask_fingerprint:
-            return "its mask has changed since it was embedded"
-        given = self.source.mpp or (self.request.slide_mpp if provenance.get("mpp_source") == "--slide-mpp" else None)
-        if given and provenance["slide_mpp"] != [given, given]:
-            return f"it was embedded as {provenance['slide_mpp'][0]:g} µm/px, and is now said to be {given:g}"
-        return None
+        given = Record(
+            self.source.id,
+            str(self.source.path),
+            fingerprint=self.fingerprint,
+            mask=self.mask_fingerprint,
+            mpp=self.source.mpp,
+            slide_mpp=self.request.slide_mpp,
+        )
+        return given.outdates(provenance)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from slidewise.engine.errors import SlidewiseError, cause
 
-TEMPORARY = re.compile(r"\.(?P<final>.+)\.(?P<writer>[\w-]+-\d+)\.tmp", re.DOTALL)
+TEMPORARY = re.compile(r"\.(?P<final>.+)\.(?P<writer>[\w-]+-\d{1,9})\.tmp", re.DOTALL)
 
 
 def writer_name(pid: int | None = None) -> str:
@@ -27,33 +27,51 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_file(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only when the block ends well.
-
-    Another job removes our temporary file only once `path` is there, so its loss is no error.
-    """
+def temporary_beside(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{path.name}.{writer_name()}.tmp")
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.is_dir():
+            path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with temporary.open("w+b") as file:
-                yield file
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            try:
-                temporary.replace(path)
-            except FileNotFoundError:
-                if not path.exists():
-                    raise
+            yield temporary
         finally:
             temporary.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only when the block ends well and all of it is on the disk.
+
+    Another job removes our temporary file only once it has finished the same work, so its loss is no error.
+    """
+    with temporary_beside(path) as temporary:
+        with temporary.open("w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            temporary.replace(path)
+        except FileNotFoundError:
+            if not path.exists():
+                raise
+
+
+def write_atomically(path: Path, content: bytes, replace: bool = True) -> None:
     """For small files that a rerun would write again, and that are therefore not flushed to the disk."""
-    with atomic_file(path, durable=False) as file:
-        file.write(content)
+    with temporary_beside(path) as temporary:
+        while True:
+            temporary.write_bytes(content)
+            with suppress(FileNotFoundError):  # another job swept it away, and ours may be the newer content
+                return os.replace(temporary, path) if replace else name_if_new(temporary, path)  # noqa: PTH105
+
+
+def name_if_new(temporary: Path, path: Path) -> None:
+    """A hard link never replaces a file, even one that another machine made this instant."""
+    try:
+        path.hardlink_to(temporary)
+    except OSError:  # it is there, or the file system has no links
+        if not path.exists():
+            temporary.replace(path)
 
 
 def temporary_files(root: Path) -> Iterator[tuple[Path, Path, str]]:

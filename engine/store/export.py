@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from shutil import copyfileobj
+from shutil import copyfileobj, rmtree
 
 import h5py
 import numpy as np
@@ -11,6 +11,7 @@ from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.settings import ExportFormat, check_choice
 from slidewise.engine.store.atomic import atomic_file
 from slidewise.engine.store.features import SlideFeatures
+from slidewise.engine.store.layout import as_utf8
 from slidewise.engine.store.store import Store
 
 ROWS_A_GROUP = 8192
@@ -30,7 +31,12 @@ def export(store: Store | str | Path, to: ExportFormat, out: str | Path, encoder
         raise SlidewiseError(f"{to.upper()} takes slides, and {parts[0]} holds patches. Parquet takes both.")
     if not slides:
         raise SlidewiseError(f"{store.root / encoder} has no slide that is up to date.")
-    EXPORTERS[to](store, slides, encoder, out)
+    try:
+        EXPORTERS[to](store, slides, encoder, out)
+    except BaseException:  # half an export would pass for a smaller cohort; all that `out` holds is ours
+        for path in out.glob("*"):
+            rmtree(path) if path.is_dir() else path.unlink()
+        raise
     return len(slides)
 
 
@@ -79,15 +85,16 @@ def to_parquet(store: Store, slides: list[SlideFeatures], encoder: str, out: Pat
     schema = pa.schema(columns | {"features": pa.list_(pa.float32(), width)}, metadata={"encoder": encoder})
 
     def groups(slide: SlideFeatures) -> Iterator[pa.Table]:
-        features, coords, paths, record = slide.features, slide.coords, slide.paths, store.record(slide.id)
+        features, coords, record = slide.features, slide.coords, store.record(slide.id)
+        paths = [as_utf8(path) for path in slide.paths or ()]
         for start in range(0, len(slide), ROWS_A_GROUP):
             rows = slice(start, start + ROWS_A_GROUP)
             values = np.asarray(features[rows], np.float32)
             nothing = [None] * len(values)
             x, y = (nothing, nothing) if coords is None else coords[rows].T
-            ids = ([slide.id] * len(values), [record and record.patient] * len(values))
+            ids = ([as_utf8(slide.id)] * len(values), [record and record.patient] * len(values))
             vectors = pa.FixedSizeListArray.from_arrays(values.ravel(), width)
-            yield pa.table([*ids, x, y, nothing if paths is None else paths[rows], vectors], schema=schema)
+            yield pa.table([*ids, x, y, paths[rows] or nothing, vectors], schema=schema)
 
     with (
         atomic_file(out / "features.parquet") as file,

@@ -10,6 +10,11 @@ from slidewise.engine.slides.base import Slide
 MPP_AT_1X = 10.0
 
 
+def as_utf8(name: str) -> str:
+    """A file's name may hold bytes that are no text, which HDF5 and Parquet refuse."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def coords_attributes(
     slide_id: str, slide: Slide, scale: Scale, grid: Grid, settings: Settings
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -23,7 +28,7 @@ def coords_attributes(
         "level0_magnification": target * round(width) / settings.tile,
         "target_magnification": target,
         "overlap": settings.overlap,
-        "name": slide_id.encode(errors="backslashreplace").decode(),
+        "name": as_utf8(slide_id),
         "level0_width": slide.levels[0].width,
         "level0_height": slide.levels[0].height,
     }

@@ -1,13 +1,15 @@
 """What the store knows of a slide besides its features: where it is, whose it is, and how its last run ended."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from slidewise.engine.errors import SlidewiseError, cause
 from slidewise.engine.store.atomic import write_atomically
 
 Status = Literal["done", "empty", "failed", "pending"]
+OVERWRITE = "--overwrite replaces the stored features"
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,51 @@ class Record:
     dropped: int = 0  # tiles or patches that could not be read
     doubts: list[str] = field(default_factory=list)
     empty_for: str | None = None  # a hash of the request that found no tissue, which need not be tried again
+    origin: str | None = None  # the folder, manifest or file that the user named
+    copy_of: str | None = None  # the id that stands for the same bytes
+    mask: str | None = None  # the fingerprint of the user's mask
+    mpp: float | None = None  # from a manifest
+    slide_mpp: float | None = None  # from --slide-mpp, which counts only where the file states no scale
+
+    def outdates(self, provenance: dict[str, Any]) -> str | None:
+        """Why features with this provenance do not describe the slide as it was last seen. The one rule for that."""
+        if self.fingerprint is None:
+            return None
+        if provenance["fingerprint"] != self.fingerprint:
+            return "its source has changed since it was embedded"
+        if self.copy_of:
+            return f"it is a duplicate of {self.copy_of}"
+        if self.mask and provenance.get("mask") not in (None, self.mask):
+            return "its mask has changed since it was embedded"
+        used, came_from = provenance.get("slide_mpp"), provenance.get("mpp_source")
+        given = self.mpp or (self.slide_mpp if came_from == "--slide-mpp" else None)
+        if used and given and used != [given, given]:
+            return f"it was embedded as {used[0]:g} µm/px, and is now said to be {given:g}"
+        if used and not given and came_from == "manifest":
+            return f"it was embedded as {used[0]:g} µm/px, which no manifest gives any longer"
+        return None
+
+    def done(self, provenance: dict[str, Any]) -> "Record":
+        facts = {key: provenance[key] for key in ("tiles", "dropped", "doubts")}
+        return replace(self, status="done", reason=None, **facts)
+
+    def failed(self, reason: str) -> "Record":
+        return replace(self, status="failed", reason=reason, tiles=0, dropped=0, doubts=[])
+
+
+KEYS = tuple(key.name for key in fields(Record))
 
 
 def read_record(path: Path) -> Record | None:
     """None too for a record that a power cut left unfinished: the next run writes it again."""
     try:
         stored = json.loads(path.read_bytes())
-        return Record(**{key.name: stored[key.name] for key in fields(Record) if key.name in stored})
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        return Record(**{key: stored[key] for key in KEYS if key in stored})
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError):
         return None
+    except OSError as error:
+        raise SlidewiseError(f"Cannot read {path}: {cause(error)}.") from error
 
 
-def write_record(path: Path, record: Record) -> None:
-    write_atomically(path, json.dumps(asdict(record), indent=1).encode())
+def write_record(path: Path, record: Record, replace: bool = True) -> None:
+    write_atomically(path, json.dumps(vars(record)).encode() + b"\n", replace)

@@ -1,6 +1,7 @@
 """A store as a whole: its encoders, its slides, and where each one stands."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +12,7 @@ from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.inputs.source import id_problem
 from slidewise.engine.store.atomic import has_ended, temporary_files
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.engine.store.records import Record, read_record
+from slidewise.engine.store.records import OVERWRITE, Record, read_record
 
 RECORDS, OVERLAYS = "records", "overlays"
 
@@ -35,7 +36,7 @@ class Store:
         return sorted(folder.name for folder in folders if folder.is_dir() and any(names_below(folder, ".h5")))
 
     def slides(self, encoder: str | None = None) -> Iterator[SlideFeatures]:
-        """Every finished slide in order of id, less those whose source has since been replaced."""
+        """Every finished slide in order of id, less those that a later run found out of date."""
         encoder = self.choose_encoder(encoder)
         first = None
         for slide_id in sorted(names_below(self.root / encoder, ".h5")):
@@ -43,7 +44,7 @@ class Store:
             first = first or slide
             if difference := settings_difference(first.provenance["settings"], slide.provenance["settings"]):
                 raise SlidewiseError(f"{first.path} and {slide.path} were made with different settings: {difference}.")
-            if is_current(slide, self.record(slide_id)):
+            if not self._outdated(slide):
                 yield slide
 
     def slide(self, slide_id: str, encoder: str | None = None) -> SlideFeatures:
@@ -51,35 +52,53 @@ class Store:
         if id_problem(slide_id) or not (path := self.features_path(encoder, slide_id)).exists():
             raise SlidewiseError(f"{self.root / encoder} has no slide {slide_id!r}.")
         slide = SlideFeatures(path, slide_id)
-        if not is_current(slide, self.record(slide_id)):
-            raise SlidewiseError(f"{path} is out of date, since its source has changed: embed it with --overwrite.")
+        if reason := self._outdated(slide):
+            raise SlidewiseError(f"{path} is out of date: {reason}.")
         return slide
 
     __getitem__ = slide
     __iter__ = slides
 
+    def _outdated(self, slide: SlideFeatures) -> str | None:
+        record = self.record(slide.id)
+        return record.outdates(slide.provenance) if record else None
+
     def status(self, encoder: str | None = None) -> list[Record]:
-        """Every input ever given. Without `encoder`, done means done by the encoders of the slide's last run."""
-        records = self.records()
+        """Every input, in order of id. Without `encoder`, done means done by the encoders of the slide's last run."""
+        records, stored = self.records(), self.encoders_by_slide()
         if encoder is not None and not any(encoder in record.encoders for record in records.values()):
             encoder = self.choose_encoder(encoder)
-        return [self._checked(record, [encoder] if encoder else record.encoders) for record in records.values()]
+        for slide_id in {*stored, *names_below(self.root / RECORDS, ".json")}.difference(records):
+            records[slide_id] = Record(slide_id, "", encoders=stored.get(slide_id, []))  # its record is lost
+        return [
+            self._checked(record, [encoder] if encoder else record.encoders, stored.get(slide_id, []))
+            for slide_id, record in sorted(records.items())
+        ]
 
-    def _checked(self, record: Record, encoders: list[str]) -> Record:
+    def _checked(self, record: Record, encoders: list[str], stored: list[str]) -> Record:
         """The files are the truth: a record may be a step behind them, or they may have been deleted."""
-        if record.status in ("empty", "failed") and set(encoders) <= set(record.encoders):
-            return record
-        paths = [self.features_path(encoder, record.id) for encoder in encoders]
-        if paths and all(path.exists() for path in paths):
-            try:
-                slides = [SlideFeatures(path, record.id) for path in paths]
-            except SlidewiseError as error:
-                return replace(record, status="failed", tiles=0, reason=str(error))
-            if all(is_current(slide, record) for slide in slides):
-                return as_done(record, slides[0].provenance)
+        paths = [self.features_path(encoder, record.id) for encoder in encoders if encoder in stored]
+        try:
+            found = [SlideFeatures(path, record.id).provenance for path in paths]
+            problem = next(filter(None, map(record.outdates, found)), None)
+        except SlidewiseError as error:
+            found, problem = [], str(error)
+        if found and len(found) == len(encoders) and not problem:
+            return record.done(found[0])
         if record.status in ("empty", "failed"):
             return record
-        return replace(record, status="pending", tiles=0)
+        being_redone = record.status == "pending" and record.fingerprint and set(encoders) <= set(record.encoders)
+        if problem and not being_redone:
+            return record.failed(f"{problem}; {OVERWRITE}")
+        return replace(record, status="pending", tiles=0, dropped=0, doubts=[])
+
+    def encoders_by_slide(self) -> dict[str, list[str]]:
+        """For each id with a feature file, current or not, the encoders that have one."""
+        found = defaultdict(list)
+        for encoder in self.encoders:
+            for slide_id in names_below(self.root / encoder, ".h5"):
+                found[slide_id].append(encoder)
+        return dict(found)
 
     def choose_encoder(self, encoder: str | None) -> str:
         encoders = self.encoders
@@ -123,11 +142,16 @@ class Store:
     def sweep(self) -> None:
         """Remove the temporary files of dead writers, and those whose slide is done."""
         for temporary, final, writer in temporary_files(self.root):
-            slide_id = final.relative_to(self.root).as_posix().partition("/")[2].removesuffix(final.suffix)
-            record = self.record(slide_id)
-            if has_ended(writer) or (record and record.status != "pending" and final.exists()):
-                with suppress(OSError):
+            with suppress(OSError, SlidewiseError):
+                if has_ended(writer) or self._is_finished(final):
                     temporary.unlink()
+
+    def _is_finished(self, path: Path) -> bool:
+        slide_id = path.relative_to(self.root).as_posix().partition("/")[2].removesuffix(path.suffix)
+        if path.suffix == ".h5":
+            return not self._outdated(SlideFeatures(path, slide_id))
+        record = self.record(slide_id)
+        return record is not None and record.status != "pending"
 
 
 def create_store(root: str | Path) -> Store:
@@ -147,15 +171,6 @@ def names_below(folder: Path, suffix: str) -> Iterator[str]:
                 yield from (f"{entry.name}/{name}" for name in names_below(Path(entry.path), suffix))
             elif entry.name.endswith(suffix) and not entry.name.startswith("._"):
                 yield entry.name.removesuffix(suffix)
-
-
-def is_current(slide: SlideFeatures, record: Record | None) -> bool:
-    return record is None or record.fingerprint in (None, slide.provenance["fingerprint"])
-
-
-def as_done(record: Record, provenance: dict[str, Any]) -> Record:
-    facts = {key: provenance[key] for key in ("tiles", "dropped", "doubts")}
-    return replace(record, status="done", reason=None, **facts)
 
 
 def settings_difference(stored: dict[str, Any], asked: dict[str, Any]) -> str:

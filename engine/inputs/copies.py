@@ -1,0 +1,77 @@
+"""Tell which sources are copies of others. A file is read in full only when another shares its fingerprint."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass
+
+from slidewise.engine.inputs.source import Source
+
+
+@dataclass(frozen=True)
+class Original:
+    id: str
+    compared: bool = True  # False: only the fingerprints are known to be equal
+
+    def refusal(self, own_fault: str | None = None) -> str:
+        """Why its copy is not stored. Where the original has a fault of its own, that is the true reason."""
+        if own_fault:
+            return f"{own_fault} (a copy of {self.id})"
+        if self.compared:
+            return f"it is a duplicate of {self.id}, and is not stored twice"
+        return (
+            f"it looks like a duplicate of {self.id}, whose file is no longer there to compare; "
+            f"delete the features of {self.id} to store it under this id"
+        )
+
+
+class Originals:
+    """The first id to claim some content stands for it. No source is read twice, however many copies there are."""
+
+    def __init__(self) -> None:
+        self._claims: dict[str, set[str]] = defaultdict(set)  # these four are by fingerprint
+        self._unread: dict[str, list[Source]] = defaultdict(list)
+        self._by_digest: dict[str, dict[bytes, str]] = defaultdict(dict)
+        self._gone: dict[str, str] = {}
+        self._digests: dict[str, bytes | None] = {}  # by id
+
+    def add(self, slide_id: str, fingerprint: str, source: Source | None) -> None:
+        """A slide that is stored already. `source` is None where its file has gone."""
+        self._claims[fingerprint].add(slide_id)
+        if source is None:
+            self._gone.setdefault(fingerprint, slide_id)
+        else:
+            self._unread[fingerprint].append(source)
+
+    def claim(self, source: Source, fingerprint: str) -> Original | None:
+        """What `source` is a copy of. If nothing, it is an original from now on."""
+        claims = self._claims[fingerprint]
+        if len(claims) > (source.id in claims):
+            known = self._by_digest[fingerprint]
+            for earlier in self._unread.pop(fingerprint, []):
+                if digest := self._digest(earlier):
+                    known.setdefault(digest, earlier.id)
+                else:
+                    self._gone.setdefault(fingerprint, earlier.id)
+            if (digest := self._digest(source)) and known.get(digest, source.id) != source.id:
+                return Original(known[digest])
+            if source.id not in claims and fingerprint in self._gone:
+                return Original(self._gone[fingerprint], compared=False)
+        self.add(source.id, fingerprint, source)
+        return None
+
+    def _digest(self, source: Source) -> bytes | None:
+        if source.id not in self._digests:
+            self._digests[source.id] = full_digest(source)
+        return self._digests[source.id]
+
+
+def full_digest(source: Source) -> bytes | None:
+    """None where a file cannot be read. The files of a slide may have been renamed, so their order does not count."""
+    digests = []
+    for path in source.files:
+        try:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").digest())
+        except OSError:
+            return None
+    return hashlib.sha256(b"".join(digests if source.patches else sorted(digests))).digest()

@@ -1,0 +1,113 @@
+"""One run's view of a store's records: which there should be, and which id already holds which slide."""
+
+import os
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from slidewise.engine.errors import SlideError, SlidewiseError
+from slidewise.engine.inputs.fingerprint import fingerprint
+from slidewise.engine.inputs.source import Source, part_of
+from slidewise.engine.store.atomic import writing
+from slidewise.engine.store.features import SlideFeatures
+from slidewise.engine.store.records import Record, write_record
+from slidewise.engine.store.store import Store
+
+
+class Ledger:
+    """Read once, as the run starts. Other jobs may write meanwhile, so a run replaces only its own sources' records."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.records, self.stored = store, store.records(), store.encoders_by_slide()
+        self._sources: dict[str, Source] = {}
+        self._by_fingerprint = defaultdict(list)
+        for slide_id in sorted(self.stored):
+            record = self.records.get(slide_id) or Record(slide_id, "")
+            for mark in [record.fingerprint] if record.fingerprint else self.stored_fingerprints(slide_id):
+                self._by_fingerprint[mark].append(record)
+
+    def write(self, record: Record) -> None:
+        if record != self.records.get(record.id):
+            write_record(self.store.record_path(record.id), record)
+            self.records[record.id] = record
+
+    def remove(self, slide_id: str) -> None:
+        features = [self.store.features_path(encoder, slide_id) for encoder in self.stored.pop(slide_id, [])]
+        with writing(self.store.root):
+            for file in (*features, self.store.overlay_path(slide_id), self.store.record_path(slide_id)):
+                file.unlink(missing_ok=True)
+        del self.records[slide_id]
+
+    def enrol(self, sources: list[Source], encoders: list[str]) -> None:
+        """Give a record to each source that has none."""
+        self._sources = {source.id: source for source in sources}
+        for source in sources:
+            if source.id not in self.records:
+                write_record(self.store.record_path(source.id), new_record(source, encoders), replace=False)
+
+    def mended(self) -> list[Record]:
+        """Records without features that name nothing any longer: the file has another id now, or was taken away."""
+        sources = self._sources.values()
+        origins = {str(source.origin) for source in sources}
+        paths = {str(source.path) for source in sources if not source.patches}
+        in_use = {*self._sources, *self.stored, *(source.spare_id for source in sources)}
+
+        def is_void(record: Record) -> bool:
+            if record.source in paths and not record.copy_of:
+                return True
+            never_read = record.status == "failed" and record.fingerprint is None
+            return record.origin in origins and (never_read or bool(part_of(record.id)) or not is_there(record))
+
+        return [record for record in self.records.values() if record.id not in in_use and is_void(record)]
+
+    def surplus_parts(self, moved_too: bool) -> list[Record]:
+        """The last stored parts of a patch folder that has shrunk."""
+        folders = {part_of(source.id): str(source.path) for source in self._sources.values() if source.patches}
+        return [
+            record
+            for record in self.records.values()
+            if record.id in self.stored and record.id not in self._sources
+            if (name := part_of(record.id)) and name in folders
+            if record.source == folders[name] or (moved_too and not is_there(record))
+        ]
+
+    def stored_fingerprints(self, slide_id: str) -> set[str]:
+        """What its feature files were made from, which need not be what its record last saw."""
+        found = set()
+        for encoder in self.stored.get(slide_id, []):
+            with suppress(SlidewiseError):
+                slide = SlideFeatures(self.store.features_path(encoder, slide_id), slide_id)
+                found.add(slide.provenance["fingerprint"])
+        return found
+
+    def holders(self, source: Source, mark: str) -> list[tuple[str, Source | None]]:
+        """The stored slides with the fingerprint `mark`, each with its files as they lie now. Each is named once."""
+        if [record.id for record in self._by_fingerprint.get(mark, [])] == [source.id]:
+            return []  # the usual case in a rerun, which then opens nothing twice
+        found: list[tuple[str, Source | None]] = []
+        for record in self._by_fingerprint.pop(mark, []):
+            if record.copy_of or mark not in self.stored_fingerprints(record.id):
+                continue
+            recorded = Source(record.id, Path(record.source), tuple(map(Path, record.companions)), source.patches)
+            listed = self._sources.get(record.id)
+            if listed and (now := fingerprint_if_there(listed)) == mark:
+                found.append((record.id, listed))
+            elif not (listed and now and listed.path == recorded.path):  # else this run finds it replaced
+                found.append((record.id, recorded if fingerprint_if_there(recorded) == mark else None))
+        return found
+
+
+def is_there(record: Record) -> bool:
+    return os.path.exists(record.source)  # noqa: PTH110 - pathlib raises for a folder that is out of reach
+
+
+def fingerprint_if_there(source: Source) -> str | None:
+    with suppress(SlideError):
+        return fingerprint(source)
+    return None
+
+
+def new_record(source: Source, encoders: list[str]) -> Record:
+    record = Record(source.id, str(source.path), patient=source.patient, encoders=encoders, mpp=source.mpp)
+    return replace(record, companions=list(map(str, source.companions)), origin=source.origin and str(source.origin))
