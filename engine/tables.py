@@ -81,6 +81,8 @@ def read_workbook(path: Path, keys: Collection[str]) -> list[list[str]]:
         check_table_size(path, sum(member.file_size for member in archive.infolist()))
     with path.open("rb") as file:
         workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        for sheet in workbook:
+            sheet.reset_dimensions()  # some programs state too few rows, and the rest would be lost
         sheets = {sheet.title: [[cell_text(cell) for cell in row] for row in sheet.iter_rows()] for sheet in workbook}
     found = [name for name, rows in sheets.items() if header_row(rows, keys) is not None]
     if len(found) > 1:
