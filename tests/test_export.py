@@ -1,0 +1,85 @@
+"""Exports, read back in the way their readers do."""
+
+import h5py
+import numpy as np
+import pyarrow.parquet
+import pytest
+import torch
+from conftest import needs, run_command
+from PIL import Image
+from test_store import h5_path, put, read, slide
+
+from slidewise.engine import Settings, SlidewiseError, Store, export
+
+IDS = ("007", "sub/é")
+
+
+@pytest.fixture
+def store(tmp_path, embedder, request):
+    slide(tmp_path / "a.svs", mpp=0.25)
+    slide(tmp_path / "b.svs", 1, mpp=0.265)
+    manifest = put(tmp_path / "m.csv", "path,slide_id,patient_id\na.svs,007,07\nb.svs,sub/é,\ngone.svs,,")
+    embedder.embed(manifest, tmp_path / "store", Settings(tile=128, dtype=getattr(request, "param", "float32")))
+    return tmp_path / "store"
+
+
+@pytest.mark.parametrize("store", ["float32", "float16"], indirect=True)
+def test_clam_gets_a_bare_tensor_and_the_hdf5_file(store, tmp_path):
+    assert export(store, "clam", tmp_path / "out") == 2
+    for slide_id in IDS:
+        bag = torch.load(tmp_path / f"out/pt_files/{slide_id}.pt", weights_only=True)
+        assert (type(bag), bag.dtype) == (torch.Tensor, torch.float32)
+        assert np.array_equal(bag, read(store, slide_id))
+        assert (tmp_path / f"out/h5_files/{slide_id}.h5").read_bytes() == h5_path(store, slide_id).read_bytes()
+
+
+def test_stamp_gets_half_precision_and_microns(store, tmp_path):
+    shown = run_command("export", store, "--to", "stamp", "--out", tmp_path / "out")
+    assert (shown.returncode, "Not exported: 1 failed" in shown.stdout) == (0, True)
+    for slide_id, mpp in zip(IDS, (0.25, 0.265), strict=True):
+        with h5py.File(tmp_path / f"out/{slide_id}.h5") as file:
+            assert (file["feats"].dtype, file["coords"].dtype) == (np.float16, np.float32)
+            assert np.array_equal(file["feats"], read(store, slide_id).astype(np.float16))
+            assert np.allclose(file["coords"], read(store, slide_id, "coords") * mpp)
+            assert np.diff(np.unique(file["coords"][:, 1])).min() == pytest.approx(file.attrs["tile_size_um"])
+            assert dict(file.attrs) == {
+                "extractor": Store(store).encoders[0],
+                "unit": "um",
+                "feat_type": "tile",
+                "tile_size_um": pytest.approx(64, rel=0.01),
+                "tile_size_px": 128,
+            }
+
+
+def test_parquet_has_a_row_for_each_tile(store, tmp_path):
+    export(store, "parquet", tmp_path / "out")
+    table = needs("pandas").read_parquet(tmp_path / "out")
+    assert list(table) == ["slide_id", "patient_id", "x", "y", "path", "features"]
+    for slide_id, patients in zip(IDS, ({"07"}, set()), strict=True):
+        rows = table[table.slide_id == slide_id]
+        assert np.array_equal(np.stack(rows.features), read(store, slide_id))
+        assert np.array_equal(rows[["x", "y"]], read(store, slide_id, "coords"))
+        assert set(rows.patient_id.dropna()) == patients
+
+
+def test_patches_go_to_parquet_only(tmp_path, embedder):
+    (tmp_path / "set/red").mkdir(parents=True)
+    Image.new("RGB", (32, 32), "red").save(tmp_path / "set/red/1.png")
+    store = embedder.embed(tmp_path / "set", tmp_path / "store").store
+    with pytest.raises(SlidewiseError, match="CLAM takes slides"):
+        export(store, "clam", tmp_path / "out")
+    export(store, "parquet", tmp_path / "out")
+    [row] = pyarrow.parquet.read_table(tmp_path / "out").to_pylist()
+    assert (row["path"], row["x"]) == ("red/1.png", None)
+    assert row["features"] == read(store.root, "set.part-00000")[0].tolist()
+
+
+def test_an_export_replaces_nothing_and_leaves_no_half(store, tmp_path):
+    for out, message in [(tmp_path, "not an empty folder"), (store / "out", "inside the store")]:
+        with pytest.raises(SlidewiseError, match=message):
+            export(store, "clam", out)
+    with h5py.File(h5_path(store, IDS[1]), "r+") as file:
+        file["features"][0, 0] = 1e6
+    with pytest.raises(SlidewiseError, match="do not fit float16"):
+        export(store, "stamp", tmp_path / "out")
+    assert not any((tmp_path / "out").iterdir())
