@@ -13,7 +13,7 @@ import torch
 
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.pipeline.choose import mismatch
+from slidewise.engine.pipeline.choose import pixel_mismatch
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder
 from slidewise.engine.pipeline.embedder import embed
 from slidewise.engine.reference import MIN_COSINE, worst_cosine
@@ -66,7 +66,7 @@ def check_decoders(codec: str, path: Path, device: torch.device) -> Iterator[Che
             except SlidewiseError:
                 yield Check(label, "absent", "it comes with the gpu extra")
                 continue
-            problem = mismatch(decoder(path, level, 0, device, cpu), cpu, chunks)
+            problem = pixel_mismatch(decoder(path, level, 0, device, cpu), chunks)
             yield Check(label, "unused" if problem else "ok", problem or "matches the CPU decoder")
 
 

@@ -1,6 +1,6 @@
 """Resize once, antialiased as Pillow does it, and normalise: the plain torch version."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,18 +24,26 @@ class InputFormat:
         mean, std = torch.tensor(self.mean), torch.tensor(self.std)
         return torch.stack([1 / (255 * std), -mean / std])
 
+    @cached_property
+    def line_affine(self) -> tuple[Tensor, ...]:
+        """The same for a whole line of pixels, because torch does not vectorise a length of three."""
+        return self.affine.repeat(1, self.size).unbind()
 
-def resample(tiles: Sequence[Tensor], to: InputFormat) -> Tensor:
-    """N tiles (H, W, 3) uint8, of any sizes -> (N, 3, S, S) float32, channels last."""
-    out = torch.empty(len(tiles), to.size, to.size, 3)
-    scale, shift = to.affine.repeat(1, to.size)  # whole rows, because torch does not vectorise a length of three
-    for tile, pixels in zip(tiles, out, strict=True):
-        if tile.shape != pixels.shape:
-            image = tile[None].permute(0, 3, 1, 2)
-            tile = interpolate(image, (to.size, to.size), mode=to.interpolation, antialias=True)[0].permute(1, 2, 0)
-        rows = pixels.copy_(tile).flatten(1)
-        torch.addcmul(shift, rows, scale, out=rows)
-    return out.permute(0, 3, 1, 2)
+
+def resample(tiles: Iterable[Tensor], count: int, formats: Iterable[InputFormat]) -> dict[InputFormat, Tensor]:
+    """`count` tiles (H, W, 3) uint8, of any sizes -> for each format, (count, 3, S, S) float32, channels last.
+
+    One tile at a time, so that one that was just put together is resized while it is still in the cache.
+    """
+    outputs = {to: torch.empty(count, to.size, to.size * 3) for to in formats}
+    for row, tile in enumerate(tiles):
+        image = tile[None].permute(0, 3, 1, 2)
+        for to, out in outputs.items():
+            resized = interpolate(image, (to.size, to.size), mode=to.interpolation, antialias=True)
+            lines = out[row].copy_(resized.permute(0, 2, 3, 1).reshape(to.size, -1))
+            scale, shift = to.line_affine
+            torch.addcmul(shift, lines, scale, out=lines)
+    return {to: out.unflatten(2, (-1, 3)).permute(0, 3, 1, 2) for to, out in outputs.items()}
 
 
 def filter_matrix(length: int, to: InputFormat) -> Tensor:

@@ -13,6 +13,10 @@ from slidewise.engine.sample import draw_kidney
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
+DEVICES = [
+    pytest.param("cpu", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs this instead")),
+    pytest.param("cuda:0", marks=pytest.mark.gpu),
+]
 QUICK_ENCODER = "timm:test_resnet@random"  # a few layers at 160 px: about a millisecond a tile
 
 

@@ -2,26 +2,30 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
 
 from slidewise.engine.errors import SlideError, SlidewiseError, cause
 from slidewise.engine.grid import Grid
-from slidewise.engine.pipeline.batches import chunks_under
+from slidewise.engine.pipeline.batches import chunks_under, slide_batches
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, Decoder, LibraryDecoder
+from slidewise.engine.pipeline.runner import Runner, Work
+from slidewise.engine.pipeline.stopwatch import Stopwatch
 from slidewise.engine.settings import DecoderName
 from slidewise.engine.slides.base import Slide
 from slidewise.engine.slides.stored import CodedLevel
 
-TRIAL_TILES, TRIAL_CHUNKS = 256, 512
+TRIAL_TILES = {"cuda": 256, "cpu": 32}
+TRIAL_CHUNKS, RECHECKED_CHUNKS = 512, 8
 # In grey levels, for every chunk. Another rounding in the inverse DCT passes; chroma without interpolation does not.
 MAX_MEAN_ERROR, MAX_ERROR = 0.6, 6
-
-Rate = Callable[[Decoder, Sequence[int]], None]
+# One grey level can move a pale tile's features by more than the fidelity bound, so features are compared as well.
+# A decoder may use up half of the bound.
+MIN_COSINE = {"cuda": 0.9995, "cpu": 0.99995}
 
 
 @dataclass(frozen=True)
@@ -31,15 +35,10 @@ class Trial:
 
 
 class DecoderChooser:
-    """`run` decodes chunks as the pipeline will, on all its threads and up to the device, so that timings are fair."""
-
-    def __init__(self, asked: DecoderName, device: torch.device, run: Rate) -> None:
-        self.asked, self.device, self.run = asked, device, run
-        self.candidates: list[str] = []
-        if asked in LIBRARY_DECODERS:
-            LIBRARY_DECODERS[asked].library()
-            self.candidates.append(asked)
-        elif asked == "auto" and device.type == "cuda":
+    def __init__(self, asked: DecoderName, runner: Runner) -> None:
+        self.asked, self.runner, self.device = asked, runner, runner.device
+        self.candidates: list[str] = [asked] if asked in LIBRARY_DECODERS else []
+        if asked == "auto" and self.device.type == "cuda":
             for name, decoder in LIBRARY_DECODERS.items():
                 with suppress(SlidewiseError):
                     decoder.library()
@@ -56,13 +55,12 @@ class DecoderChooser:
         libraries = [
             LIBRARY_DECODERS[name](slide.path, level, grid.level, self.device, cpu) for name in self.candidates
         ]
-        spread = grid.corners[:: max(1, len(grid) // 8)]  # the corners of the tissue too, not only its first rows
-        run_of_tiles = grid.corners[len(grid) // 2 :][:TRIAL_TILES]
-        near, far = (
-            [i for i in np.unique(chunks_under(level, grid, c)).tolist() if libraries[0].looks_whole(i)]
-            for c in (run_of_tiles, spread)
-        )
-        if not far:
+        # Neighbours, as in a real batch: cuCIM copies all of the file between the first and last chunk asked for.
+        count = TRIAL_TILES[self.device.type]
+        tiles = grid.subset(np.arange(len(grid))[max(0, (len(grid) - count) // 2) :][:count])
+        under = np.unique(chunks_under(level, tiles, tiles.corners)).tolist()
+        chunks = list(islice(filter(libraries[0].looks_whole, under), TRIAL_CHUNKS))
+        if not chunks:
             return cpu
 
         kind = f"{slide.format} {level.kind} level {grid.level}"
@@ -70,19 +68,34 @@ class DecoderChooser:
         with self._lock:
             for decoder in decoders:
                 if (kind, decoder.name) not in self._trials:
-                    self._trials[kind, decoder.name] = self._try(decoder, cpu, (near or far)[:TRIAL_CHUNKS])
+                    self._trials[kind, decoder.name] = self._try(decoder, chunks, tiles)
         best = min(decoders, key=lambda decoder: self._trials[kind, decoder.name].seconds)
-        # Each slide is checked again on a few chunks, since a kind cannot capture all that may differ between files.
-        problem = self._trials[kind, best.name].problem or mismatch(best, cpu, far[:: max(1, len(far) // 8)])
+        problem = self._trials[kind, best.name].problem
+        if not problem and isinstance(best, LibraryDecoder):  # a kind cannot capture all that differs between files
+            problem = pixel_mismatch(best, chunks[:RECHECKED_CHUNKS])
         return self._fall_back(cpu, problem) if problem else best
 
-    def _try(self, decoder: Decoder, cpu: CpuDecoder, chunks: list[int]) -> Trial:
-        if problem := mismatch(decoder, cpu, chunks):
+    def _try(self, decoder: Decoder, chunks: list[int], tiles: Grid) -> Trial:
+        if isinstance(decoder, LibraryDecoder) and (
+            problem := pixel_mismatch(decoder, chunks) or self._feature_mismatch(decoder, tiles)
+        ):
             return Trial(problem=problem)
-        self.run(decoder, chunks)
+        self.runner.decode_only(decoder, chunks)
         start = time.perf_counter()
-        self.run(decoder, chunks)
+        self.runner.decode_only(decoder, chunks)
         return Trial(time.perf_counter() - start)
+
+    def _feature_mismatch(self, library: LibraryDecoder, tiles: Grid) -> str | None:
+        def features(decoder: Decoder) -> list[torch.Tensor]:
+            batches = slide_batches(library.level, tiles, self.runner.batch)
+            results = self.runner.encode(Work(batches, decoder, list(self.runner.formats), Stopwatch()))
+            return [torch.from_numpy(rows) for encoded in results for rows in encoded.features.values()]
+
+        ours, expected = features(library), features(library.cpu)
+        if [rows.shape for rows in ours] != [rows.shape for rows in expected]:
+            return "it passes over a damaged tile"
+        worst = min((torch.cosine_similarity(a, b).min() for a, b in zip(ours, expected, strict=True)), default=1)
+        return None if worst >= MIN_COSINE[self.device.type] else f"its features keep a cosine of only {worst:.5f}"
 
     def _fall_back(self, cpu: CpuDecoder, problem: str) -> CpuDecoder:
         if self.asked != "auto":
@@ -90,15 +103,13 @@ class DecoderChooser:
         return cpu
 
 
-def mismatch(decoder: Decoder, cpu: CpuDecoder, chunks: list[int]) -> str | None:
+def pixel_mismatch(library: LibraryDecoder, chunks: list[int]) -> str | None:
     """How a library's own pixels differ from the CPU decoder's, if they do."""
-    if not isinstance(decoder, LibraryDecoder):
-        return None
     try:
-        decoded = decoder.decode_whole(chunks)
+        decoded = library.decode_whole(chunks)
     except Exception as error:  # each library has errors of its own
         return f"it fails on this kind of slide: {cause(error)}"
-    for pixels, expected in zip(decoded, cpu.decode(chunks), strict=True):
+    for pixels, expected in zip(decoded, library.cpu.decode(chunks), strict=True):
         if expected is None:
             continue
         if pixels is None or pixels.shape != expected.shape:

@@ -39,7 +39,7 @@ class CpuRunner(Runner):
             for index in batch.spent:
                 del holders[index]
 
-    def time_decoder(self, decoder: Decoder, chunks: Sequence[int]) -> None:
+    def decode_only(self, decoder: Decoder, chunks: Sequence[int]) -> None:
         decoder.decode(chunks)
 
     def _encode(self, batch: Batch, needed: dict[int, Future], work: Work) -> Encoded:
@@ -50,8 +50,9 @@ class CpuRunner(Runner):
         if not readable.any():
             return Encoded(readable, {}, {})
         with work.stopwatch("resample"):
-            tiles = [torch.from_numpy(cut(batch, row, chunks)) for row in readable.nonzero()[0].tolist()]
-            inputs = {to: resample(tiles, to) for to in {self.formats[name] for name in work.encoders}}
+            rows = readable.nonzero()[0].tolist()
+            tiles = (torch.from_numpy(cut(batch, row, chunks)) for row in rows)
+            inputs = resample(tiles, len(rows), {self.formats[name] for name in work.encoders})
         with work.stopwatch("encode"):
             features = {name: self.networks[name](inputs[self.formats[name]]).numpy() for name in work.encoders}
         return Encoded(readable, features, dict.fromkeys(features, "float32"))

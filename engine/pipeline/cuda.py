@@ -110,7 +110,7 @@ class CudaRunner(Runner):
                 }
             yield partial(self._collect, readable, launched, work)
 
-    def time_decoder(self, decoder: Decoder, chunks: Sequence[int]) -> None:
+    def decode_only(self, decoder: Decoder, chunks: Sequence[int]) -> None:
         for upload in self._decode(decoder, chunks, self.pool.submit):
             upload.result()
 

@@ -1,9 +1,12 @@
 """Three ways to turn chunks into pixels, behind one method."""
 
-import threading
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -11,11 +14,13 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.errors import BrokenChunkError, missing_extra
+from slidewise.engine.settings import usable_cores
 from slidewise.engine.slides.stored import CodedLevel
 from slidewise.kernels import jpeg, jpeg2000
 
 Pixels = np.ndarray | Tensor  # (h, w, 3) uint8, on the host or on the device
 ZEROED = bytes(128)  # what a failed copy or a bad sector leaves, and compressed pixels hardly ever hold
+NV_DECODERS = 3
 NO_GPU = -99999  # nvImageCodec's device id for its CPU mode
 
 
@@ -48,7 +53,7 @@ class CpuDecoder:
 
 
 @dataclass
-class LibraryDecoder:
+class LibraryDecoder(ABC):
     """NVIDIA's decoders pass over damage in silence, so whatever looks odd goes to the strict CPU decoder."""
 
     group: ClassVar[int] = 256
@@ -75,18 +80,19 @@ class LibraryDecoder:
         framed = stream.startswith((jpeg.SOI, jpeg2000.CODESTREAM)) and jpeg.EOI in stream[-3:]
         return inside and framed and ZEROED not in stream
 
+    @abstractmethod
     def decode_whole(self, chunks: list[int]) -> Sequence[Pixels | None]:
-        raise NotImplementedError
+        """By the library alone."""
 
 
 class NvImageCodecDecoder(LibraryDecoder):
     """Takes the stored tiles that we read ourselves, so it serves every format that has them."""
 
     name: ClassVar[str] = "nvimgcodec"
-    _threads = threading.local()  # a decoder takes one call at a time, and is slow to build
 
     @staticmethod
     def library() -> Any:
+        os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")  # its CPU mode would warn of every JPEG 2000 tile
         try:
             from nvidia import nvimgcodec
         except ImportError as error:
@@ -95,19 +101,30 @@ class NvImageCodecDecoder(LibraryDecoder):
 
     def decode_whole(self, chunks: list[int]) -> Sequence[Pixels | None]:
         nv, on_gpu = self.library(), self.device.type == "cuda"
-        if not hasattr(self._threads, self.device.type):
-            backends = None if on_gpu else [nv.Backend(nv.BackendKind.CPU_ONLY)]
-            decoder = nv.Decoder(self.device.index if on_gpu else NO_GPU, 2, backends, ":fancy_upsampling=1")
-            setattr(self._threads, self.device.type, decoder)
-        stream = torch.cuda.current_stream().cuda_stream if on_gpu else 0
-        images = getattr(self._threads, self.device.type).decode(
-            [nv.CodeStream(self.level.stream(index)) for index in chunks],
-            params=nv.DecodeParams(apply_exif_orientation=False),
-            cuda_stream=stream,
-        )
-        if not on_gpu:
-            return [None if image is None else np.array(image) for image in images]
-        return [None if image is None else torch.from_dlpack(image.to_dlpack(stream)) for image in images]
+        streams = [nv.CodeStream(self.level.stream(index)) for index in chunks]
+        idle = idle_decoders(self.device)
+        decoder = idle.get()
+        try:
+            cuda_stream = torch.cuda.current_stream().cuda_stream if on_gpu else 0
+            images = decoder.decode(
+                streams, params=nv.DecodeParams(apply_exif_orientation=False), cuda_stream=cuda_stream
+            )
+        finally:
+            idle.put(decoder)
+        convert = torch.from_dlpack if on_gpu else np.array
+        return [None if image is None else convert(image) for image in images]
+
+
+@cache
+def idle_decoders(device: torch.device) -> SimpleQueue:
+    """An nvImageCodec decoder takes one call at a time, and is slow to build."""
+    nv, idle = NvImageCodecDecoder.library(), SimpleQueue[Any]()
+    device_id, backends = (
+        (device.index, None) if device.type == "cuda" else (NO_GPU, [nv.Backend(nv.BackendKind.CPU_ONLY)])
+    )
+    for _ in range(NV_DECODERS):
+        idle.put(nv.Decoder(device_id, -(-usable_cores() // NV_DECODERS), backends, ":fancy_upsampling=1"))
+    return idle
 
 
 class CuCimDecoder(LibraryDecoder):

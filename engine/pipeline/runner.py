@@ -46,7 +46,6 @@ class Runner(ABC):
         self._turn = threading.Lock()
 
     def prepare_thread(self) -> None:
-        torch.set_num_threads(1)
         torch.set_grad_enabled(False)
 
     @abstractmethod
@@ -54,7 +53,7 @@ class Runner(ABC):
         """Start each batch in turn, giving a function that waits for its result."""
 
     @abstractmethod
-    def time_decoder(self, decoder: Decoder, chunks: Sequence[int]) -> None:
+    def decode_only(self, decoder: Decoder, chunks: Sequence[int]) -> None:
         """Decode as `start` would, and throw the pixels away."""
 
     @contextmanager

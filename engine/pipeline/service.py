@@ -23,6 +23,7 @@ class Service:
         from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS
         from slidewise.engine.pipeline.job import encoder_identity
 
+        torch.set_num_threads(1)  # each stream has one core
         gpus = torch.cuda.device_count() if runtime.device != "cpu" and torch.cuda.is_available() else 0
         if runtime.device == "cuda" and not gpus:
             raise SlidewiseError(f"--device cuda was asked for, but torch {torch.__version__} finds no usable GPU.")
@@ -46,7 +47,7 @@ class Service:
             self.runner: Runner = CudaRunner(encoders, threads, self.device, runtime.batch, runtime.compile)
         else:
             self.runner = CpuRunner(encoders, threads, runtime.batch)
-        self.chooser = DecoderChooser(runtime.decoder, self.device, self.runner.time_decoder)
+        self.chooser = DecoderChooser(runtime.decoder, self.runner)
 
     def embed(self, task: Task, on_progress: OnProgress) -> Outcome:
         from slidewise.engine.pipeline.job import Job
