@@ -101,18 +101,20 @@ def inspect(
 
 
 def demo(
-    out: Annotated[Path, Option(help="Where the sample and its store go.")] = Path("demo"),
+    out: Annotated[Path, Option(help="Where the sample, its store and the report go.")] = Path("demo"),
     encoders: options.Encoders = None,
 ) -> None:
-    """Draw four synthetic kidney-like slides, and embed them.
+    """Draw four synthetic kidney-like slides, embed them, and write a report on the embeddings.
 
     Example: slidewise demo --out demo/
     """
     from slidewise.cli.display import Display, print_report
-    from slidewise.engine.demo import run_demo
+    from slidewise.probes.demo import run_demo
 
     with Display() as display:
-        report, sheet = run_demo(out, encoders or DEFAULT_ENCODER, display)
+        report, sheet, evaluation = run_demo(out, encoders or DEFAULT_ENCODER, display)
     print_report(report)
     print(f"To see the tiles that were kept, open {sheet}")
+    if evaluation:
+        print(f"To see how good the embeddings are, open {evaluation.report}")
     raise Exit(bool(report.failed))

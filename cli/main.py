@@ -15,7 +15,7 @@ ECHO_S = 1.0  # wrappers such as `timeout` deliver one signal twice
 def run_commands() -> None:
     from typer import Exit, Option, Typer
 
-    from slidewise.cli import embedding, stores, system
+    from slidewise.cli import embedding, probe, stores, system
     from slidewise.engine.errors import SlidewiseError, StoppedError
 
     app = Typer(
@@ -31,6 +31,7 @@ def run_commands() -> None:
         system.doctor,
     ):
         app.command()(command)
+    app.add_typer(probe.app, name="probe")
 
     def show_version(asked: bool) -> None:
         if asked:

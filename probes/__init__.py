@@ -1,0 +1,44 @@
+"""Say how good an embedding is: make a dataset with `from_store` or `from_arrays`, then run a probe or `evaluate`.
+
+Names are imported when first used, so that the command line starts at once.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from slidewise.probes.settings import Compute, Linear, Protocol, Retrieval, Svm, Tsne
+
+if TYPE_CHECKING:
+    from slidewise.probes.annotations import Annotations as Annotations
+    from slidewise.probes.dataset import Dataset as Dataset
+    from slidewise.probes.dataset import from_arrays as from_arrays
+    from slidewise.probes.evaluation import evaluate as evaluate
+    from slidewise.probes.linear import linear_probe as linear_probe
+    from slidewise.probes.report.files import write_report as write_report
+    from slidewise.probes.results import Result as Result
+    from slidewise.probes.retrieval import retrieval_probe as retrieval_probe
+    from slidewise.probes.stored import from_store as from_store
+    from slidewise.probes.svm import svm_probe as svm_probe
+    from slidewise.probes.tsne import tsne_probe as tsne_probe
+
+_MODULES = {
+    "Annotations": "annotations",
+    "Dataset": "dataset",
+    "Result": "results",
+    "evaluate": "evaluation",
+    "from_arrays": "dataset",
+    "from_store": "stored",
+    "linear_probe": "linear",
+    "retrieval_probe": "retrieval",
+    "svm_probe": "svm",
+    "tsne_probe": "tsne",
+    "write_report": "report.files",
+}
+__all__ = ["Compute", "Linear", "Protocol", "Retrieval", "Svm", "Tsne"]
+__all__ += list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,56 @@
+"""Run several probes on one dataset, and write their report."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.settings import check_range
+from slidewise.probes import backends
+from slidewise.probes.dataset import Dataset
+from slidewise.probes.linear import linear_probe
+from slidewise.probes.report.files import check_folder, write_report
+from slidewise.probes.results import Result
+from slidewise.probes.retrieval import retrieval_probe
+from slidewise.probes.settings import ALL_PROBES, EXAMPLES, Compute, Probe, Protocol, Svm
+from slidewise.probes.svm import plan_folds, svm_probe
+from slidewise.probes.tsne import tsne_probe
+
+MAX_EXAMPLES = 20
+RUNNERS: dict[str, Callable[..., Result]] = {
+    "linear": linear_probe,
+    "svm": svm_probe,
+    "retrieval": retrieval_probe,
+    "tsne": tsne_probe,
+}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    results: dict[str, Result]  # by probe
+    report: Path
+
+
+def evaluate(
+    dataset: Dataset,
+    out: str | Path,
+    probes: Sequence[Probe] = ALL_PROBES,
+    protocol: Protocol = Protocol(),
+    compute: Compute = Compute(),
+    examples: int = EXAMPLES,
+    note: Callable[[str], None] = lambda _: None,
+) -> Evaluation:
+    """Write results.json, results.csv, report.html and figures/ in `out`. `note` hears of each step."""
+    out = Path(out).expanduser()
+    if not probes or len({probe.name for probe in probes}) < len(probes):
+        raise SlidewiseError("Give at least one probe, and each kind only once.")
+    check_range("examples", examples, 0, MAX_EXAMPLES)
+    check_folder(out)
+    for probe in probes:
+        if isinstance(probe, Svm):  # its limit must not be met after the others have run
+            plan_folds(dataset, probe, protocol, backends.choose(compute, probe.name)[1])
+    results = {}
+    for probe in probes:
+        note(f"Running {probe.name} on {len(dataset):,} tiles, for {', '.join(dataset.features)}.")
+        results[probe.name] = RUNNERS[probe.name](dataset, probe, protocol, compute)
+    return Evaluation(results, write_report(list(results.values()), out, examples))

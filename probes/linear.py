@@ -1,0 +1,104 @@
+"""The linear probe: logistic regression on frozen features, with more and more of the labels."""
+
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.probes import backends, rapids, splits
+from slidewise.probes.dataset import Dataset, some
+from slidewise.probes.logistic import MAX_LOGITS, LinearModel, fit_logistic, logits
+from slidewise.probes.metrics import best_marginal_fraction
+from slidewise.probes.results import Result
+from slidewise.probes.scoring import Outcome, add_outcomes, outcome
+from slidewise.probes.settings import FRACTIONS, Compute, Linear, Protocol
+from slidewise.probes.splits import Design, Split
+
+FAR_BELOW = 0.8  # of the share of labels that was asked for
+
+
+def linear_probe(
+    dataset: Dataset, settings: Linear = Linear(), protocol: Protocol = Protocol(), compute: Compute = Compute()
+) -> Result:
+    """Every encoder is fitted and scored on the same draws."""
+    dataset.check_classes()
+    plan = splits.design(dataset, protocol)
+    draws = draw_splits(dataset.labels.codes, plan, settings, protocol.seed)
+    device, cuml = backends.choose(compute, "linear")
+    every = [split for fraction in draws.values() for split in fraction]
+    outcomes = {}
+    for encoder in dataset.features:
+        features = dataset.matrix(encoder, device)
+        models = fit_logistic(
+            features,
+            torch.as_tensor(dataset.labels.codes, device=device),
+            [split.train for split in every],
+            settings,
+            rapids.logistic_regression(settings) if cuml else None,
+        )
+        outcomes[encoder] = iter(_score(models, every, features, dataset.labels.codes))
+        del features
+
+    tested = "the supplied split" if plan.supplied else f"all {plan.unit}s that gave no training tile"
+    method = (
+        f"Multinomial logistic regression (L2, C = {settings.c:g}) on features standardised on its training tiles, "
+        f"scored on {tested}. Each fraction has {settings.draws} stratified draw(s), shared by all encoders."
+    )
+    result = Result(settings.name, dataset, plan, method, asdict(settings) | asdict(protocol))
+    for fraction, drawn in draws.items():
+        fits = {encoder: [next(each) for _ in drawn] for encoder, each in outcomes.items()}
+        add_outcomes(result, plan, drawn, fits, "draws", fraction)
+    result.details = {
+        "backend": backends.describe(device, cuml),
+        "tiles": [
+            {"fraction": fraction, "train": [len(s.train) for s in drawn], "test": [len(s.test) for s in drawn]}
+            for fraction, drawn in draws.items()
+        ],
+        "marginal_benefit": _marginal_benefit(result),
+    }
+    result.warnings = splits.lone_classes(dataset.labels, plan) + _warnings(result, plan, draws)
+    return result
+
+
+def draw_splits(labels: np.ndarray, plan: Design, settings: Linear, seed: int) -> dict[float, list[Split]]:
+    """By ascending fraction. All of the labels can be drawn in one way only."""
+    fractions = sorted(set(settings.fractions or (*FRACTIONS, *[1.0] * bool(plan.supplied))))
+    if fractions[-1] == 1 and not plan.supplied:
+        raise SlidewiseError("The fraction 1.0 leaves nothing to test on: it needs a supplied split.")
+    draws = [splits.draw(labels, plan, fractions, (seed, number)) for number in range(settings.draws)]
+    return {float(f): [draw[n] for draw in (draws[:1] if f == 1 else draws)] for n, f in enumerate(fractions)}
+
+
+def _score(models: list[LinearModel], drawn: list[Split], features: Tensor, labels: np.ndarray) -> list[Outcome]:
+    outcomes = []
+    together = max(1, MAX_LOGITS // (len(features) * len(models[0].bias)))
+    for start in range(0, len(models), together):
+        batch = models[start : start + together]
+        for model, found, (train, test) in zip(batch, logits(batch, features).cpu(), drawn[start:], strict=False):
+            predicted = found.argmax(1).numpy()
+            fit = outcome(labels[test], predicted[test], found[test].double().log_softmax(1).numpy(), model.converged)
+            fit.scores["train_accuracy", None] = float((predicted[train] == labels[train]).mean())
+            outcomes.append(fit)
+    return outcomes
+
+
+def _marginal_benefit(result: Result) -> dict[str, dict[str, float]]:
+    found = {}
+    for encoder in result.dataset.features:
+        curve = {row.fraction or 0: row.value.mean for row in result.find("accuracy", encoder) if row.converged}
+        if best := best_marginal_fraction(curve):
+            found[encoder] = {"fraction": best[0], "slope": best[1]}
+    return found
+
+
+def _warnings(result: Result, plan: Design, draws: dict[float, list[Split]]) -> list[str]:
+    found = []
+    if stalled := [f"{row.encoder} at {row.fraction:g}" for row in result.find("accuracy") if not row.converged]:
+        found.append(f"NOT CONVERGED: {some(stalled, 12)}. Do not quote these scores; raise --max-iterations.")
+    pool = len(plan.supplied.train if plan.supplied else result.dataset)
+    shares = {fraction: np.mean([len(split.train) for split in drawn]) / pool for fraction, drawn in draws.items()}
+    if off := [f"{share:.3g} for {f:g}" for f, share in shares.items() if not FAR_BELOW < share / f < 1 / FAR_BELOW]:
+        found.append(f"With so few {plan.unit}s, the share of labels really used is {some(off, 12)}.")
+    return found

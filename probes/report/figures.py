@@ -1,0 +1,123 @@
+"""The figures, as vector files with real text. They are drawn without pyplot, so nothing global changes."""
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from slidewise.probes.dataset import Column
+from slidewise.probes.report.markup import printable
+from slidewise.probes.results import Result
+
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a $ in a class name is a $
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "slidewise",
+}
+FORMATS: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+# Okabe and Ito's colours, which colour-blind readers tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#f0e442")
+MARKERS = "os^Dv"
+NAME_CHARACTERS, LEGEND_ENTRIES, NUMBERED_CLASSES, VECTOR_POINTS = 32, 20, 12, 3000
+
+
+def render(draw: Callable[..., Figure], *arguments: Any) -> dict[str, bytes]:
+    """The file of each format, whatever the user's matplotlibrc says."""
+    files = {}
+    with style.context(["default", STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the SVG leaves fonts to the browser
+        figure = draw(*arguments)
+        for suffix, metadata in FORMATS.items():
+            figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=300, bbox_inches="tight", metadata=metadata)
+            files[suffix] = buffer.getvalue()
+    return files
+
+
+def accuracy_curves(result: Result) -> Figure:
+    figure = Figure((5.4, 3.4))
+    axes, handles = figure.subplots(), []
+    for n, encoder in enumerate(result.dataset.features):
+        rows = result.find("accuracy", encoder)
+        colour, marker = COLOURS[n % len(COLOURS)], MARKERS[n % len(MARKERS)]
+        x = [100 * (row.fraction or 0) for row in rows]
+        means = [row.value.mean if row.converged else np.nan for row in rows]
+        drawn = [row.value.ci95 if row.converged and row.value.sd is not None else None for row in rows]
+        low, high = np.clip([band or (np.nan, np.nan) for band in drawn], 0, 1).T
+        axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
+        handles += axes.plot(x, means, color=colour, marker=marker, markersize=4, clip_on=False)
+    axes.set(xlabel="Labels used (%)", ylabel="Accuracy", xlim=(0, None))
+    axes.set_ylim(max(0, axes.get_ylim()[0]), min(1, axes.get_ylim()[1]))
+    axes.grid(axis="y", color="#e6e9ec")
+    _legend(axes, handles, list(result.dataset.features), loc="upper left", bbox_to_anchor=(1.02, 1))
+    return figure
+
+
+def confusion_matrix(counts: np.ndarray, classes: Sequence[str], title: str) -> Figure:
+    side = min(10, max(2.6, 0.5 * len(classes)))
+    figure = Figure((side, side))
+    axes, shares = figure.subplots(), counts / counts.sum(1, keepdims=True).clip(1)
+    picture = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
+    names, size = [_short(name) for name in classes], min(9, 480 / len(classes))
+    axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor", size=size)
+    axes.set_yticks(range(len(names)), names, size=size)
+    axes.set(xlabel="Predicted class", ylabel="True class", title=_short(title))
+    axes.spines[:].set_visible(False)
+    if len(classes) > NUMBERED_CLASSES:
+        figure.colorbar(picture, shrink=0.6)
+        return figure
+    for (row, column), share in np.ndenumerate(shares):
+        text = f"{share:.2f}" if counts[row].any() else "-"
+        axes.text(column, row, text, ha="center", va="center", size=8, color="white" if share > 0.55 else "black")
+    return figure
+
+
+def tsne_maps(points: np.ndarray, colourings: dict[str, Column], title: str) -> Figure:
+    figure = Figure((4.4 * len(colourings), 4))
+    order = np.random.default_rng(0).permutation(len(points))  # so that no class is drawn over the others
+    size = float(np.clip(15_000 / len(points), 0.6, 24))
+    for axes, (name, column) in zip(
+        figure.subplots(1, len(colourings), squeeze=False)[0], colourings.items(), strict=True
+    ):
+        colours = np.vstack([_palette(len(column.names)), mpl.colors.to_rgba("#bbbbbb")])
+        axes.scatter(*points[order].T, size, colours[column.codes[order]], lw=0, rasterized=len(order) > VECTOR_POINTS)
+        count = f" ({len(column.names):,})" * (len(column.names) > LEGEND_ENTRIES)
+        axes.set(title=f"{_short(title)}, by {name}{count}", aspect="equal", adjustable="datalim")
+        axes.set_axis_off()
+        if column.names and not count:
+            dots = [Line2D([], [], color=colour, marker="o", linestyle="", markersize=5) for colour in colours[:-1]]
+            across = max(1, min(5, 48 // (6 + max(len(_short(each)) for each in column.names))))
+            _legend(axes, dots, column.names, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=across)
+    return figure
+
+
+def _palette(count: int) -> np.ndarray:
+    if count <= len(COLOURS):
+        return mpl.colors.to_rgba_array(COLOURS)[:count]
+    if count <= LEGEND_ENTRIES:
+        return mpl.colormaps["tab20"](np.r_[0:20:2, 1:20:2][:count])
+    return mpl.colormaps["turbo"](np.arange(count) * 0.618034 % 1)  # neighbours in name get distant hues
+
+
+def _legend(axes: Axes, handles: Sequence[Any], names: Sequence[str], **placement: Any) -> None:
+    """The texts are set afterwards, since a legend drops names that begin with an underscore."""
+    legend = axes.legend(handles, ["-"] * len(names), handletextpad=0.3, columnspacing=1, **placement)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set_text(_short(name))
+
+
+def _short(name: str) -> str:
+    name, half = printable(name), NAME_CHARACTERS // 2
+    return name if len(name) <= NAME_CHARACTERS else f"{name[: half - 1]}…{name[-half:]}"

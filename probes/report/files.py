@@ -1,0 +1,121 @@
+"""Write an evaluation's folder. Every file is complete on the disk before the first takes its name."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.store.atomic import atomic_file, writing
+from slidewise.probes.report import summary
+from slidewise.probes.report.markup import printable
+from slidewise.probes.report.sections import Page
+from slidewise.probes.results import Result
+from slidewise.probes.settings import EXAMPLES
+
+GENERATOR = "Slidewise"
+RESULTS, TABLE, PAGE, FIGURES, POINTS = "results.json", "results.csv", "report.html", "figures", "tsne.csv"
+COLUMNS = (
+    "probe",
+    "encoder",
+    "metric",
+    "fraction",
+    "class",
+    "mean",
+    "sd",
+    "ci95_low",
+    "ci95_high",
+    "n",
+    "over",
+    "converged",
+)
+FORMULA_STARTS = tuple("=+-@")
+
+
+def write_report(results: Sequence[Result], out: str | Path, examples: int = EXAMPLES) -> Path:
+    """Replaces an earlier report in `out`, and no other file. Returns the page's path."""
+    page = Page(results, examples)
+    rows = [{"probe": result.probe, **row.as_dict()} for result in results for row in result.rows]
+    splits, warnings = summary.statements(results)
+    design = next((result.design for result in results if result.design), None)
+    document = {
+        "split": design and {"kind": design.kind, "kept_apart": design.unit, "statement": " ".join(splits)},
+        "warnings": warnings,
+        "tiles": len(results[0].dataset),
+        "classes": results[0].dataset.labels.names,
+        "probes": {result.probe: _about(result) for result in results},
+        "rows": rows,
+        "differences": [{"probe": result.probe, **row.as_dict()} for result in results for row in result.differences],
+    }
+    flat = (row | dict(zip(("ci95_low", "ci95_high"), row.get("ci95", ()), strict=False)) for row in rows)
+    files = {f"{FIGURES}/{name}": content for name, content in page.figures.items()}
+    if mapped := next((result for result in results if result.layouts), None):
+        files[POINTS] = _points(mapped)
+    files |= {TABLE: csv_bytes(COLUMNS, ([row.get(key) for key in COLUMNS] for row in flat)), PAGE: page.html}
+    publish(Path(out).expanduser(), document, files)
+    return Path(out).expanduser() / PAGE
+
+
+def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return "'" * value.lstrip().startswith(FORMULA_STARTS) + printable(value)
+
+    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows([header, *(map(cell, row) for row in rows)])
+    return text.getvalue().encode()
+
+
+def check_folder(out: Path, names: Iterable[str] = (RESULTS, TABLE, PAGE)) -> list[str]:
+    """Refuse a folder that cannot take a report. Returns the files of the earlier report there, if any."""
+    nearest = next(folder for folder in (out.absolute(), *out.absolute().parents) if os.path.lexists(folder))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise SlidewiseError(f"Cannot write to {out}: {nearest} is not a folder that can be written to.")
+    earlier = []
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        document = json.loads((out / RESULTS).read_bytes())
+        earlier = [RESULTS, *document["files"]] if document["generator"] == GENERATOR else []
+    for name in names:
+        if (out / name).is_dir() or (os.path.lexists(out / name) and name not in earlier):
+            raise SlidewiseError(f"{out / name} exists and is not part of a Slidewise report: choose another --out.")
+    return earlier
+
+
+def publish(out: Path, document: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+    """`document` becomes results.json, which lists `files` so that a later run knows what it may replace."""
+    earlier = check_folder(out, [RESULTS, *files])
+    whole = {"generator": GENERATOR, "version": version("slidewise"), **document, "files": list(files)}
+    with ExitStack() as pending:  # they are renamed in reverse, so results.json is first
+        for name, content in {**files, RESULTS: json.dumps(whole, indent=1, allow_nan=False).encode()}.items():
+            file = pending.enter_context(atomic_file(out / name))
+            file.write(content)
+            file.flush()
+    for path in (*(out / FIGURES).glob("*"), out / POINTS):
+        if (name := path.relative_to(out).as_posix()) in earlier and name not in files:
+            with writing(path):
+                path.unlink(missing_ok=True)
+
+
+def _about(result: Result) -> dict[str, Any]:
+    confusions = {"confusion": {name: counts.tolist() for name, counts in result.confusions.items()}}
+    return {"method": result.method, "settings": result.settings, **result.details} | (
+        confusions if result.confusions else {}
+    )
+
+
+def _points(result: Result) -> bytes:
+    data = result.dataset
+    rows = (
+        (encoder, data.place(row), data.labels[row], data.slides[row], data.patients[row], x, y)
+        for encoder, layout in result.layouts.items()
+        for row, (x, y) in zip(layout.rows, layout.points.astype(float).round(4).tolist(), strict=True)
+    )
+    return csv_bytes(("encoder", "tile", "class", "slide", "patient", "x", "y"), rows)

@@ -1,0 +1,138 @@
+"""The report's page: what was split and how, then a section for each probe."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from slidewise.probes.report import figures, summary
+from slidewise.probes.report.gallery import gallery
+from slidewise.probes.report.markup import Html, image, join, page, table, tag
+from slidewise.probes.results import Result, Row
+
+FEW_ENCODERS = 4  # beyond this, pairs are shown against the best only, and each encoder's pictures fold away
+
+
+class Page:
+    """`html` is the page, and `figures` the files of its figures, by name."""
+
+    def __init__(self, results: Sequence[Result], examples: int) -> None:
+        self.figures: dict[str, bytes] = {}
+        self._examples = examples
+        splits, warnings = summary.statements(results)
+        self.html = page(
+            "Embedding report",
+            *(tag("p", text, style="split") for text in splits),
+            *(tag("p", text, style="warning") for text in warnings),
+            _classes(results[0]),
+            *(part for result in results for part in self._section(result)),
+            tag("p", tag("small", "Made by Slidewise. For research, not for diagnosis.")),
+        )
+
+    def _section(self, result: Result) -> Iterator[Html]:
+        yield tag("h2", summary.TITLES[result.probe])
+        yield tag("p", result.method, f" Back end: {result.details['backend']}.")
+        if result.probe == "linear":
+            caption = "Bands are 95% intervals over the draws."
+            yield tag("figure", self._figure("linear-accuracy", figures.accuracy_curves, result), tag("small", caption))
+            for encoder, best in result.details["marginal_benefit"].items():
+                yield tag(
+                    "p", f"{encoder} gains most for each label on the step to {summary.percent(best['fraction'])}."
+                )
+        if result.rows:
+            yield from _scores(result)
+        if result.confusions:
+            yield tag("h3", f"Confusion{_at_largest(result)}")
+            yield tag("p", "Shares of each true class, over all draws or folds.")
+            stalled = {row.encoder for row in _last(result) if row.converged is False}
+            for encoder, counts in result.confusions.items():
+                if encoder not in stalled:
+                    name, classes = f"{result.probe}-confusion-{encoder}", result.dataset.labels.names
+                    yield self._figure(name, figures.confusion_matrix, counts, classes, encoder)
+        for encoder, found in result.neighbours.items() if self._examples and result.dataset.places else ():
+            yield _fold(
+                result, f"Queries and their nearest tiles: {encoder}", gallery(result.dataset, found, self._examples)
+            )
+        for encoder, layout in result.layouts.items():
+            data = result.dataset.take(layout.rows)
+            source = ("slide", data.slides) if data.slides.names else ("patient", data.patients)
+            columns = dict([("class", data.labels), source if source[1].names else ("split", data.parts)])
+            columns = {name: column for name, column in columns.items() if column.names} or {"tile": data.labels}
+            yield tag("figure", self._figure(f"tsne-{encoder}", figures.tsne_maps, layout.points, columns, encoder))
+
+    def _figure(self, name: str, draw: Callable[..., Any], *arguments: Any) -> Html:
+        stem = re.sub(r"[^\w.-]+", "_", name)[:60]
+        if f"{stem}.svg".lower() in map(str.lower, self.figures):
+            stem += f"-{len(self.figures)}"
+        files = figures.render(draw, *arguments)
+        self.figures |= {f"{stem}.{suffix}": content for suffix, content in files.items()}
+        return image(files["svg"], "svg+xml", name)
+
+
+def _classes(result: Result) -> Html:
+    data = result.dataset
+    ids = {name: column for name, column in (("Slides", data.slides), ("Patients", data.patients)) if column.names}
+    lines = []
+    for name in data.labels.names:
+        rows = data.labels.rows(name)
+        counts = [len(rows), *(np.count_nonzero(np.unique(column.codes[rows]) >= 0) for column in ids.values())]
+        lines.append([name, *(f"{count:,}" for count in counts)])
+    return table(["Class", "Tiles", *ids], lines) if lines else Html()
+
+
+def _scores(result: Result) -> Iterator[Html]:
+    metrics = summary.headline_metrics(result)
+    yield _table(summary.headline(result))
+    over = " or ".join(dict.fromkeys(row.value.over for row in result.rows if row.value.over))
+    notes = [f"Small figures are 95% intervals over {over}." if over else "There is too little data for intervals."]
+    if any(row.value.sd is not None for row in result.rows):
+        notes.append(
+            "± is the SD. Draws and folds reuse the same patients, so their intervals show only that variation."
+        )
+    strict = "mMV counts a strict majority; its plurality reading counts the commonest class."
+    yield tag("p", " ".join([*notes, strict if result.neighbours else "F1 and AUC are means over the classes."]))
+    if differences := result.differences:
+        yield tag("h3", "Paired differences")
+        yield tag(
+            "p", "On the same tiles. Bold: the interval excludes zero, with no correction for the many comparisons."
+        )
+        if len(result.dataset.features) > FEW_ENCODERS:
+            last = [row for row in _last(result) if (row.metric, row.label) == (metrics[0], None)]
+            best = max(last, key=lambda row: row.value.mean).encoder
+            differences = [row for row in differences if best in (row.encoder, row.minus)]
+            yield tag("p", f"Only the pairs with {best}, which scores highest, are shown. results.json has them all.")
+        yield _table(summary.grid(differences, metrics))
+    yield tag("h3", f"By class{_at_largest(result)}")
+    by_class = sorted((row for row in _last(result) if row.label), key=lambda row: row.label or "")
+    yield _table(summary.grid(by_class, metrics if result.neighbours else summary.CLASS_METRICS))
+
+
+def _last(result: Result) -> list[Row]:
+    """The rows of the largest fraction, or all where there are no fractions."""
+    return [row for row in result.rows if row.fraction == result.rows[-1].fraction]
+
+
+def _at_largest(result: Result) -> str:
+    return "" if (fraction := result.rows[-1].fraction) is None else f", with {summary.percent(fraction)} of the labels"
+
+
+def _table(grid: summary.Grid) -> Html:
+    return table(grid[0], ([*names, *map(_cell, cells)] for names, cells in grid[1].items()))
+
+
+def _cell(row: Row | None) -> Html:
+    text = summary.score_text(row)
+    if row is None or row.converged is False or row.value.ci95 is None:
+        return join([text])
+    low, high = row.value.ci95
+    clear = row.minus is not None and low * high > 0
+    if row.minus is None:
+        low, high = max(low, 0), min(high, 1)
+    return join([tag("b", text) if clear else text, tag("small", f"{low:.3f} to {high:.3f}")])
+
+
+def _fold(result: Result, title: str, content: Html) -> Html:
+    if len(result.dataset.features) > FEW_ENCODERS:
+        return tag("details", tag("summary", title), content)
+    return join([tag("h3", title), content])

@@ -1,0 +1,62 @@
+"""A result's headline scores as a grid, for the page and the terminal alike."""
+
+from collections.abc import Sequence
+
+from slidewise.probes.results import Result, Row
+
+TITLES = {"linear": "Linear probe", "svm": "SVM", "retrieval": "Retrieval", "tsne": "t-SNE"}
+METRICS = {"accuracy": "Accuracy", "train_accuracy": "Train accuracy", "auc": "AUC", "f1": "F1"}
+CLASS_METRICS = ("precision", "recall", "f1", "auc")
+UNCONVERGED = "not converged"
+
+Grid = tuple[list[str], dict[tuple[str, ...], list[Row | None]]]  # column titles; cells by the lines' titles
+
+
+def title(metric: str) -> str:
+    name = metric.replace("acc@", "ACC@").replace("mmv", "mMV").replace("_plurality", " plurality")
+    return METRICS.get(metric) or (name if "@" in name else name.capitalize())
+
+
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:g}%"
+
+
+def headline_metrics(result: Result) -> list[str]:
+    if result.probe != "retrieval":
+        return ["accuracy", "f1", "auc", *["train_accuracy"] * (result.probe == "linear")]
+    ks = sorted(set(result.settings["ks"]))
+    return [*(f"acc@{k}" for k in ks), f"mmv@{ks[-1]}", f"mmv_plurality@{ks[-1]}"]
+
+
+def grid(rows: Sequence[Row], metrics: Sequence[str]) -> Grid:
+    """A column for each metric, and a line for each encoder (or pair), fraction and class."""
+    metrics = [metric for metric in metrics if any(row.metric == metric for row in rows)]
+    lines: dict[tuple[str, ...], list[Row | None]] = {}
+    for row in rows:
+        if row.metric in metrics:
+            share = [] if row.fraction is None else [percent(row.fraction)]
+            name = row.encoder if row.minus is None else f"{row.encoder} minus {row.minus}"
+            line = (*share, name) if row.label is None else (row.label, name)
+            lines.setdefault(line, [None] * len(metrics))[metrics.index(row.metric)] = row
+    first = ["Class"] if rows[0].label is not None else ["Labels"] * (rows[0].fraction is not None)
+    return [*first, "Encoder", *map(title, metrics)], lines
+
+
+def headline(result: Result) -> Grid:
+    return grid([row for row in result.rows if row.label is None], headline_metrics(result))
+
+
+def score_text(row: Row | None) -> str:
+    """The mean, and the SD where there is one."""
+    if row is None or row.converged is False:
+        return "" if row is None else UNCONVERGED
+    spread = "" if row.value.sd is None else f" ± {row.value.sd:.3f}"
+    return f"{row.value.mean:{'+' * (row.minus is not None)}.3f}{spread}"
+
+
+def statements(results: Sequence[Result]) -> tuple[list[str], list[str]]:
+    """The splits that were used, and all that a reader must be warned of, each once."""
+    designs = [result.design for result in results if result.design]
+    warnings = [text for design in designs for text in design.warnings]
+    warnings += [text for result in results for text in (*result.warnings, *result.dataset.notes)]
+    return list(dict.fromkeys(design.statement for design in designs)), list(dict.fromkeys(warnings))

@@ -1,0 +1,79 @@
+"""The retrieval probe: do a tile's nearest tiles, from other patients, share its class?"""
+
+from dataclasses import asdict
+from itertools import combinations
+
+import numpy as np
+import torch
+
+from slidewise.kernels.topk import Backend, read_rows, top_k
+from slidewise.probes import backends, metrics, splits
+from slidewise.probes.dataset import Dataset, Selection
+from slidewise.probes.intervals import Estimate, over_groups
+from slidewise.probes.results import Neighbours, Result, Row
+from slidewise.probes.settings import Compute, Protocol, Retrieval
+from slidewise.probes.splits import Design
+
+QUERY_BYTES = 128 << 20  # of the queries searched in one pass over the database
+COPY_COSINE = 1 - 1e-6
+
+
+def retrieval_probe(
+    dataset: Dataset, settings: Retrieval = Retrieval(), protocol: Protocol = Protocol(), compute: Compute = Compute()
+) -> Result:
+    """With a supplied split, test queries train. Otherwise each tile queries all that are outside its own group."""
+    dataset.check_classes()
+    plan, ks = splits.design(dataset, protocol), sorted(set(settings.ks))
+    device, search = backends.choose_search(compute)
+    queries = plan.supplied.test if plan.supplied else np.arange(len(dataset))
+    among = "the train tiles" if plan.supplied else f"all tiles but its own {plan.unit}"
+    method = f"Exact search by cosine among {among}; equal scores come in order of row."
+    result = Result(settings.name, dataset, plan, method, asdict(settings) | asdict(protocol))
+    if len(queries) > settings.max_queries:
+        result.method += f" The queries are a random {settings.max_queries:,} of {len(queries):,}."
+        queries = np.sort(np.random.default_rng(protocol.seed).choice(queries, settings.max_queries, replace=False))
+
+    truth, groups, successes = dataset.labels.codes[queries], plan.groups[queries], {}
+    of_class = {None: np.arange(len(queries))} | {
+        dataset.labels.names[code]: np.flatnonzero(truth == code) for code in np.unique(truth)
+    }
+    for encoder in dataset.features:
+        found = result.neighbours[encoder] = _search(dataset, encoder, plan, queries, ks[-1], device, search)
+        classes = np.where(found.rows < 0, -1, dataset.labels.codes[found.rows])
+        successes[encoder] = {name: hit for k in ks for name, hit in metrics.retrieval(truth, classes, k).items()}
+        for metric, hits in successes[encoder].items():
+            rows = [
+                Row(encoder, metric, over_groups(hits[own], groups[own], plan.unit), label=label)
+                for label, own in of_class.items()
+            ]
+            macro = Estimate(float(np.mean([row.value.mean for row in rows[1:]])))
+            result.rows += [rows[0], Row(encoder, f"macro_{metric}", macro), *rows[1:]]
+        if copies := int((found.scores[:, 0] > COPY_COSINE).sum()):
+            result.warnings.append(f"To {encoder}, {copies:,} queries have a copy in the database: are tiles repeated?")
+    for (one, these), (other, those) in combinations(successes.items(), 2):
+        for metric in these:
+            gain = over_groups(these[metric].astype(float) - those[metric], groups, plan.unit)
+            result.differences.append(Row(one, metric, gain, minus=other))
+
+    result.warnings += splits.lone_classes(dataset.labels, plan)
+    if short := int((found.rows[:, -1] < 0).sum()):
+        result.warnings.append(f"{short:,} queries have under {ks[-1]} tiles to find, and are scored on those.")
+    result.details = {"backend": f"{search} on {device.type}", "queries": len(queries)}
+    return result
+
+
+def _search(
+    dataset: Dataset, encoder: str, plan: Design, queries: np.ndarray, k: int, device: torch.device, search: Backend
+) -> Neighbours:
+    dataset.check_finite(encoder)
+    matrix, groups = dataset.features[encoder], torch.from_numpy(plan.groups)
+    database = Selection(matrix, plan.supplied.train) if plan.supplied else matrix
+    step = max(1, QUERY_BYTES // (4 * (matrix.shape[1] + 8 * k)))
+    hits = [
+        top_k(
+            read_rows(matrix, rows).to(device), database, k, None if plan.supplied else (groups[rows], groups), search
+        )
+        for rows in np.array_split(queries, -(-len(queries) // step))
+    ]
+    scores, rows = (torch.cat(parts).cpu().numpy() for parts in zip(*hits, strict=True))
+    return Neighbours(queries, np.append(plan.supplied.train, -1)[rows] if plan.supplied else rows, scores)

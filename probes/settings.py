@@ -1,0 +1,102 @@
+"""Every default of the probes, stated once for the library and the command line alike."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.settings import Device, check_choice, check_range
+
+SplitChoice = Literal["auto", "patient", "slide", "random"]
+ScoredPart = Literal["test", "val"]
+BackendName = Literal["auto", "cuml", "torch"]
+SearchName = Literal["auto", "faiss", "torch"]
+
+FRACTIONS = (0.01, 0.1, 0.3, 0.5, 0.7, 0.9)
+MIN_COVER = 0.5  # the share of a tile that an annotated class must cover
+EXAMPLES = 3  # good and bad queries shown for each encoder
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """Which rows train, and which are scored."""
+
+    split: SplitChoice = "auto"  # auto: a supplied split; else by patient, else by slide, else at random
+    score_on: ScoredPart = "test"  # of a supplied split
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("split", self.split, SplitChoice)
+        check_choice("score_on", self.score_on, ScoredPart)
+        check_range("seed", self.seed, 0, 2**31)
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Where the work is done. Every choice solves the same problem."""
+
+    device: Device = "auto"
+    backend: BackendName = "auto"  # of the classifiers and t-SNE
+    search: SearchName = "auto"  # of retrieval
+
+    def __post_init__(self) -> None:
+        check_choice("device", self.device, Device)
+        check_choice("backend", self.backend, BackendName)
+        check_choice("search", self.search, SearchName)
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: ClassVar[str] = "linear"
+    fractions: tuple[float, ...] | None = None  # None: FRACTIONS, and 1.0 where a split is supplied
+    draws: int = 5
+    c: float = 1.0
+    tolerance: float = 1e-6  # on the largest gradient, as scikit-learn's `tol`
+    max_iterations: int = 3000
+
+    def __post_init__(self) -> None:
+        if self.fractions is not None and not (len(self.fractions) and all(0 < f <= 1 for f in self.fractions)):
+            raise SlidewiseError(f"fractions must be above 0 and at most 1 (10% is 0.1), not {list(self.fractions)}.")
+        check_range("draws", self.draws, 1, 1000)
+        check_range("c", self.c, 1e-8, 1e8)
+        check_range("tolerance", self.tolerance, 1e-8, 1e-2)
+        check_range("max_iterations", self.max_iterations, 1)
+
+
+@dataclass(frozen=True)
+class Svm:
+    name: ClassVar[str] = "svm"
+    folds: int = 10
+    c: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_range("folds", self.folds, 2, 1000)
+        check_range("c", self.c, 1e-8, 1e8)
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    name: ClassVar[str] = "retrieval"
+    ks: tuple[int, ...] = (1, 3, 5)
+    max_queries: int = 50_000  # beyond it, queries are a random sample; the database is always whole
+
+    def __post_init__(self) -> None:
+        for k in self.ks or [0]:
+            check_range("k", k, 1, 1000)
+        check_range("max_queries", self.max_queries, 1)
+
+
+@dataclass(frozen=True)
+class Tsne:
+    name: ClassVar[str] = "tsne"
+    points: int = 2500
+    perplexity: float = 50.0
+    iterations: int = 750
+
+    def __post_init__(self) -> None:
+        check_range("points", self.points, 4, 200_000)
+        check_range("perplexity", self.perplexity, 1, 300)
+        check_range("iterations", self.iterations, 300, 100_000)
+
+
+Probe = Linear | Svm | Retrieval | Tsne
+ALL_PROBES: tuple[Probe, ...] = (Linear(), Svm(), Retrieval(), Tsne())

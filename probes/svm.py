@@ -1,0 +1,55 @@
+"""The SVM probe: an RBF support vector machine on frozen features, cross-validated."""
+
+from dataclasses import asdict
+
+import numpy as np
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.probes import backends, splits
+from slidewise.probes.dataset import Dataset
+from slidewise.probes.rbf import MAX_TRAIN_ROWS, fit_predict
+from slidewise.probes.results import Result
+from slidewise.probes.scoring import Outcome, add_outcomes, outcome
+from slidewise.probes.settings import Compute, Protocol, Svm
+from slidewise.probes.splits import Design, Split
+
+
+def svm_probe(
+    dataset: Dataset, settings: Svm = Svm(), protocol: Protocol = Protocol(), compute: Compute = Compute()
+) -> Result:
+    """A supplied split takes the place of cross-validation."""
+    device, cuml = backends.choose(compute, "svm")
+    plan, folds = plan_folds(dataset, settings, protocol, cuml)
+    labels, classes = dataset.labels.codes, len(dataset.labels.names)
+    outcomes: dict[str, list[Outcome]] = {encoder: [] for encoder in dataset.features}
+    for encoder, fits in outcomes.items():
+        features = dataset.matrix(encoder, device)
+        for train, test in folds:
+            predicted, scores = fit_predict(features[train], labels[train], features[test], classes, settings.c, cuml)
+            fits.append(outcome(labels[test], predicted, scores))
+
+    tested = "the supplied split" if plan.supplied else f"{len(folds)} stratified folds, shared by all encoders"
+    method = f"RBF SVM (C = {settings.c:g}) on features standardised on its training tiles, scored on {tested}."
+    result = Result(settings.name, dataset, plan, method, asdict(settings) | asdict(protocol))
+    add_outcomes(result, plan, folds, outcomes, "folds")
+    result.details = {"backend": backends.describe(device, cuml), "folds": len(folds)}
+    result.warnings = splits.lone_classes(dataset.labels, plan)
+    if not plan.supplied and len(folds) < settings.folds:
+        result.warnings.append(f"There are {plan.unit}s for only {len(folds)} of the SVM's {settings.folds} folds.")
+    return result
+
+
+def plan_folds(dataset: Dataset, settings: Svm, protocol: Protocol, cuml: bool) -> tuple[Design, list[Split]]:
+    """Refuses at once what could not be fitted."""
+    dataset.check_classes()
+    plan, labels = splits.design(dataset, protocol), dataset.labels.codes
+    count = len(plan.supplied.train) if plan.supplied else round(len(dataset) * (1 - 1 / settings.folds))
+    if count > (limit := MAX_TRAIN_ROWS["cuml" if cuml else "libsvm"]):
+        raise SlidewiseError(
+            f"The SVM would train on {count:,} tiles, and its limit is {limit:,}, since its cost grows with their "
+            "square. Take a sample with --max-tiles."
+        )
+    folds = splits.folds(labels, plan, settings.folds, protocol.seed)
+    if any(len(np.unique(labels[train])) < 2 for train, _ in folds):
+        raise SlidewiseError(f"Too few {plan.unit}s: a fold of the SVM would have only one class to train on.")
+    return plan, folds

@@ -1,0 +1,38 @@
+"""The t-SNE probe: a map of a sample of the tiles, on which classes and batch effects show."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+import torch
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.probes import backends, rapids
+from slidewise.probes.dataset import Dataset
+from slidewise.probes.layout import lay_out
+from slidewise.probes.results import Layout, Result
+from slidewise.probes.settings import Compute, Protocol, Tsne
+
+MIN_POINTS = 4
+
+
+def tsne_probe(
+    dataset: Dataset, settings: Tsne = Tsne(), protocol: Protocol = Protocol(), compute: Compute = Compute()
+) -> Result:
+    """Every encoder maps the same tiles from the same start. Labels are not needed."""
+    if (count := min(settings.points, len(dataset))) < MIN_POINTS:
+        raise SlidewiseError(f"t-SNE needs at least {MIN_POINTS} tiles, and there are {count}.")
+    device, cuml = backends.choose(compute, "tsne")
+    rows = np.sort(np.random.default_rng(protocol.seed).choice(len(dataset), count, replace=False))
+    used = replace(settings, perplexity=min(settings.perplexity, (count - 1) / 3))
+    method = (
+        f"t-SNE of {count:,} random tiles of {len(dataset):,}, L2-normalised, at perplexity {used.perplexity:.3g}, "
+        "from a random start. The sizes of clusters and the distances between them mean little."
+    )
+    result = Result(settings.name, dataset, None, method, asdict(used) | {"seed": protocol.seed})
+    result.details = {"backend": backends.describe(device, cuml)}
+    sample = dataset.take(rows)
+    for encoder in dataset.features:
+        features = torch.nn.functional.normalize(sample.matrix(encoder, device))
+        points = (rapids.lay_out if cuml else lay_out)(features, used, protocol.seed)
+        result.layouts[encoder] = Layout(rows, points)
+    return result
