@@ -16,14 +16,22 @@ def segments(stream: bytes) -> Iterator[tuple[int, int, int]]:
     """The marker, start and end of each segment before the compressed pixels."""
     start = len(SOI)
     while start + 4 <= len(stream) and stream[start] == 0xFF and stream[start + 1] != SCAN:
+        if stream[start + 1] == 0xFF:  # a marker may be preceded by fill bytes
+            start += 1
+            continue
         end = start + 2 + (stream[start + 2] << 8 | stream[start + 3])
         yield stream[start + 1], start, end
         start = end
 
 
+def frame(stream: bytes) -> bytes:
+    """The segment that gives the size and the components."""
+    return next((stream[start:end] for marker, start, end in segments(stream) if marker in FRAMES), b"")
+
+
 def sampling(stream: bytes) -> bytes:
     """One byte per component: its horizontal and vertical sampling factors."""
-    return next((stream[start + 11 : end : 3] for marker, start, end in segments(stream) if marker in FRAMES), b"")
+    return frame(stream)[11::3]
 
 
 def declares_ycbcr(stream: bytes) -> bool:
@@ -49,11 +57,22 @@ def body(stream: bytes) -> bytes:
     return b"".join((*kept, stream[position:]))
 
 
-def decode(stream: bytes) -> np.ndarray:
+def decode(stream: bytes, limit_px: int) -> np.ndarray:
     """(H, W, 3) uint8. Raises on damage that libjpeg would otherwise fill with made-up pixels."""
     try:
-        return simplejpeg.decode_jpeg(stream, strict=True)
+        return simplejpeg.decode_jpeg(stream, strict=True, buffer=np.empty(3 * limit_px, np.uint8))
     except ValueError as error:
+        check_frame(stream, limit_px)
         if "subsampling level" not in str(error):
             raise
     return imagecodecs.jpeg8_decode(stream)  # rare sampling factors, such as 4x2, have no strict decoder
+
+
+def check_frame(stream: bytes, limit_px: int) -> None:
+    """What can be told without decoding: that the image has an end, and will fit."""
+    found = frame(stream)
+    height, width = int.from_bytes(found[5:7]), int.from_bytes(found[7:9])
+    if not 0 < width * height <= limit_px:
+        raise ValueError(f"a JPEG stream claims {width:,} x {height:,} px")
+    if not stream.rstrip(b"\0").endswith(EOI):
+        raise ValueError("a JPEG stream is truncated")

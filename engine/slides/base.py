@@ -30,13 +30,16 @@ class Level(ABC):
 
     def __post_init__(self) -> None:
         check_size(self.width, self.height)
-        if not 0 < self.chunk_width * self.chunk_height <= MAX_CHUNK_PX:
-            raise SlideError(
-                f"it is stored in pieces of {self.chunk_width} x {self.chunk_height} px, and the limit is "
-                f"{MAX_CHUNK_PX:,} px a piece; save it as a tiled TIFF"
-            )
-        if self.chunks > MAX_CHUNKS:
-            raise SlideError(f"its header claims {self.chunks:,} stored tiles, and the limit is {MAX_CHUNKS:,}")
+        check_chunk(self.chunk_width, self.chunk_height)
+        check_count(self.chunks)
+
+    @property
+    def chunk_px(self) -> int:
+        return self.chunk_width * self.chunk_height
+
+    @property
+    def rows(self) -> int:
+        return -(-self.height // self.chunk_height)
 
     @property
     def columns(self) -> int:
@@ -44,7 +47,7 @@ class Level(ABC):
 
     @property
     def chunks(self) -> int:
-        return self.columns * -(-self.height // self.chunk_height)
+        return self.columns * self.rows
 
     def origin(self, index: int) -> tuple[int, int]:
         row, column = divmod(index, self.columns)
@@ -65,7 +68,9 @@ class Level(ABC):
             return np.full(shape, WHITE, np.uint8)
         try:
             pixels = on_white(self.decode(index))
-        except (ValueError, RuntimeError) as error:
+        except SlideError:
+            raise
+        except Exception as error:  # codecs raise anything at all on damaged data
             raise BrokenChunkError(cause(error)) from error
         if pixels.shape == shape:
             return pixels
@@ -115,6 +120,19 @@ def check_size(width: int, height: int) -> None:
         )
 
 
+def check_chunk(width: int, height: int) -> None:
+    if min(width, height) <= 0 or width * height > MAX_CHUNK_PX:
+        raise SlideError(
+            f"it is stored in pieces of {width:,} x {height:,} px, and the limit is {MAX_CHUNK_PX:,} px a piece; "
+            "save it as a tiled TIFF"
+        )
+
+
+def check_count(chunks: int) -> None:
+    if chunks > MAX_CHUNKS:
+        raise SlideError(f"its header claims {chunks:,} stored tiles, and the limit is {MAX_CHUNKS:,}")
+
+
 def on_white(pixels: np.ndarray) -> np.ndarray:
     """(h, w, 3 or 4) -> (h, w, 3): transparency is background."""
     if pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or pixels.dtype != np.uint8:
@@ -125,6 +143,10 @@ def on_white(pixels: np.ndarray) -> np.ndarray:
     if alpha.min() == 255:
         return np.ascontiguousarray(rgb)
     return (WHITE - ((WHITE - rgb) * alpha.astype(np.uint16) + 127) // 255).astype(np.uint8)
+
+
+def unreadable(error: Exception) -> SlideError:
+    return SlideError(f"it cannot be read: {cause(error)}")
 
 
 def not_brightfield(what: str) -> SlideError:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from openslide import OpenSlide
 
-from slidewise.engine.errors import SlideError, cause
-from slidewise.engine.slides.base import Slide
+from slidewise.engine.errors import SlideError
+from slidewise.engine.slides.base import Slide, unreadable
 from slidewise.engine.slides.dicom import is_dicom, open_dicom
 from slidewise.engine.slides.images import open_image
 from slidewise.engine.slides.philips import open_philips
 from slidewise.engine.slides.tiff import open_tiff
+from slidewise.engine.slides.tiff_directories import check_directories
 from slidewise.engine.slides.vendors import open_vendor
 
 TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -28,7 +29,7 @@ def open_slide(*files: Path) -> Iterator[Slide]:
         except SlideError:
             raise
         except Exception as error:  # parsers raise anything at all on a damaged file
-            raise SlideError(f"it cannot be read: {cause(error)}") from error
+            raise unreadable(error) from error
         yield slide
 
 
@@ -44,6 +45,8 @@ def open_by_content(files: tuple[Path, ...], resources: ExitStack) -> Slide:
         return open_dicom(files, resources)
 
     vendor = OpenSlide.detect_format(path)
+    if magic in TIFF_MAGIC and vendor != "hamamatsu" and suffix != ".ndpi":  # NDPI has offsets of its own kind
+        check_directories(path)
     if vendor == "philips":
         return open_philips(path, resources)
     if vendor not in (None, "aperio", "generic-tiff"):

@@ -44,8 +44,14 @@ def rgb_pixels(path: Path, image: Image.Image, limit_px: int) -> np.ndarray:
     if image.mode not in EIGHT_BIT or any(";16" in str(tile.args) for tile in getattr(image, "tile", ())):
         raise not_brightfield("it has more than 8 bits a sample")
     if image.format == "JPEG" and image.mode == "RGB":
-        return jpeg.decode(path.read_bytes())
-    return on_white(np.array(image.convert("RGBA" if image.has_transparency_data else "RGB")))
+        return jpeg.decode(path.read_bytes(), image.width * image.height)
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    for top in range(0, image.height, CHUNK_PX):  # in bands, since each step makes a copy
+        band = image.crop((0, top, image.width, min(top + CHUNK_PX, image.height)))
+        pixels[top : top + CHUNK_PX] = on_white(
+            np.asarray(band.convert("RGBA" if band.has_transparency_data else "RGB"))
+        )
+    return pixels
 
 
 def open_image(path: Path) -> Slide:
@@ -61,7 +67,7 @@ def read_patch(path: Path, icc: bool = False) -> np.ndarray:
     try:
         with Image.open(path, formats=FORMATS) as image:
             return to_srgb(rgb_pixels(path, image, MAX_PATCH_PX), image.info.get("icc_profile") if icc else None)
-    except (OSError, ValueError, SyntaxError, SlideError) as error:
+    except Exception as error:  # Pillow raises anything at all on a damaged file
         raise BrokenChunkError(cause(error)) from error
 
 

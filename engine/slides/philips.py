@@ -4,9 +4,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from tifffile import TiffFile
+import numpy as np
+from tifffile import TiffFile, TiffPage
 
-from slidewise.engine.slides.base import Slide
+from slidewise.engine.slides.base import Level, Slide
+from slidewise.engine.slides.stored import CodedLevel
 from slidewise.engine.slides.tiff_levels import page_level
 from slidewise.engine.slides.vendors import open_vendor
 
@@ -14,8 +16,16 @@ from slidewise.engine.slides.vendors import open_vendor
 def open_philips(path: Path, resources: ExitStack) -> Slide:
     slide = open_vendor(path, resources)
     file = resources.enter_context(TiffFile(path, is_philips=False))
-    pages = [page.aspage() for page in file.pages]
-    pyramid = [page for page in pages if page.is_tiled and (page.index == 0 or page.is_reduced)]
-    return replace(
-        slide, levels=[page_level(page, level.downsample) for page, level in zip(pyramid, slide.levels, strict=True)]
-    )
+    pyramid = [page for frame in file.pages if (page := frame.aspage()).is_tiled]
+    return replace(slide, levels=[unpadded(page, level) for page, level in zip(pyramid, slide.levels, strict=True)])
+
+
+def unpadded(page: TiffPage, true: Level) -> Level:
+    """The page's stored tiles, less the rows and columns of them that lie outside the slide."""
+    padded = page_level(page, true.downsample)
+    if not isinstance(padded, CodedLevel):
+        return true
+    level = replace(padded, width=min(true.width, padded.width), height=min(true.height, padded.height))
+    inside = np.arange(padded.chunks).reshape(padded.rows, padded.columns)[: level.rows, : level.columns].ravel()
+    extents = padded.extents
+    return replace(level, extents=replace(extents, offsets=extents.offsets[inside], lengths=extents.lengths[inside]))

@@ -2,78 +2,77 @@
 
 import logging
 import re
-import struct
 from contextlib import ExitStack
 from pathlib import Path
 
 from tifffile import TiffFile, TiffPage
 
 from slidewise.engine.errors import SlideError
-from slidewise.engine.slides.base import Slide, check_size, not_brightfield
+from slidewise.engine.slides import ome
+from slidewise.engine.slides.base import Level, Slide, not_brightfield
+from slidewise.engine.slides.stored import StoredLevel
 from slidewise.engine.slides.tiff_levels import page_level
 from slidewise.engine.slides.tiff_scale import base_scale
 
 logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # what it logs of a damaged file is reported as an error here
 
-MAX_PAGES = 2000
 MAX_ASSOCIATED_PX = 4096  # the side of a label, macro or thumbnail that does not say what it is
-ASSOCIATED = re.compile(r"^(label|macro|overview|thumbnail)\b|<ImageType>(label|overview|thumbnail)<", re.I | re.M)
-FLUORESCENCE = re.compile(r'ContrastMethod="Fluorescence"|Illumination\w*="Epifluorescence"|\bFluor="[^"]')
+ASSOCIATED = re.compile(
+    r"\A(Aperio.*\n)?(label|macro|overview|thumbnail)(\s|\Z)|<ImageType>(label|overview|thumbnail)<", re.I
+)
 
 
 def open_tiff(path: Path, resources: ExitStack) -> Slide:
     file = resources.enter_context(TiffFile(path))
-    pages = specimen_pages(file)
+    images = ome.images_by_page(file) if file.is_ome else {}
+    aperio = file.pages.first.is_tiled and file.pages.first.description.startswith("Aperio")
+    pages = [
+        page
+        for number, page in enumerate(frame.aspage() for frame in file.pages)
+        if not (page.is_mask or ASSOCIATED.search(page.description) or (aperio and not page.is_tiled))
+        and not (number in images and ome.is_associated(images[number]))
+    ]
+    if not pages:
+        raise SlideError("it holds only a label or macro image")
     base = max(pages, key=area)
-    check_size(base.imagewidth, base.imagelength)
-    if file.is_ome and FLUORESCENCE.search(file.pages.first.description):
+    if base.index in images and ome.is_fluorescence(images[base.index]):
         raise not_brightfield("its OME metadata says fluorescence")
 
-    levels = [page_level(base, (1.0, 1.0))]
-    for page in sorted(pages, key=area, reverse=True):
-        if page.imagewidth < levels[-1].width and is_level_of(page, base):
-            levels.append(page_level(page, (base.imagewidth / page.imagewidth, base.imagelength / page.imagelength)))
+    # A page counts as a level only where the file marks it as one, since a label can have a slide's proportions.
+    smaller = [page for page in pages if area(page) < area(base)]
+    marked = [page for page in smaller if aperio or (page.is_reduced and page.index not in images)]
+    levels = pyramid(base, marked + sub_pages(base))
+    others = [page for page in pages if page is not base and page not in marked]
+    if planes := base.imagedepth - 1 + sum(is_scene(page, base) for page in others):
+        raise SlideError(f"it holds {planes + 1} scenes or focal planes; save each as a file of its own")
+    for level in levels[1:] if aperio else ():
+        if isinstance(level, StoredLevel) and isinstance(levels[0], StoredLevel):
+            level.find_lost(levels[0])
 
-    others = [page for page in pages if page is not base and not (area(page) < area(base) and same_shape(page, base))]
-    if scenes := [page for page in others if max(page.shaped[2:4]) > MAX_ASSOCIATED_PX or area(page) == area(base)]:
-        raise SlideError(f"it holds {len(scenes) + 1} scenes or focal planes; save each as a file of its own")
-    doubts = [f"{len(others)} smaller image(s) in the file taken for labels"] if others else []
-
-    name = "ome-tiff" if file.is_ome else "aperio" if is_aperio(base) else "tiff"
+    doubts = [f"{len(others)} smaller image(s) in the file not used"] if others else []
+    name = "ome-tiff" if file.is_ome else "aperio" if aperio else "tiff"
     return Slide(path, name, levels, base_scale(base), base.iccprofile, doubts)
-
-
-def is_aperio(page: TiffPage) -> bool:
-    return page.description.startswith("Aperio")
 
 
 def area(page: TiffPage) -> int:
     return page.imagewidth * page.imagelength
 
 
-def specimen_pages(file: TiffFile) -> list[TiffPage]:
-    """Every page and sub-page, less those that call themselves a label, a macro image or a thumbnail."""
-    if len(file.pages) > MAX_PAGES:
-        raise SlideError(f"it has {len(file.pages):,} pages, and the limit is {MAX_PAGES:,}")
-    file.filehandle.seek(file.pages.next_page_offset or 0)
-    link = file.filehandle.read(file.tiff.offsetsize)
-    if not file.pages or len(link) < file.tiff.offsetsize or struct.unpack(file.tiff.offsetformat, link)[0]:
-        raise SlideError("it is truncated or damaged: its list of pages breaks off")
-    named = [] if not file.is_ome else [s.keyframe.offset for s in file.series if ASSOCIATED.search(s.name)]
-    pages = []
-    for frame in file.pages:
-        page = frame.aspage()
-        if page.offset in named or ASSOCIATED.search(page.description):
-            continue
-        pages.append(page)
-        for offset in (page.subifds or ())[:MAX_PAGES]:
-            if offset >= file.filehandle.size:
-                raise SlideError("it is truncated: its lower levels are missing")
-            file.filehandle.seek(offset)
-            pages.append(TiffPage(file, (page.index, len(pages))))
-    if not pages:
-        raise SlideError("it holds only a label or macro image")
+def sub_pages(base: TiffPage) -> list[TiffPage]:
+    pages: list[TiffPage] = []
+    for offset in base.subifds or ():
+        base.parent.filehandle.seek(offset)
+        pages.append(TiffPage(base.parent, (base.index, len(pages))))
     return [page for page in pages if not ASSOCIATED.search(page.description)]
+
+
+def pyramid(base: TiffPage, candidates: list[TiffPage]) -> list[Level]:
+    levels = [page_level(base, (1.0, 1.0))]
+    for page in sorted(candidates, key=area, reverse=True):
+        alike = page.is_tiled == base.is_tiled and same_shape(page, base)
+        if alike and 0 < page.imagewidth < levels[-1].width and not may_be_padded(page, base):
+            levels.append(page_level(page, (base.imagewidth / page.imagewidth, base.imagelength / page.imagelength)))
+    return levels
 
 
 def same_shape(page: TiffPage, base: TiffPage) -> bool:
@@ -82,7 +81,18 @@ def same_shape(page: TiffPage, base: TiffPage) -> bool:
     return abs(page.imagewidth * height - page.imagelength * width) <= 1.5 * max(width, height)
 
 
-def is_level_of(page: TiffPage, base: TiffPage) -> bool:
-    """A page counts only where the file marks it as a level, since a label can have a slide's proportions."""
-    marked = page.is_tiled if is_aperio(base) else page.is_reduced or page.is_subifd
-    return marked and page.is_tiled == base.is_tiled and same_shape(page, base)
+def is_halved(page: TiffPage, base: TiffPage) -> bool:
+    """Whether halving the base, once or more, gives the page's size."""
+    return same_shape(page, base) and any(abs(base.imagewidth / 2**n - page.imagewidth) < 1 for n in range(1, 20))
+
+
+def may_be_padded(page: TiffPage, base: TiffPage) -> bool:
+    """Some writers round a level's size up to whole tiles, which hides its factor."""
+    whole_tiles = page.is_tiled and not (page.imagewidth % page.tilewidth or page.imagelength % page.tilelength)
+    return whole_tiles and not is_halved(page, base)
+
+
+def is_scene(page: TiffPage, base: TiffPage) -> bool:
+    """Neither small enough for a label, nor sized like a level that its writer left unmarked."""
+    large = max(page.imagewidth, page.imagelength) > MAX_ASSOCIATED_PX
+    return area(page) == area(base) or (large and not is_halved(page, base))

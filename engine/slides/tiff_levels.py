@@ -1,17 +1,18 @@
 """One TIFF page as a level, whatever its compression and layout."""
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
-from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffPage
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffPage
 
 from slidewise.engine.errors import SlideError
-from slidewise.engine.slides.base import XY, Level, not_brightfield
-from slidewise.engine.slides.stored import CodedLevel, Extents, StoredLevel, jpeg_is_ycbcr
+from slidewise.engine.slides.base import WHITE, XY, Level, check_size, not_brightfield
+from slidewise.engine.slides.stored import CodedLevel, Extents, StoredLevel, jpeg2000_is_ycbcr, jpeg_is_ycbcr
+from slidewise.kernels import jpeg, jpeg2000
 
 APERIO_YCBCR = COMPRESSION.APERIO_JP2000_YCBC
 JPEG2000 = (APERIO_YCBCR, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.JPEG_2000_LOSSY, COMPRESSION.JPEG2000)
+OTHER_IMAGES = (COMPRESSION.WEBP, COMPRESSION.JPEGXL, COMPRESSION.JPEGXL_DNG, COMPRESSION.PNG, COMPRESSION.JPEGXR)
 BAND_ROWS = 64
 
 
@@ -23,8 +24,20 @@ class PackedLevel(StoredLevel):
 
     def decode(self, index: int) -> np.ndarray:
         pieces = range(index, len(self.extents.offsets), self.chunks)
-        planes = [self.page.decode(self.extents[i], i, jpegtables=self.page.jpegtables)[0] for i in pieces]
-        return np.concatenate([np.asarray(plane) for plane in planes], axis=-1)[0]
+        return join_planes([np.atleast_3d(self.decode_piece(piece)) for piece in pieces], self.page)
+
+    def decode_piece(self, piece: int) -> np.ndarray:
+        """tifffile bounds what a stream of bytes may expand to, but not what an image may."""
+        page, data = self.page, self.extents[piece]
+        if page.compression in JPEG2000:
+            return jpeg2000.decode(data, False, self.chunk_px)
+        if page.compression in OTHER_IMAGES:
+            return TIFF.DECOMPRESSORS[page.compression](data, out=bytearray(4 * self.chunk_px))
+        if page.compression == COMPRESSION.JPEG:
+            if page.planarconfig == PLANARCONFIG.SEPARATE:
+                return jpeg.decode(jpeg.header(page.jpegtables, False) + jpeg.body(data), self.chunk_px)[..., 0]
+            jpeg.check_frame(data, self.chunk_px)
+        return np.asarray(page.decode(data, piece, jpegtables=page.jpegtables)[0])[0]
 
 
 @dataclass(eq=False)
@@ -32,17 +45,22 @@ class RawLevel(Level):
     """Uncompressed rows that follow one another, read in bands however large the file's own strips are."""
 
     extents: Extents
-    planes: int
-    samples: int
+    page: TiffPage
 
     def decode(self, index: int) -> np.ndarray:
         _, top = self.origin(index)
-        rows, row_bytes = min(self.chunk_height, self.height - top), self.width * self.samples
-        starts = (
-            self.extents.offsets.item(0) + (plane * self.height + top) * row_bytes for plane in range(self.planes)
-        )
-        bands = (np.frombuffer(os.pread(self.extents.descriptor, rows * row_bytes, at), np.uint8) for at in starts)
-        return np.concatenate([band.reshape(rows, self.width, self.samples) for band in bands], axis=-1)
+        planes, *_, samples = self.page.shaped
+        rows, row_bytes = min(self.chunk_height, self.height - top), self.width * samples
+        starts = (self.extents.offsets.item(0) + (plane * self.height + top) * row_bytes for plane in range(planes))
+        bands = (np.frombuffer(self.extents.read(at, rows * row_bytes), np.uint8) for at in starts)
+        return join_planes([band.reshape(rows, self.width, samples) for band in bands], self.page)
+
+
+def join_planes(planes: list[np.ndarray], page: TiffPage) -> np.ndarray:
+    pixels = np.concatenate(planes, axis=-1)
+    if pixels.shape[2] == 4 and tuple(page.extrasamples) == (EXTRASAMPLE.ASSOCALPHA,):  # already multiplied by alpha
+        return np.minimum(pixels[..., :3], pixels[..., 3:]) + (WHITE - pixels[..., 3:])
+    return pixels
 
 
 def check_brightfield(page: TiffPage) -> None:
@@ -56,6 +74,7 @@ def check_brightfield(page: TiffPage) -> None:
 
 
 def page_level(page: TiffPage, downsample: XY) -> Level:
+    check_size(page.imagewidth, page.imagelength)
     check_brightfield(page)
     offsets, lengths = (np.array(values, np.uint64) for values in (page.dataoffsets, page.databytecounts))
     extents = Extents(page.parent.filehandle.fileno(), offsets, lengths)
@@ -70,8 +89,11 @@ def page_level(page: TiffPage, downsample: XY) -> Level:
         return CodedLevel(*shape, extents, "jpeg", ycbcr, page.jpegtables)
     if page.compression in JPEG2000 and planes == 1:
         ycbcr = page.compression == APERIO_YCBCR or (tagged_ycbcr and page.compression != COMPRESSION.APERIO_JP2000_RGB)
+        if not page.parent.pages.first.description.startswith("Aperio"):  # Bio-Formats stores RGB under Aperio's code
+            ycbcr = jpeg2000_is_ycbcr(extents, ycbcr)
         return CodedLevel(*shape, extents, "jpeg2000", ycbcr)
-    if tagged_ycbcr or page.compression not in TIFF.DECOMPRESSORS:
+    unbounded = page.compression in TIFF.IMAGE_COMPRESSIONS - {COMPRESSION.JPEG, *JPEG2000, *OTHER_IMAGES}
+    if tagged_ycbcr or unbounded or page.compression not in TIFF.DECOMPRESSORS:
         name = getattr(page.compression, "name", page.compression)
         raise SlideError(f"its compression ({name}{', YCbCr' if tagged_ycbcr else ''}) is not supported")
     if page.is_final and not page.is_tiled:
@@ -79,7 +101,7 @@ def page_level(page: TiffPage, downsample: XY) -> Level:
             raise SlideError(
                 f"its header claims {width:,} x {height:,} px, but it holds {lengths.sum():,} bytes of them"
             )
-        return RawLevel(width, height, width, BAND_ROWS, downsample, extents, planes, page.samplesperpixel // planes)
+        return RawLevel(width, height, width, BAND_ROWS, downsample, extents, page)
     level = PackedLevel(*shape, extents, page)
     if len(offsets) != planes * level.chunks:
         raise SlideError("its table of stored tiles is damaged")

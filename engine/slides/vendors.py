@@ -1,5 +1,6 @@
 """Every other scanner's format, through OpenSlide."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +9,10 @@ import numpy as np
 from openslide import OpenSlide, OpenSlideError
 
 from slidewise.engine.errors import SlideError
-from slidewise.engine.slides.base import Level, Slide, StatedScale, not_brightfield, number, stated
+from slidewise.engine.slides.base import Level, Slide, StatedScale, not_brightfield, number, stated, unreadable
 
-CHUNK_PX = 512
+CHUNK_PX = 256  # where OpenSlide names no tile size; a chunk is what one corrupt tile costs at least
+MAX_BROKEN_CHUNKS = 500  # each costs a reopening, so a wholly damaged slide would take hours to fail
 
 
 class Handle:
@@ -19,18 +21,28 @@ class Handle:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.slide = OpenSlide(path)
+        self.broken: set[tuple[tuple[int, int], int]] = set()
 
     def read(self, location: tuple[int, int], level: int, size: tuple[int, int]) -> np.ndarray:
         try:
             return np.asarray(self.slide.read_region(location, level, size))
         except OpenSlideError:
-            fresh = OpenSlide(self.path)  # the error may have been another thread's tile
+            fresh = self.reopen()  # the error may have been another thread's tile
         try:
             pixels = np.asarray(fresh.read_region(location, level, size))
         except OpenSlideError as error:
-            raise ValueError(error) from error
+            self.broken.add((location, level))
+            if len(self.broken) > MAX_BROKEN_CHUNKS:
+                raise SlideError(f"it is damaged: over {MAX_BROKEN_CHUNKS} regions cannot be read ({error})") from error
+            raise
         self.slide = fresh
         return pixels
+
+    def reopen(self) -> OpenSlide:
+        try:
+            return OpenSlide(self.path)
+        except OpenSlideError as error:
+            raise unreadable(error) from error
 
     def close(self) -> None:
         self.slide.close()
@@ -42,8 +54,30 @@ class OpenSlideLevel(Level):
     number: int
 
     def decode(self, index: int) -> np.ndarray:
-        x, y = (round(at * factor) for at, factor in zip(self.origin(index), self.downsample, strict=True))
-        return self.handle.read((x, y), self.number, (self.chunk_width, self.chunk_height))
+        x, y = (at * factor for at, factor in zip(self.origin(index), self.downsample, strict=True))
+        return self.handle.read(self.locate(x, y), self.number, (self.chunk_width, self.chunk_height))
+
+    def locate(self, x: float, y: float) -> tuple[int, int]:
+        """OpenSlide takes only whole level-0 pixels, and interpolates across what is left over."""
+        return round(x), round(y)
+
+
+@dataclass(eq=False)
+class LeicaLevel(OpenSlideLevel):
+    regions: list[list[int]]  # the level-0 x, y, width and height of each scanned area
+
+    def locate(self, x: float, y: float) -> tuple[int, int]:
+        """Here it truncates towards the area's corner, so rounding towards that would shift a chunk by a pixel."""
+        right, bottom = x + self.chunk_width * self.downsample[0], y + self.chunk_height * self.downsample[1]
+        for left, top, width, height in self.regions:
+            if left < right and x < left + width and top < bottom and y < top + height:
+                return math.floor(x) if x < left else math.ceil(x), math.floor(y) if y < top else math.ceil(y)
+        return super().locate(x, y)
+
+
+def scanned_regions(properties: dict[str, str]) -> list[list[int]]:
+    names = [key.removesuffix("x") for key in properties if key.startswith("openslide.region[") and key.endswith(".x")]
+    return [[int(properties[name + side]) for side in ("x", "y", "width", "height")] for name in names]
 
 
 def open_vendor(path: Path, resources: ExitStack) -> Slide:
@@ -53,6 +87,7 @@ def open_vendor(path: Path, resources: ExitStack) -> Slide:
     if "FLUORESCENCE" in properties.get("mirax.GENERAL.SLIDE_TYPE", ""):
         raise not_brightfield("its metadata says fluorescence")
 
+    vendor = properties["openslide.vendor"]
     levels: list[Level] = []
     for index, (size, factor) in enumerate(zip(slide.level_dimensions, slide.level_downsamples, strict=True)):
         width, height = (
@@ -60,7 +95,10 @@ def open_vendor(path: Path, resources: ExitStack) -> Slide:
         )
         if not (128 <= width <= 2048 and 128 <= height <= 2048):
             width = height = CHUNK_PX
-        levels.append(OpenSlideLevel(*size, width, height, (factor, factor), handle, index))
+        layout = (size[0], size[1], width, height, (factor, factor), handle, index)
+        levels.append(
+            LeicaLevel(*layout, scanned_regions(properties)) if vendor == "leica" else OpenSlideLevel(*layout)
+        )
     if not levels:
         raise SlideError("it holds no image")
 
@@ -68,5 +106,5 @@ def open_vendor(path: Path, resources: ExitStack) -> Slide:
     scale = StatedScale(None, "no resolution")
     if x is not None:
         scale = stated(number(x), number(y), f"openslide.mpp = {number(x):.6g} x {number(y):.6g}")
-    profile = slide.color_profile.tobytes() if slide.color_profile else None
-    return Slide(path, properties["openslide.vendor"], levels, scale, profile)
+    profile = slide.read_region((0, 0), 0, (0, 0)).info.get("icc_profile")  # unparsed, as it may not be wanted
+    return Slide(path, vendor, levels, scale, profile)
