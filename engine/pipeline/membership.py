@@ -110,7 +110,7 @@ def connect(address: str) -> None:
         except Exception as error:
             raise SlidewiseError(
                 f"Cannot join the Ray cluster at {address} ({cause(error).rstrip('.')}). Give the head's own port, "
-                "not the dashboard's, and run this on one of its nodes, with the same Python and Ray."
+                "not the dashboard's, and run this on one of its nodes, with its Python, Ray and token."
             ) from error
 
 
