@@ -38,6 +38,8 @@ def sample_hash(path: Path, windows: int) -> bytes:
         if status.st_size <= windows * WINDOW_BYTES:
             digest.update(os.pread(descriptor, status.st_size, 0))
         else:
+            if hasattr(os, "posix_fadvise"):  # or the system reads far ahead of every window
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
             for window in range(windows):
                 digest.update(
                     os.pread(descriptor, WINDOW_BYTES, (status.st_size - WINDOW_BYTES) * window // (windows - 1))

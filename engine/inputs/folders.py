@@ -54,7 +54,7 @@ class Finder:
             elif self._files_of_series(path)[:1] in ([], [path]):  # a series is named once, by its first file
                 sources.append(self.slide(path, root))
         patches = self._patches_among(images, alone=not sources)
-        sources += (self.slide(path, root) for path in sorted(set(images).difference(patches)))
+        sources += (self.slide(path, root) for path in set(images).difference(patches))
         return sorted(sources, key=lambda source: source.id) + patch_parts(root, root.name, patches)
 
     def file(self, path: Path) -> Source:
@@ -157,7 +157,7 @@ def looks_like_patch(path: Path) -> bool | None:
 
 
 def patch_parts(root: Path, name: str, patches: list[Path]) -> list[Source]:
-    below = [path.relative_to(root).as_posix() for path in patches]
+    below = ["/".join(path.parts[len(root.parts) :]) for path in patches]
     return [
         Source(part_id(name, number), root, patches=tuple(below[start : start + PATCHES_A_PART]))
         for number, start in enumerate(range(0, len(below), PATCHES_A_PART))

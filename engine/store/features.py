@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,10 @@ class SlideFeatures:
 
     def __init__(self, path: Path, slide_id: str) -> None:
         self.path, self.id = path, slide_id
-        with self._open() as file:
-            if (version := file.attrs["format_version"]) > FORMAT_VERSION:
+        with self._reading(), closing(open_unlocked(path)) as file:
+            if (version := attribute(file, b"format_version", np.int64)) > FORMAT_VERSION:
                 raise SlidewiseError(f"{path} has format {version}, from a newer Slidewise than this one.")
-            self.provenance: dict[str, Any] = json.loads(file.attrs["provenance"])
+            self.provenance: dict[str, Any] = json.loads(attribute(file, b"provenance", h5py.string_dtype()))
 
     def __repr__(self) -> str:
         return f"SlideFeatures({self.id!r}, {len(self)} rows)"
@@ -61,8 +61,25 @@ class SlideFeatures:
 
     @contextmanager
     def _open(self) -> Iterator[h5py.File]:
+        with self._reading(), h5py.File(self.path, "r", locking=False) as file:
+            yield file
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            with h5py.File(self.path, "r", locking=False) as file:
-                yield file
-        except (OSError, KeyError, ValueError) as error:
+            yield
+        except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
             raise SlidewiseError(f"{self.path} is not a readable Slidewise feature file: {cause(error)}") from error
+
+
+def open_unlocked(path: Path) -> h5py.h5f.FileID:
+    """A rerun reads every file's header, and h5py's low-level calls take less than half the time."""
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_file_locking(False, ignore_when_disabled=False)
+    return h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, access)
+
+
+def attribute(file: h5py.h5f.FileID, name: bytes, dtype: Any) -> Any:
+    stored = h5py.h5a.open(file, name)
+    stored.read(value := np.empty(stored.shape, dtype))
+    return value.item()

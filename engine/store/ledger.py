@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from slidewise.engine.errors import SlideError, SlidewiseError
@@ -109,5 +108,12 @@ def fingerprint_if_there(source: Source) -> str | None:
 
 
 def new_record(source: Source, encoders: list[str]) -> Record:
-    record = Record(source.id, str(source.path), patient=source.patient, encoders=encoders, mpp=source.mpp)
-    return replace(record, companions=list(map(str, source.companions)), origin=source.origin and str(source.origin))
+    return Record(
+        source.id,
+        str(source.path),
+        patient=source.patient,
+        companions=[str(path) for path in source.companions],
+        encoders=encoders,
+        origin=str(source.origin) if source.origin else None,
+        mpp=source.mpp,
+    )

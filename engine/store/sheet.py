@@ -18,7 +18,7 @@ PAGE = """<meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; img-src * file:; style-src 'unsafe-inline'">
 <title>Tissue overlays</title><style>
 body { font: 14px system-ui, sans-serif; margin: 24px; color: #222 }
-main { display: grid; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); gap: 16px }
+main { display: grid; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); gap: 16px; margin-top: 16px }
 figure { margin: 0; padding: 8px; border: 1px solid #ccc; border-top-width: 4px; overflow-wrap: anywhere;
   content-visibility: auto; contain-intrinsic-size: auto 280px }
 img { width: 100%; height: 200px; object-fit: contain } p { margin: 4px 0 }
@@ -48,6 +48,7 @@ def card(store: Store, record: Record, usual_tiles: float, folder: Path) -> tupl
     if (overlay := store.overlay_path(record.id)).exists():
         link = quote(os.fsencode(os.path.relpath(overlay.resolve(), folder.resolve())))
         picture = f'<a href="./{link}"><img loading="lazy" alt="" src="./{link}"></a>'
-    lines = [f"{record.status}, {record.tiles:,} tiles" if record.tiles else record.status, record.reason, *doubts]
+    tiles = f", {record.tiles:,} tile{'s' * (record.tiles != 1)}" if record.tiles else ""
+    lines = [record.status + tiles, record.reason, *doubts]
     text = "".join(f"<p>{escape(line)}</p>" for line in lines if line)
     return ORDER.index(rank), f'<figure class="{rank}">{picture}<p><b>{escape(record.id)}</b></p>{text}</figure>\n'
