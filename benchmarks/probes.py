@@ -23,6 +23,7 @@ from slidewise.probes.linear import draw_splits
 from slidewise.probes.splits import design
 
 ON_CPU = probes.Compute("cpu")
+SWEEP = probes.Linear()
 FACTORS = 256
 
 
@@ -46,29 +47,30 @@ def correlated(count: int, width: int, classes: int = 3, gap: float = 0.15) -> t
     return features, labels
 
 
-def linear(scale: float, tolerance: float = 1e-4) -> None:
-    """The peer stops at its default tolerance, which is a hundred times looser than ours."""
+def linear(scale: float, tolerance: float = 1e-4, settings: probes.Linear = SWEEP) -> None:
+    """`tolerance` is the peer's. At its default, a hundred times looser than ours, it stops short of the optimum."""
     features, labels = correlated(round(19_456 * scale), 2048)
     dataset = probes.from_arrays(features, labels)
-    ours, result = timed(probes.linear_probe, dataset, compute=ON_CPU)
-    draws = draw_splits(labels, design(dataset, probes.Protocol()), probes.Linear(), 0)
+    ours, result = timed(probes.linear_probe, dataset, settings, compute=ON_CPU)
+    draws = draw_splits(labels, design(dataset, probes.Protocol()), settings, 0)
 
     def accuracy(train: np.ndarray, test: np.ndarray) -> float:
-        model = make_pipeline(
-            StandardScaler(), LogisticRegression(tol=tolerance, max_iter=probes.Linear.max_iterations)
-        )
+        model = make_pipeline(StandardScaler(), LogisticRegression(tol=tolerance, max_iter=settings.max_iterations))
         return model.fit(features[train], labels[train]).score(features[test], labels[test])
 
     peer, means = timed(lambda: {f: np.mean([accuracy(*split) for split in drawn]) for f, drawn in draws.items()})
     gap = max(abs(result.mean("accuracy", fraction=fraction) - mean) for fraction, mean in means.items())
     print(
-        f"linear, {len(labels):,} x 2,048: {ours:.1f} s, scikit-learn {peer:.1f} s: {peer / ours:.1f}x as fast; "
-        f"mean accuracies within {gap:.4f}; converged: {result.converged}"
+        f"linear, {len(labels):,} x 2,048: {ours:.1f} s, scikit-learn at tol={tolerance:g} {peer:.1f} s: "
+        f"{peer / ours:.1f}x as fast; mean accuracies within {gap:.4f}; converged: {result.converged}"
     )
 
 
 def retrieval(scale: float) -> None:
-    """The peer searches an index that is already normalised and built, excludes nothing and scores nothing."""
+    """The peer searches an index that is already normalised and built, excludes nothing and scores nothing.
+
+    FAISS's own OpenBLAS may not know a recent processor: OPENBLAS_CORETYPE=SkylakeX then shows it at its best.
+    """
     import faiss
 
     features, labels = correlated(count := round(19_456 * scale), 768)
@@ -135,6 +137,7 @@ def tsne(count: int, peers: tuple[str, ...]) -> None:
 
 CASES: dict[str, Callable[[float], None]] = {
     "linear": linear,
+    "linear-tight": lambda scale: linear(scale, 1e-5),
     "retrieval": retrieval,
     "memory": memory,
     "tsne-small": lambda scale: tsne(round(2500 * scale), ("openTSNE", "scikit-learn")),

@@ -93,8 +93,8 @@ def faiss_problem(device: torch.device) -> str | None:
     """Why FAISS cannot serve this device, if it cannot. It must first match torch on a small problem."""
     try:
         import faiss
-    except ImportError:
-        return "it is not installed"
+    except (ImportError, OSError, RuntimeError) as error:  # the GPU build loads CUDA's libraries
+        return f"it cannot be imported: {error}"
     if device.type != "cpu" and not hasattr(faiss, "StandardGpuResources"):
         return "this build has no GPU support"
     rows = _unit(torch.randn(1100, 48, generator=torch.Generator().manual_seed(0))).to(device)
@@ -112,8 +112,8 @@ def _search(queries: Tensor, database: Rows, k: int, groups: tuple[Tensor, Tenso
     hits = _shortlist(_unit(queries.float()), database, k + SPARE, groups, search)
     close = hits.scores[:, :-1] - hits.scores[:, 1:] < TOO_CLOSE  # never between two missing hits, which gives NaN
     open_ended = hits.scores[:, k - 1] - hits.scores[:, -1] < TOO_CLOSE  # rows beyond the shortlist may tie too
-    for rows in _parts(close[:, :k].any(1) & ~open_ended, max(1, QUERY_ROWS // k)):
-        hits.scores[rows], hits.indices[rows] = _rescore(queries[rows], database, hits.indices[rows])
+    close = torch.nn.functional.pad(close & ~open_ended[:, None], (1, 1))
+    hits = _rescore(queries, database, hits, close[:, 1:] | close[:, :-1])
     for rows in _parts(open_ended, QUERY_ROWS // 4):
         own = None if groups is None else (groups[0][rows], groups[1])
         hits.scores[rows, :k], hits.indices[rows, :k] = _settle(queries[rows], database, k, own)
@@ -147,10 +147,15 @@ def _shortlist(queries: Tensor, database: Rows, k: int, groups: tuple[Tensor, Te
     return Hits(best.scores, best.indices.masked_fill(best.scores.isneginf(), -1))
 
 
-def _rescore(queries: Tensor, database: Rows, indices: Tensor) -> Hits:
-    rows = read_rows(database, indices.clamp(min=0).flatten().cpu().numpy()).to(queries.device)
-    scores = torch.einsum("qkd,qd->qk", _unit(rows.double()).view(*indices.shape, -1), _unit(queries.double()))
-    return _in_order(scores.float().masked_fill(indices < 0, -torch.inf), indices, indices.shape[1])
+def _rescore(queries: Tensor, database: Rows, hits: Hits, chosen: Tensor) -> Hits:
+    """Score the `chosen` (Q, k) hits again in float64, and put all in order."""
+    for part in _parts(chosen.flatten(), QUERY_ROWS // 4):
+        rows = read_rows(database, hits.indices.flatten()[part].cpu().numpy()).to(queries.device)
+        cosines = (_unit(rows.double()) * _unit(queries[part // chosen.shape[1]].double())).sum(1)
+        hits.scores.view(-1)[part] = cosines.float()
+    for rows in _parts(chosen.any(1), QUERY_ROWS):
+        hits.scores[rows], hits.indices[rows] = _in_order(hits.scores[rows], hits.indices[rows], chosen.shape[1])
+    return hits
 
 
 def _settle(queries: Tensor, database: Rows, k: int, groups: tuple[Tensor, Tensor] | None) -> Hits:

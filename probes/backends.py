@@ -51,8 +51,8 @@ def choose_search(compute: Compute) -> tuple[torch.device, Backend]:
     return device, "torch" if compute.search == "torch" or faiss_problem(device) else "faiss"
 
 
-def describe(device: torch.device, cuml: bool) -> str:
-    return f"{'cuml' if cuml else 'torch'} on {device.type}"
+def describe(device: torch.device, library: str) -> str:
+    return f"{library} on the {'CPU' if device == CPU else 'GPU'}"
 
 
 def _linear_trial(features: Tensor, labels: np.ndarray, cuml: bool) -> np.ndarray:
@@ -118,5 +118,8 @@ def run_checks() -> Iterator["Check"]:
         yield Check("cuML", "unused", "it needs a GPU")
     for probe in TRIALS if device != CPU else ():
         for cuml in (False, True) if find_spec("cuml") else (False,):
-            name, problem = f"{probe} probe, {describe(device, cuml)}", mismatch(probe, device, cuml)
+            name, problem = (
+                f"{probe} probe, {describe(device, 'cuML' if cuml else 'torch')}",
+                mismatch(probe, device, cuml),
+            )
             yield Check(name, ("unused" if cuml else "FAILED") if problem else "ok", problem or "matches the CPU path")

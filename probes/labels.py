@@ -1,6 +1,7 @@
 """Label tables and split files, matched to slides, patches or patients by exact text."""
 
 import math
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,13 +35,13 @@ class Names:
     def _tails(self) -> dict[str, list[str]]:
         found = defaultdict(list)
         for each in self.ids:
-            for tail in dict.fromkeys(tails(each) + tails(without_suffix(each))):
+            for tail in dict.fromkeys(tails(plain(each)) + tails(plain(without_suffix(each)))):
                 found[tail].append(each)
         return found
 
     def find(self, text: str, place: str, is_path: bool = False) -> str | None:
         """A file's path may also begin above the folder that was embedded."""
-        path = text.replace("\\", "/").removeprefix("./")
+        path = plain(text).replace("\\", "/").removeprefix("./")
         forms = [text, path, without_suffix(path.removesuffix(".h5").removesuffix(".pt"))]
         for form in forms:
             if form in self.ids:
@@ -49,7 +50,15 @@ class Names:
                 raise SlidewiseError(f"{place}: {text!r} could be any of {some(found)}. Give more of its path.")
             if found:
                 return found[0]
-        return next((tail for form in forms for tail in tails(form) if is_path and tail in self.ids), None)
+        found = [
+            each for form in forms for tail in tails(form) for each in self._tails.get(tail, ()) if plain(each) == tail
+        ]
+        return found[0] if found and is_path else None
+
+
+def plain(text: str) -> str:
+    """Without what cannot be seen: macOS keeps accents apart from their letters, and pasted spaces do not break."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
 
 
 def tails(path: str) -> list[str]:
@@ -110,6 +119,7 @@ def read_labels(
         _add_split_file(labels, split_file, names)
     stated = [*labels.items.values(), *labels.patients.values()]
     labels.has_split = any("split" in facts for facts in stated)
+    labels.notes += _lookalikes([*slides.values(), *(facts.get("patient") for facts in stated)])
     said = [facts.get("label") for facts in stated]
     check_spelling({*filter(None, said), *(label for tiles in labels.tiles.values() for label in tiles.values())})
     return labels
@@ -119,9 +129,24 @@ def check_spelling(classes: Iterable[str]) -> None:
     """Two spellings of one class would be scored as two."""
     seen: dict[str | float, str] = {}
     for name in sorted(classes):
-        key = " ".join(name.casefold().split()) if math.isnan(value := number(name)) or "_" in name else value
+        key = _loose(name) if math.isnan(value := number(name)) or "_" in name else value
         if (other := seen.setdefault(key, name)) != name:
             raise SlidewiseError(f"The classes {other!r} and {name!r} differ only in spelling: make them the same.")
+
+
+def _loose(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def _lookalikes(patients: Iterable[str | None]) -> list[str]:
+    """Ids are matched exactly, so one patient spelt in two ways could be on both sides of a split."""
+    seen: dict[str, str] = {}
+    twins = [
+        f"{other!r} and {name!r}"
+        for name in sorted(set(filter(None, patients)))
+        if (other := seen.setdefault(_loose(name), name)) != name
+    ]
+    return [f"These count as different patients, though only their spelling differs: {some(twins)}."] if twins else []
 
 
 def _column(row: Row, choices: Iterable[str]) -> str | None:
@@ -191,7 +216,9 @@ def _add_split_file(labels: Labels, path: Path, names: Names) -> None:
     ticked = len(rows) > 1 and all(row.cells[name].lower() in TICKS for row in rows for name in columns)
     entries = []
     for row in rows:
-        subject = row.cells.get(_column(row, SLIDE_COLUMNS) or next(iter(row.cells)), "")
+        subject = row.cells.get(
+            _column(row, SLIDE_COLUMNS) or next((name for name in row.cells if name not in columns), ""), ""
+        )
         for name, part in columns.items():
             if (cell := row.cells[name]) and (not ticked or TICKS[cell.lower()]):
                 entries.append((subject if ticked else cell, part, row.place))

@@ -12,7 +12,7 @@ from slidewise.kernels.topk import top_k
 from slidewise.probes.settings import Tsne
 
 EXAGGERATION, EARLY_ITERATIONS = 12.0, 250
-MOMENTUM = (0.5, 0.8)  # early, late
+MOMENTUM = 0.8
 MAX_STEP = 5.0
 SEGMENT = 32  # a point's neighbours are stored in runs of this many, so that every run has one shape
 SEGMENTS_AT_ONCE = {"cpu": 4096, "cuda": 1 << 22}
@@ -32,10 +32,9 @@ def lay_out(features: Tensor, settings: Tsne, seed: int) -> np.ndarray:
     velocity, gains = torch.zeros_like(points), torch.ones_like(points)
     repulsion = exact_repulsion if len(features) <= EXACT_POINTS else grid_repulsion
     for iteration in range(settings.iterations):
-        late = iteration >= EARLY_ITERATIONS
-        gradient = attraction(points) * (1 if late else EXAGGERATION) - repulsion(points)
+        gradient = attraction(points) * (EXAGGERATION if iteration < EARLY_ITERATIONS else 1) - repulsion(points)
         gains = torch.where(gradient * velocity < 0, gains + 0.2, gains * 0.8).clamp(min=0.01)
-        velocity = MOMENTUM[late] * velocity - learning_rate(len(features)) * gains * gradient
+        velocity = MOMENTUM * velocity - learning_rate(len(features)) * gains * gradient
         velocity *= (MAX_STEP / velocity.square().sum(0).sqrt()).clamp(max=1)
         points += velocity
         points -= points.mean(1, keepdim=True)

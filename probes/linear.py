@@ -51,7 +51,7 @@ def linear_probe(
         fits = {encoder: [next(each) for _ in drawn] for encoder, each in outcomes.items()}
         add_outcomes(result, plan, drawn, fits, "draws", fraction)
     result.details = {
-        "backend": backends.describe(device, cuml),
+        "backend": backends.describe(device, "cuML" if cuml else "torch"),
         "tiles": [
             {"fraction": fraction, "train": [len(s.train) for s in drawn], "test": [len(s.test) for s in drawn]}
             for fraction, drawn in draws.items()

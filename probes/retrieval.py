@@ -26,7 +26,7 @@ def retrieval_probe(
     plan, ks = splits.design(dataset, protocol), sorted(set(settings.ks))
     device, search = backends.choose_search(compute)
     queries = plan.supplied.test if plan.supplied else np.arange(len(dataset))
-    among = "the train tiles" if plan.supplied else f"all tiles but its own {plan.unit}"
+    among = "the train tiles" if plan.supplied else f"all tiles, less the query's own {plan.unit}"
     method = f"Exact search by cosine among {among}; equal scores come in order of row."
     result = Result(settings.name, dataset, plan, method, asdict(settings) | asdict(protocol))
     if len(queries) > settings.max_queries:
@@ -58,7 +58,7 @@ def retrieval_probe(
     result.warnings += splits.lone_classes(dataset.labels, plan)
     if short := int((found.rows[:, -1] < 0).sum()):
         result.warnings.append(f"{short:,} queries have under {ks[-1]} tiles to find, and are scored on those.")
-    result.details = {"backend": f"{search} on {device.type}", "queries": len(queries)}
+    result.details = {"backend": backends.describe(device, search.replace("faiss", "FAISS")), "queries": len(queries)}
     return result
 
 

@@ -144,8 +144,8 @@ def _held_out(queues: list[np.ndarray], plan: Design) -> np.ndarray:
     held = np.zeros(plan.groups.max() + 1, bool)
     for queue in queues:
         if not held[queue].any():
-            left = [np.unique(other[~held[other]]) for other in queues]
-            needed = [groups[0] for groups in left if len(groups) == 1]
+            left = [other[~held[other]] for other in queues]
+            needed = [groups[0] for groups in left if groups[0] == groups[-1]]
             held[queue[~np.isin(queue, needed)][-1:]] = True
     if not held.any():
         raise SlidewiseError(f"Too few {plan.unit}s: holding any one out would leave a class with nothing to train on.")

@@ -32,7 +32,10 @@ def svm_probe(
     method = f"RBF SVM (C = {settings.c:g}) on features standardised on its training tiles, scored on {tested}."
     result = Result(settings.name, dataset, plan, method, asdict(settings) | asdict(protocol))
     add_outcomes(result, plan, folds, outcomes, "folds")
-    result.details = {"backend": backends.describe(device, cuml), "folds": len(folds)}
+    result.details = {
+        "backend": backends.describe(device, "cuML" if cuml else "libsvm, with a kernel from torch"),
+        "folds": len(folds),
+    }
     result.warnings = splits.lone_classes(dataset.labels, plan)
     if not plan.supplied and len(folds) < settings.folds:
         result.warnings.append(f"There are {plan.unit}s for only {len(folds)} of the SVM's {settings.folds} folds.")

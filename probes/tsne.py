@@ -25,11 +25,11 @@ def tsne_probe(
     rows = np.sort(np.random.default_rng(protocol.seed).choice(len(dataset), count, replace=False))
     used = replace(settings, perplexity=min(settings.perplexity, (count - 1) / 3))
     method = (
-        f"t-SNE of {count:,} random tiles of {len(dataset):,}, L2-normalised, at perplexity {used.perplexity:.3g}, "
+        f"t-SNE of {count:,} of the {len(dataset):,} tiles, L2-normalised, at perplexity {used.perplexity:.3g}, "
         "from a random start. The sizes of clusters and the distances between them mean little."
     )
     result = Result(settings.name, dataset, None, method, asdict(used) | {"seed": protocol.seed})
-    result.details = {"backend": backends.describe(device, cuml)}
+    result.details = {"backend": backends.describe(device, "cuML" if cuml else "torch")}
     sample = dataset.take(rows)
     for encoder in dataset.features:
         features = torch.nn.functional.normalize(sample.matrix(encoder, device))

@@ -37,6 +37,12 @@ def test_ids_are_text_and_unmatched_rows_are_reported(read, header):
     assert "'100000', 'other/7'" in labels.notes[0]
 
 
+def test_accents_match_in_either_form_and_lookalike_patients_are_named(read):
+    labels = read("slide_id,patient_id,label\nn\xe9\xa01,P1,a\n2,p1,b\n", slides=["ne\u0301 1", "2"])
+    assert labels.of("ne\u0301 1")["label"] == "a"
+    assert "'P1' and 'p1'" in labels.notes[0]
+
+
 def test_a_workbook(tmp_path):
     workbook = openpyxl.Workbook()
     for row in (["slide_id", "label", "PatientID"], ["007", 1, 12], [7, 0, 13]):
@@ -57,7 +63,7 @@ def test_stamps_two_tables_are_joined_in_any_order(read):
 @pytest.mark.parametrize(
     "split",
     [",train,val,test\n0,007,7,NA\n1,07,,\n", ",train,val,test\n007,True,False,False\n07,True,False,False\n"
-     "7,False,True,False\nNA,False,False,True\n"],
+     "7,False,True,False\nNA,False,False,True\n", "test,val,train,id\n0,0,1,007\n0,0,1,07\n0,1,0,7\n1,0,0,NA\n"],
 )  # fmt: skip
 def test_clams_split_files(read, split):
     labels = read(split=split)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -183,3 +184,15 @@ def test_a_report_replaces_only_its_own_files(odd, tmp_path):
     (tmp_path / "results.json").write_text('{"rows": []}')
     with pytest.raises(SlidewiseError, match="not part of a Slidewise report"):
         probes.evaluate(odd, tmp_path, [Retrieval()])
+
+
+@pytest.mark.skipif(not os.environ.get("SLIDEWISE_TEST_SLOW"), reason="takes minutes: set SLIDEWISE_TEST_SLOW")
+def test_reference_scores_on_real_colon_patches(real_data, tmp_path):
+    """The values are scikit-learn's, on timm's ResNet-50 features of the same patches."""
+    assert run_command("embed", real_data / "colon", "--out", tmp_path).returncode == 0
+    dataset = from_store(tmp_path)
+    linear, retrieval = probes.linear_probe(dataset, Linear((1.0,))), probes.retrieval_probe(dataset)
+    classifiers = linear.mean("accuracy"), linear.mean("f1"), probes.svm_probe(dataset).mean("accuracy")
+    assert classifiers == pytest.approx((0.792, 0.789, 0.814), abs=0.005)
+    found = [retrieval.mean(metric) for metric in ("acc@1", "acc@3", "acc@5", "mmv@5")]
+    assert found == pytest.approx([0.665, 0.877, 0.926, 0.680], abs=0.002)

@@ -85,7 +85,7 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str], title: str) -> 
 
 
 def tsne_maps(points: np.ndarray, colourings: dict[str, Column], title: str) -> Figure:
-    figure = Figure((4.4 * len(colourings), 4))
+    figure = Figure((4.8 * len(colourings), 4))
     order = np.random.default_rng(0).permutation(len(points))  # so that no class is drawn over the others
     size = float(np.clip(15_000 / len(points), 0.6, 24))
     for axes, (name, column) in zip(

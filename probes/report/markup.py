@@ -16,7 +16,7 @@ h2 { margin-top: 44px; border-bottom: 1px solid #d5d9dd } h3 { margin: 28px 0 8p
 th, td { padding: 4px 16px 4px 0; text-align: left; vertical-align: top; border-bottom: 1px solid #e6e9ec }
 small, figcaption { color: #59636e; font-size: 12px } small { display: block; white-space: nowrap }
 figure { margin: 12px 0 } img { max-width: 100% } summary { cursor: pointer; margin: 6px 0 }
-.strip { display: flex; gap: 8px } .strip figure { flex: 0 1 140px; min-width: 0; margin: 4px 0;
+.strip { display: flex; gap: 8px } .strip figure { flex: 0 1 168px; min-width: 0; margin: 4px 0;
   overflow-wrap: anywhere }
 .strip img, .absent { display: block; width: 100%; aspect-ratio: 1; box-sizing: border-box; border: 4px solid #1d2329 }
 .absent { background: #eee; padding: 8px; font-size: 12px } .query { margin-right: 16px !important }

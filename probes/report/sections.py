@@ -87,9 +87,7 @@ def _scores(result: Result) -> Iterator[Html]:
     over = " or ".join(dict.fromkeys(row.value.over for row in result.rows if row.value.over))
     notes = [f"Small figures are 95% intervals over {over}." if over else "There is too little data for intervals."]
     if any(row.value.sd is not None for row in result.rows):
-        notes.append(
-            "± is the SD. Draws and folds reuse the same patients, so their intervals show only that variation."
-        )
+        notes.append("± is the SD. Draws and folds reuse the same data, so their intervals show only that variation.")
     strict = "mMV counts a strict majority; its plurality reading counts the commonest class."
     yield tag("p", " ".join([*notes, strict if result.neighbours else "F1 and AUC are means over the classes."]))
     if differences := result.differences:
