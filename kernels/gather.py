@@ -2,23 +2,31 @@
 
 Resampling along an axis is a product with a banded matrix, so each block of output pixels is two small
 matrix products on the tensor cores. As in Pillow, rows are filtered first and each pass rounds to uint8.
+Each integer weight is split in two parts that float16 holds exactly, so the pixels are exactly Pillow's.
 """
 
 from functools import lru_cache
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from slidewise.kernels.resample import InputFormat, filter_matrix
+from slidewise.kernels.filters import PRECISION_BITS, InputFormat, filter_taps
 
 BLOCK = 32
+BITS, HALF, LOW_BITS = tl.constexpr(PRECISION_BITS), tl.constexpr(1 << (PRECISION_BITS - 1)), tl.constexpr(11)
 
 
 @triton.jit
-def to_grey_level(value: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(tl.floor(value + 0.5), 0.0), 255.0)
+def whole(high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    return (high.to(tl.int32) << LOW_BITS) + low.to(tl.int32)
+
+
+@triton.jit
+def to_grey_level(total: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum((total + HALF) >> BITS, 0), 255)
 
 
 @triton.jit
@@ -50,21 +58,20 @@ def gather_kernel(
     left, top = tl.load(offsets + 2 * tile), tl.load(offsets + 2 * tile + 1)
     first_x, first_y = tl.load(starts_x + block_x), tl.load(starts_y + block_y)
 
-    # Each weight is two halves, high and low, whose sum has nearly float32's precision.
-    pixels = tl.zeros((BLOCK, BLOCK), tl.float32)
+    pixels = tl.zeros((BLOCK, BLOCK), tl.int32)
     for step_y in range(0, BAND_Y, BLOCK):
         y = top + tl.minimum(first_y + step_y + lanes, tile_height - 1)
-        filtered = tl.zeros((BLOCK, BLOCK), tl.float32)
+        filtered = tl.zeros((BLOCK, BLOCK), tl.int32)
         for step_x in range(0, BAND_X, BLOCK):
             x = left + tl.minimum(first_x + step_x + lanes, tile_width - 1)
             slot = tl.load(slots + (tile * span_y + y // chunk_height)[:, None] * span_x + (x // chunk_width)[None, :])
             within = ((y % chunk_height)[:, None] * chunk_width + (x % chunk_width)[None, :]) * 3 + channel
             source = tl.load(chunks + slot.to(tl.int64) * (chunk_height * chunk_width * 3) + within).to(tl.float16)
             across = weights_x + out_x[None, :] * (2 * BAND_X) + (step_x + lanes)[:, None]
-            filtered += tl.dot(source, tl.load(across)) + tl.dot(source, tl.load(across + BAND_X))
+            filtered += whole(tl.dot(source, tl.load(across)), tl.dot(source, tl.load(across + BAND_X)))
         rounded = to_grey_level(filtered).to(tl.float16)
         down = weights_y + out_y[:, None] * (2 * BAND_Y) + (step_y + lanes)[None, :]
-        pixels += tl.dot(tl.load(down), rounded) + tl.dot(tl.load(down + BAND_Y), rounded)
+        pixels += whole(tl.dot(tl.load(down), rounded), tl.dot(tl.load(down + BAND_Y), rounded))
 
     normalised = to_grey_level(pixels) * tl.load(affine + channel) + tl.load(affine + 3 + channel)
     target = out + ((tile.to(tl.int64) * SIZE + out_y[:, None]) * SIZE + out_x[None, :]) * 3 + channel
@@ -74,19 +81,20 @@ def gather_kernel(
 @lru_cache(maxsize=256)
 def banded_filter(length: int, to: InputFormat, device: torch.device) -> tuple[Tensor, Tensor]:
     """Weights (blocks x BLOCK, 2, band) float16, and for each block the first source pixel of its band."""
-    blocks = torch.nn.functional.pad(filter_matrix(length, to), (0, 0, 0, -to.size % BLOCK)).split(BLOCK)
-    used = [block.any(0).nonzero() for block in blocks]
-    starts = [int(columns[0]) for columns in used]
-    band = BLOCK * triton.cdiv(max(int(columns[-1] - columns[0]) + 1 for columns in used), BLOCK)
-    padded = (torch.nn.functional.pad(block, (0, band)) for block in blocks)
-    weights = torch.cat([block[:, start : start + band] for block, start in zip(padded, starts, strict=True)])
-    halves = torch.stack([weights.half(), (weights - weights.half()).half()], dim=1)
-    return halves.to(device), torch.tensor(starts, dtype=torch.int32, device=device)
+    first, taps = filter_taps(length, to.size, to.interpolation)
+    starts = first[::BLOCK]
+    columns = (first - starts.repeat(BLOCK)[: to.size])[:, None] + np.arange(taps.shape[1])
+    weights = np.zeros((len(starts) * BLOCK, columns.max() + BLOCK))
+    np.put_along_axis(weights[: to.size], columns, taps, axis=1)
+    weights = weights[:, : BLOCK * triton.cdiv(int(columns[taps != 0].max()) + 1, BLOCK)]
+    high = np.rint(weights / 2**LOW_BITS.value).astype(np.float16)
+    halves = np.stack([high, weights - high.astype(float) * 2**LOW_BITS.value], axis=1)
+    return torch.tensor(halves, dtype=torch.half, device=device), torch.tensor(starts, dtype=torch.int32, device=device)
 
 
 @lru_cache
 def affine_on(to: InputFormat, device: torch.device) -> Tensor:
-    return to.affine.to(device)
+    return torch.tensor(to.affine, device=device)
 
 
 def gather_resample(chunks: Tensor, slots: Tensor, offsets: Tensor, shape: tuple[int, int], to: InputFormat) -> Tensor:

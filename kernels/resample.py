@@ -1,52 +1,100 @@
-"""Resize once, antialiased as Pillow does it, and normalise: the plain torch version."""
+"""Resize once and normalise, on a CPU core. The loops are shaped so that Numba vectorises them.
+
+A pixel is packed into one 32-bit word, and lines are filtered across, never along. So a tile is turned on its side
+for the horizontal pass, which comes first as it does in Pillow, and turned back for the vertical one.
+"""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import interpolate
+from numba import float32, int32, njit, uint64
+
+from slidewise.kernels.filters import PRECISION_BITS, TAP_GROUP, InputFormat, filter_taps
+
+STRIP = 176  # about so many rows are turned at a time, so that they stay in the cache
+kernel = njit(nogil=True, cache=True)
 
 
-@dataclass(frozen=True)
-class InputFormat:
-    """What an encoder takes: square, resized with its own filter, and normalised."""
-
-    size: int
-    interpolation: str
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
-
-    @cached_property
-    def affine(self) -> Tensor:
-        """(2, 3): the scale and shift that take each uint8 channel to its normalised value."""
-        mean, std = torch.tensor(self.mean), torch.tensor(self.std)
-        return torch.stack([1 / (255 * std), -mean / std])
-
-    @cached_property
-    def line_affine(self) -> tuple[Tensor, ...]:
-        """The same for a whole line of pixels, because torch does not vectorise a length of three."""
-        return self.affine.repeat(1, self.size).unbind()
+@kernel
+def filter_across(pixels: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    """(L, n) packed pixels -> (S, n). Five taps at a time, which spares four in five trips to the totals."""
+    lines, last = pixels.view(np.uint8), len(pixels) - 1
+    totals = np.empty(lines.shape[1], np.int32)
+    for row, target in enumerate(out.view(np.uint8)):
+        for i in range(len(totals)):
+            totals[i] = 1 << (PRECISION_BITS - 1)
+        for tap in range(0, weights.shape[1], TAP_GROUP):
+            at, w = first[row] + tap, weights[row, tap:]
+            a, b, c = lines[min(at, last)], lines[min(at + 1, last)], lines[min(at + 2, last)]
+            d, e = lines[min(at + 3, last)], lines[min(at + 4, last)]
+            wa, wb, wc, wd, we = w[0], w[1], w[2], w[3], w[4]
+            for i in range(len(totals)):
+                totals[i] += wa * a[i] + wb * b[i] + wc * c[i] + wd * d[i] + we * e[i]
+        for i in range(len(totals)):
+            target[i] = min(max(int32(totals[i] >> PRECISION_BITS), int32(0)), int32(255))
 
 
-def resample(tiles: Iterable[Tensor], count: int, formats: Iterable[InputFormat]) -> dict[InputFormat, Tensor]:
-    """`count` tiles (H, W, 3) uint8, of any sizes -> for each format, (count, 3, S, S) float32, channels last.
+@kernel
+def pack(channels: np.ndarray, pixels: np.ndarray) -> None:
+    """(n * 3,) uint8 -> (n,). Unsigned indices spare the test for negative ones, which stops vectorisation."""
+    for i in range(len(pixels)):
+        red, green, blue = channels[uint64(3 * i)], channels[uint64(3 * i + 1)], channels[uint64(3 * i + 2)]
+        pixels[i] = red | green << 8 | blue << 16
 
-    One tile at a time, so that one that was just put together is resized while it is still in the cache.
-    """
-    outputs = {to: torch.empty(count, to.size, to.size * 3) for to in formats}
+
+@kernel
+def normalise(pixels: np.ndarray, affine: np.ndarray, out: np.ndarray) -> None:
+    """(n,) packed pixels -> (n * 3,) float32."""
+    (red, green, blue), (red_shift, green_shift, blue_shift) = affine[0], affine[1]
+    for i in range(len(pixels)):
+        out[uint64(3 * i)] = float32(int32(pixels[i] & 255)) * red + red_shift
+        out[uint64(3 * i + 1)] = float32(int32(pixels[i] >> 8 & 255)) * green + green_shift
+        out[uint64(3 * i + 2)] = float32(int32(pixels[i] >> 16 & 255)) * blue + blue_shift
+
+
+@kernel
+def turn(source: np.ndarray, target: np.ndarray) -> None:
+    for y in range(len(target)):
+        for x in range(target.shape[1]):
+            target[y, x] = source[x, y]
+
+
+@kernel
+def resample_tile(
+    tile: np.ndarray,
+    first_x: np.ndarray,
+    weights_x: np.ndarray,
+    first_y: np.ndarray,
+    weights_y: np.ndarray,
+    affine: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """(H, W * 3) uint8 -> (S, S * 3) float32."""
+    height, width, size = len(tile), tile.shape[1] // 3, len(out)
+    strips = -(-height // STRIP)
+    # `| 16` makes a row an odd number of cache lines, without which a column would evict itself.
+    strip = 16 * -(-height // (16 * strips)) | 16
+    packed = np.zeros((strip, width | 16), np.int32)
+    turned, narrowed = np.empty((width, strip), np.int32), np.empty((size, strip), np.int32)
+    narrow, small = np.empty((height, size), np.int32), np.empty((size, size), np.int32)
+    for top in range(0, height, strip):
+        for y in range(min(strip, height - top)):
+            pack(tile[top + y], packed[y, :width])
+        turn(packed, turned)
+        filter_across(turned, first_x, weights_x, narrowed)
+        turn(narrowed, narrow[top : top + strip])
+    filter_across(narrow, first_y, weights_y, small)
+    normalise(small.reshape(-1), affine, out.reshape(-1))
+
+
+def resample(
+    tiles: Iterable[np.ndarray], count: int, formats: Iterable[InputFormat]
+) -> dict[InputFormat, torch.Tensor]:
+    """`count` tiles (H, W, 3) uint8, of any sizes -> for each format, (count, 3, S, S) float32, channels last."""
+    outputs = {to: np.empty((count, to.size, to.size * 3), np.float32) for to in formats}
     for row, tile in enumerate(tiles):
-        image = tile[None].permute(0, 3, 1, 2)
         for to, out in outputs.items():
-            resized = interpolate(image, (to.size, to.size), mode=to.interpolation, antialias=True)
-            lines = out[row].copy_(resized.permute(0, 2, 3, 1).reshape(to.size, -1))
-            scale, shift = to.line_affine
-            torch.addcmul(shift, lines, scale, out=lines)
-    return {to: out.unflatten(2, (-1, 3)).permute(0, 3, 1, 2) for to, out in outputs.items()}
-
-
-def filter_matrix(length: int, to: InputFormat) -> Tensor:
-    """(S, length): the weight of each source pixel in each output pixel, along one axis."""
-    impulses = torch.eye(length)[None, None]
-    return interpolate(impulses, (length, to.size), mode=to.interpolation, antialias=True)[0, 0].T
+            down, across = (filter_taps(length, to.size, to.interpolation) for length in tile.shape[:2])
+            resample_tile(np.ascontiguousarray(tile).reshape(len(tile), -1), *across, *down, to.affine, out[row])
+    return {to: torch.from_numpy(out).unflatten(2, (-1, 3)).permute(0, 3, 1, 2) for to, out in outputs.items()}

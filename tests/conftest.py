@@ -13,6 +13,8 @@ from slidewise.engine.sample import draw_kidney
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
+os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)  # importing cuCIM would leave a log in the checkout
+
 DEVICES = [
     pytest.param("cpu", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU runs this instead")),
     pytest.param("cuda:0", marks=pytest.mark.gpu),

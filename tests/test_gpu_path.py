@@ -44,7 +44,7 @@ def both_paths(source, folder, device, settings):
         assert ours.provenance["precision"] == "float16"
         assert np.array_equal(ours.coords, expected.coords)
         assert ours.paths == expected.paths
-        assert np.abs(ours.features - expected.features).max() < 2.1 / 255 / 0.25
+        assert np.abs(ours.features - expected.features).max() < 1e-3  # float16; a grey level is 0.016
     return stored[0][0]
 
 

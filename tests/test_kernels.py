@@ -8,7 +8,8 @@ import torch
 from conftest import DEVICES, needs
 from PIL import Image
 
-from slidewise.kernels.resample import InputFormat, resample
+from slidewise.kernels.filters import InputFormat
+from slidewise.kernels.resample import resample
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -23,15 +24,19 @@ def pillow(pixels, to):
 
 
 @pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
-@pytest.mark.parametrize("shape", [(224, 224), (257, 257), (512, 512), (150, 150), (256, 512), (1013, 1013)])
-def test_resample_gives_pillows_pixels(kidney, shape, interpolation):
-    tile = kidney[400 : 400 + shape[0], 400 : 400 + shape[1]].copy()
-    to = InputFormat(224, interpolation, MEAN, STD)
-    out = resample([torch.from_numpy(tile)], 1, [to])[to]
-    errors = np.abs(grey_levels(out[0]) - pillow(tile, to))
-    assert out.is_contiguous(memory_format=torch.channels_last)
-    assert errors.max() < 2.01
-    assert errors.mean() < 0.05
+def test_resample_gives_exactly_pillows_pixels(interpolation):
+    rng = np.random.default_rng(0)
+    usual = [(side, side, 224) for side in (1, 150, 224, 256, 257, 320, 448, 512, 1013)]
+    # Never taller than wide, for which Pillow's order of the two passes depends on its version.
+    for height, width, size in [
+        *usual,
+        (256, 512, 224),
+        *([*sorted(rng.integers(1, 400, 2)), n] for n in range(16, 99)),
+    ]:
+        tile, to = rng.integers(0, 256, (height, width, 3), np.uint8), InputFormat(size, interpolation, MEAN, STD)
+        out = resample([tile], 1, [to])[to]
+        assert out.is_contiguous(memory_format=torch.channels_last)
+        assert np.abs(grey_levels(out[0]) - pillow(tile, to)).max() < 1e-3
 
 
 def scattered(image, chunk, corners, shape, rng):
@@ -52,14 +57,14 @@ def scattered(image, chunk, corners, shape, rng):
     ("shape", "chunk", "size", "interpolation"),
     [
         ((257, 257), (240, 240), 224, "bicubic"),
-        ((146, 146), (48, 48), 64, "bicubic"),
+        ((80, 80), (48, 48), 56, "bicubic"),
         ((73, 146), (16, 480), 50, "bilinear"),
         ((30, 30), (96, 32), 70, "bicubic"),
         ((32, 32), (32, 32), 32, "bilinear"),
         ((300, 300), (80, 80), 20, "bicubic"),
     ],
 )
-def test_the_triton_kernel_gives_pillows_pixels(device, shape, chunk, size, interpolation):
+def test_the_triton_kernel_gives_exactly_pillows_pixels(device, shape, chunk, size, interpolation):
     needs("triton")
     from slidewise.kernels.gather import gather_resample
 
@@ -74,9 +79,7 @@ def test_the_triton_kernel_gives_pillows_pixels(device, shape, chunk, size, inte
     assert out.dtype == torch.float16
     assert out.is_contiguous(memory_format=torch.channels_last)
     for tile, (x, y) in zip(out, corners, strict=True):
-        errors = np.abs(grey_levels(tile).round() - pillow(image[y : y + shape[0], x : x + shape[1]], to))
-        assert errors.max() <= 1
-        assert errors.mean() < 0.01
+        assert np.array_equal(grey_levels(tile).round(), pillow(image[y : y + shape[0], x : x + shape[1]], to))
 
 
 COMPILE = """

@@ -24,6 +24,7 @@ class CpuRunner(Runner):
         super().__init__(encoders, threads)
         self.batch, self.depth = batch or BATCH, 2 * threads
         self.networks = {encoder.name: tune_for_cpu(encoder, self.batch) for encoder in encoders}
+        resample([np.zeros((1, 1, 3), np.uint8)], 1, self.formats.values())  # loads the kernel, or compiles it once
 
     def start(self, work: Work, submit: Callable[..., Future]) -> Iterator[Callable[[], Encoded]]:
         def decode(chunks: list[int]) -> dict[int, Pixels | None]:
@@ -51,7 +52,7 @@ class CpuRunner(Runner):
             return Encoded(readable, {}, {})
         with work.stopwatch("resample"):
             rows = readable.nonzero()[0].tolist()
-            tiles = (torch.from_numpy(cut(batch, row, chunks)) for row in rows)
+            tiles = (cut(batch, row, chunks) for row in rows)
             inputs = resample(tiles, len(rows), {self.formats[name] for name in work.encoders})
         with work.stopwatch("encode"):
             features = {name: self.networks[name](inputs[self.formats[name]]).numpy() for name in work.encoders}

@@ -20,8 +20,8 @@ from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.pipeline.batches import Batch, ahead
 from slidewise.engine.pipeline.decoders import Decoder
 from slidewise.engine.pipeline.runner import Encoded, Runner, Work
+from slidewise.kernels.filters import InputFormat
 from slidewise.kernels.gather import gather_resample
-from slidewise.kernels.resample import InputFormat
 
 BATCH = 256
 DECODE_AHEAD = 3  # batches

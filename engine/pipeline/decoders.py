@@ -56,6 +56,7 @@ class CpuDecoder:
 class LibraryDecoder(ABC):
     """NVIDIA's decoders pass over damage in silence, so whatever looks odd goes to the strict CPU decoder."""
 
+    name: ClassVar[str]
     group: ClassVar[int] = 256
     path: Path
     level: CodedLevel
@@ -135,6 +136,7 @@ class CuCimDecoder(LibraryDecoder):
 
     @staticmethod
     def library() -> Any:
+        os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)  # or it leaves a log in the current folder
         try:
             from cucim.clara import CuImage
         except ImportError as error:

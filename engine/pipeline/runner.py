@@ -14,7 +14,7 @@ from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.pipeline.batches import Batch, ahead
 from slidewise.engine.pipeline.decoders import Decoder
 from slidewise.engine.pipeline.stopwatch import Stopwatch
-from slidewise.kernels.resample import InputFormat
+from slidewise.kernels.filters import InputFormat
 
 
 @dataclass(frozen=True)
