@@ -24,6 +24,20 @@ PROMPT = {  # a dead node is noticed in a second, not twenty
     "RAY_health_check_failure_threshold": "3",
 }
 OWN_PROCESSES = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]  # which all end together
+HEAD = [str(Path(sys.executable).with_name("ray")), "start", "--head", "--block", "--include-dashboard=false"]
+HEAD += ["--node-ip-address=127.0.0.1", "--port=6379", "--object-store-memory=80000000"]
+HEAD += ["--num-cpus=1", "--num-gpus=0", '--resources={"TPU": 0}']
+# As `ray.cluster_utils` adds a node: with Ray kept to loopback by QUIET, `ray start` starts only heads.
+OTHER_NODE = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+offers = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "object_store_memory": 80_000_000}
+node = Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", **offers), head=False)
+print("Ray runtime started")
+signal.pause()
+"""
 
 
 class Network:
@@ -39,9 +53,7 @@ class Network:
 
     def start_node(self, name, private, variables, head=False):
         """With one CPU, and a disk of its own at `private`. Killing what this returns kills the whole node."""
-        role = ["--head", "--port=6379", "--include-dashboard=false"] if head else [f"--address={ADDRESS}"]
-        start = [str(Path(sys.executable).with_name("ray")), "start", *role, "--block", "--node-ip-address=127.0.0.1"]
-        start += ["--num-cpus=1", "--num-gpus=0", '--resources={"TPU": 0}', "--object-store-memory=80000000"]
+        start = HEAD if head else [sys.executable, "-uc", OTHER_NODE, ADDRESS]
         log = self.home / f"{name}.log"
         log.touch()
         logged = ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(log), *with_tmpfs(start, private, 1 << 20)]

@@ -17,7 +17,7 @@ from slidewise.engine.pipeline.membership import Membership
 from slidewise.engine.pipeline.task import Loaded, OnProgress, Outcome, Task
 from slidewise.engine.pipeline.worker import Worker, WorkerLostError
 from slidewise.engine.settings import Runtime
-from slidewise.engine.store.atomic import writer_name, writing
+from slidewise.engine.store.atomic import temporary_beside
 
 POLL_S, PROGRESS_S, CLOSE_S = 0.1, 1.0, 5.0
 SHARED_PATHS = "Every node needs the slides, the masks and the store on a shared file system, under the same paths."
@@ -47,7 +47,7 @@ def cluster_workers(address: str, specs: list[str], runtime: Runtime) -> list[Wo
 
 def places(nodes: list[Node], runtime: Runtime) -> list[tuple[Node, int, int]]:
     """Each worker's node, CPUs and GPUs. A node's CPUs, up to `runtime.threads`, are shared among its workers."""
-    offers = [(node, *(int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))) for node in nodes]
+    offers = [(node, int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0))) for node in nodes]
     offers = [(node, min(cpus, runtime.threads or cpus), gpus) for node, cpus, gpus in offers]
     if runtime.device == "cuda" or (runtime.device == "auto" and any(gpus for _, _, gpus in offers)):
         found, needed = [(node, cpus // gpus, 1) for node, cpus, gpus in offers for _ in range(gpus)], "GPU"
@@ -111,14 +111,10 @@ class ClusterWorker:
         with self._checking:
             if root in self._shared_stores:
                 return
-            token = root / f".{uuid.uuid4().hex}.{writer_name()}.tmp"
-            try:
-                with writing(root):
-                    token.touch()
+            with temporary_beside(root / uuid.uuid4().hex) as token:
+                token.touch()
                 if not self._call("sees", token):
                     raise SlidewiseError(f"{self.name} does not see the store {root}. {SHARED_PATHS}")
-            finally:
-                token.unlink(missing_ok=True)
             self._shared_stores.add(root)
 
     def _call(self, method: str, *arguments: object, meanwhile: Callable[[], None] | None = None) -> Any:
