@@ -17,8 +17,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: install
-	$(BIN)/python -m benchmarks
+benchmark: install .venv-lazyslide/bin/lazyslide-installed
+	$(BIN)/python -m benchmarks $(OPTIONS)
+
+# The peer has an environment of its own, with the same torch as ours.
+.venv-lazyslide/bin/lazyslide-installed: | install
+	$(PYTHON) -m venv .venv-lazyslide
+	.venv-lazyslide/bin/pip install 'lazyslide>=0.13' $$($(BIN)/pip freeze | grep -E '^torch(vision)?==')
+	touch $@
 
 install: $(VENV)/installed-$(EXTRA)
 

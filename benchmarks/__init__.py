@@ -1,0 +1,1 @@
+"""Timings and memory, which are measured here and never in tests."""

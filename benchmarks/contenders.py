@@ -1,0 +1,129 @@
+"""The things that are timed. Each runs in a fresh process: `python -m benchmarks.contenders NAME JSON`."""
+
+import json
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from slidewise.engine import Embedder, Runtime, SlidewiseError
+from slidewise.engine.settings import usable_cores
+
+TIMED_S = 4
+
+
+def slidewise(encoder: str, runs: dict[str, list[str]], stores: str, **runtime: Any) -> dict[str, Any]:
+    """Each run is timed from opening its first slide to closing its last file."""
+    results: dict[str, Any] = {}
+    with Embedder(encoder, Runtime(**runtime)) as embedder:
+        for name, slides in runs.items():
+            try:
+                report = embedder.embed(slides, out := tempfile.mkdtemp(dir=stores))
+                if report.failed:
+                    raise SlidewiseError(report.failed[0].reason)
+            except SlidewiseError as error:
+                results[name] = {"error": str(error)}
+                continue
+            first = next(iter(report.store))
+            results[name] = {
+                "rate": report.tiles_per_s,
+                "tiles": report.tiles,
+                "start_up_s": report.start_up_s,
+                "limit": report.limit,
+                "decoder": first.provenance["decoder"],
+                "store": out,
+            }
+    # Kilobytes on Linux. The two peaks need not coincide, so their sum is an upper bound.
+    peaks = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return results | {"peak_gb": sum(peaks) * 1024 / 1e9}
+
+
+def repeat_rate(step: Callable[[], int], threads: int = 1) -> float:
+    """Units a second, over all threads, after a warm-up."""
+
+    def stream(_: int) -> float:
+        step()
+        units, start = 0, time.perf_counter()
+        while time.perf_counter() - start < TIMED_S:
+            units += step()
+        return units / (time.perf_counter() - start)
+
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(stream, range(threads)))
+
+
+def encoder_alone(encoder: str, device: str) -> dict[str, float]:
+    """The tuned encoder on tensors that are already in place, and its floating-point operations a tile."""
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from slidewise.engine.encoders.load import load_encoder
+
+    loaded = load_encoder(encoder)
+    with FlopCounterMode(display=False) as counter:
+        loaded.module(torch.zeros(1, 3, loaded.size, loaded.size))
+
+    def tiles(count: int) -> torch.Tensor:
+        return torch.randn(count, loaded.size, loaded.size, 3, device=device).permute(0, 3, 1, 2)
+
+    if device == "cuda":
+        from slidewise.engine.encoders.cuda import HalfEncoder
+        from slidewise.engine.pipeline.cuda import BATCH as GPU_BATCH
+
+        half, inputs = HalfEncoder(loaded, torch.device(device), GPU_BATCH, compile=True), tiles(GPU_BATCH).half()
+        rate = repeat_rate(lambda: sum(len(wait()[0]) for wait in [half.launch(inputs, False) for _ in range(8)]))
+    else:
+        from slidewise.engine.encoders.cpu import tune_for_cpu
+        from slidewise.engine.pipeline.cpu import BATCH
+
+        tuned, inputs = tune_for_cpu(loaded, BATCH), tiles(BATCH)
+        rate = repeat_rate(lambda: len(tuned(inputs)), usable_cores())
+    return {"rate": rate, "flops": counter.get_total_flops()}
+
+
+def matrix_product(device: str) -> dict[str, float]:
+    """Operations a second by each library; the best of them is the limit."""
+    import torch
+
+    from slidewise.engine.encoders.cpu import PackedLinear
+
+    if device == "cuda":
+        square = torch.randn(8192, 8192, device=device, dtype=torch.half)
+
+        def products_on_gpu() -> int:
+            for _ in range(16):
+                square @ square
+            torch.cuda.synchronize()
+            return 16 * 2 * len(square) ** 3
+
+        return {"cuBLAS, float16": repeat_rate(products_on_gpu)}
+    side = 2048
+    square = torch.randn(side, side)
+    products = {"MKL": lambda: square @ square, "OpenBLAS": lambda: square.numpy() @ square.numpy()}
+    if torch.backends.mkldnn.is_available():
+        packed = PackedLinear(torch.nn.Linear(side, side, bias=False), [side, side])
+        products["oneDNN"] = lambda: packed(square)
+    return {name: repeat_rate(lambda f=f: len(f()) * 2 * side**2, usable_cores()) for name, f in products.items()}  # type: ignore[misc]
+
+
+def reading(slide: str, store: str, plain: bool) -> float:
+    """Tiles a second on one core, from the file to a normalised tensor."""
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    from benchmarks.reading import read_plainly, read_stored
+
+    return repeat_rate((read_plainly if plain else read_stored)(Path(slide), Path(store)))
+
+
+def plain_loop(**arguments: Any) -> list[dict[str, Any]]:
+    from benchmarks.plain_loop import time_settings
+
+    return time_settings(**arguments)
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))

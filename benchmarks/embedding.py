@@ -1,0 +1,181 @@
+"""The comparisons. Every peer's best settings are found on a small slide, then timed on the large one."""
+
+import subprocess
+import time
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from statistics import median
+from sys import executable
+from typing import Any
+
+from benchmarks.harness import PEERS, Bench, heading, line
+from slidewise.engine.settings import usable_cores
+
+MPP = {"20x": 0.499, "40x": 0.25}
+RESNET, CTRANSPATH, VIT_L = "resnet50@random", "ctranspath@random", "uni@random"
+
+
+@dataclass(frozen=True)
+class Sizes:
+    tiles: int  # a slide
+    copies: int
+    trial: int  # tiles on which a peer's settings are tried
+    peer_tiles: int | None  # at most, for the plain loop
+    batches: tuple[int, ...]
+
+
+CPU = Sizes(1400, 1, 120, None, (2, 4, 8, 16))
+GPU = Sizes(12_000, 5, 3000, 8000, (64, 256))
+REHEARSAL = Sizes(25, 2, 9, None, (4,))
+
+
+def slidewise_line(result: dict[str, Any], name: str = "Slidewise") -> float:
+    if "error" in result:
+        print(f"  {name}: {result['error']}")
+        return 0.0
+    line(f"{name} ({result['decoder']} decoder, limited by {result['limit']})", result["rate"])
+    return result["rate"]
+
+
+def compare(bench: Bench, sizes: Sizes, encoder: str, kinds: list[tuple[str, str]]) -> None:
+    """One encoder, on slides of each (magnification, codec)."""
+    runs = {f"{power} {codec}": bench.slides(sizes.tiles, MPP[power], codec, sizes.copies) for power, codec in kinds}
+    results = bench.slidewise(encoder, runs)
+    alone = bench.run("encoder_alone", streams=True, encoder=encoder, device=bench.device)
+    library, flops = max(bench.run("matrix_product", streams=True, device=bench.device).items(), key=lambda it: it[1])
+    plain = plain_loop_rates(
+        bench, sizes, encoder, {name: (slides[0], results[name]["store"]) for name, slides in runs.items()}
+    )
+
+    for number, (name, slides) in enumerate(runs.items()):
+        heading(f"{encoder}, {name}, {results[name]['tiles']:,} tiles, on the {bench.device}")
+        ours = slidewise_line(results[name])
+        for label, rate in plain[name].items():
+            line(label, rate, ours)
+        if encoder == RESNET and number == 0:
+            against_lazyslide(bench, sizes, slides[0], bench.slides(sizes.trial, MPP[kinds[0][0]])[0], ours)
+        line("the tuned encoder alone", alone["rate"], ours, as_share=True)
+        line(
+            f"the matrix-product limit ({library}, {flops / 1e9:,.0f} GFLOP/s)",
+            flops / alone["flops"],
+            ours,
+            as_share=True,
+        )
+    print(f"  Start-up, which is not in the rates: {results[next(iter(runs))]['start_up_s']:.1f} s")
+
+
+def plain_loop_rates(
+    bench: Bench, sizes: Sizes, encoder: str, slides: dict[str, tuple[str, str]]
+) -> dict[str, dict[str, float]]:
+    def run(slide: tuple[str, str], limit: int | None, batch: int, workers: int, channels_last: bool) -> dict[str, Any]:
+        return {
+            "slide": slide[0],
+            "store": slide[1],
+            "limit": limit,
+            "batch": batch,
+            "workers": workers,
+            "channels_last": channels_last,
+        }
+
+    def timed(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return bench.run("plain_loop", encoder=encoder, device=bench.device, runs=runs)
+
+    cores, on_gpu = usable_cores(), bench.device == "cuda"
+    choices = product(sizes.batches, [cores] if on_gpu else [0, cores], [True] if on_gpu else [False, True])
+    best = max(
+        timed([run(next(iter(slides.values())), sizes.trial, *choice) for choice in choices]), key=lambda r: r["rate"]
+    )
+    layout = ", channels last" if best["channels_last"] else ""
+    settings = {
+        f"plain loop: batch 64, {cores} workers": (64, cores, False),
+        f"plain loop, best: batch {best['batch']}, {best['workers']} workers{layout}": (
+            best["batch"],
+            best["workers"],
+            best["channels_last"],
+        ),
+    }
+    rates = iter(
+        timed([run(slide, sizes.peer_tiles, *choice) for slide in slides.values() for choice in settings.values()])
+    )
+    return {name: {label: next(rates)["rate"] for label in settings} for name in slides}
+
+
+def against_lazyslide(bench: Bench, sizes: Sizes, slide: str, small: str, ours: float) -> None:
+    if not PEERS.exists():
+        print(f"  LazySlide is not timed: {PEERS} is missing, and `make benchmark` creates it.")
+        return
+
+    def best_of(choices: list[dict[str, Any]]) -> dict[str, Any]:
+        trials = bench.lazyslide(small, [{"slide": small, "options": options} for options in choices])
+        return max(trials, key=lambda trial: trial["rate"])["options"]
+
+    on_gpu, cores = bench.device == "cuda", usable_cores()
+    best = best_of([{"batch_size": batch, "num_workers": cores * on_gpu, "amp": on_gpu} for batch in sizes.batches])
+    # Workers and compiling cost a start that a small slide would not repay, so these are tried on the large one.
+    finalists = [best, best | {"num_workers": cores}, best | {"compile": True}] if not on_gpu else [best]
+    coarser = [] if on_gpu else [best | {"amp": True}]
+    default, *others = bench.lazyslide(small, [{"slide": slide, "options": o} for o in [{}, *finalists, *coarser]])
+    line("LazySlide: defaults", default["rate"], ours)
+    fastest = max(others[: len(finalists)], key=lambda run: run["rate"])
+    line(f"LazySlide, best: {', '.join(f'{k}={v}' for k, v in fastest['options'].items() if v)}", fastest["rate"], ours)
+    for run in others[len(finalists) :]:
+        line("LazySlide in bfloat16, which is outside the fidelity bound", run["rate"], ours)
+
+
+def resnet(bench: Bench, sizes: Sizes) -> None:
+    more = [("20x", "jpeg-rgb"), ("20x", "jpeg2000")] if sizes is not CPU else []
+    compare(bench, sizes, RESNET, [("40x", "jpeg-rgb"), *more])
+
+
+def ctranspath(bench: Bench, sizes: Sizes) -> None:
+    compare(bench, sizes, CTRANSPATH, [("40x" if sizes is CPU else "20x", "jpeg-rgb")])
+
+
+def vit(bench: Bench, sizes: Sizes) -> None:
+    runs = {power: bench.slides(sizes.tiles, mpp)[:1] for power, mpp in MPP.items()}
+    results = bench.slidewise(VIT_L, runs)
+    alone = bench.run("encoder_alone", streams=True, encoder=VIT_L, device=bench.device)["rate"]
+    for power in runs:
+        heading(f"{VIT_L} (ViT-L/16), {power}, on the {bench.device}")
+        line("the tuned encoder alone", alone, slidewise_line(results[power]), as_share=True)
+
+
+def decoders(bench: Bench, sizes: Sizes) -> None:
+    kinds = (("40x", "jpeg-rgb"), ("20x", "jpeg-ycbcr"), ("20x", "jpeg2000"))
+    runs = {f"{power} {codec}": bench.slides(sizes.tiles, MPP[power], codec) for power, codec in kinds}
+    heading(f"{RESNET} with each decoder, on the {bench.device}")
+    for decoder in ("cpu", "nvimgcodec", "cucim"):
+        results = bench.slidewise(RESNET, runs, decoder=decoder)
+        for name in runs:
+            slidewise_line(results[name], name)
+
+
+def reading(bench: Bench, sizes: Sizes) -> None:
+    for power, codec in [*product(MPP, ("jpeg-rgb", "jpeg-ycbcr")), ("20x", "jpeg2000")]:
+        slides = bench.slides(min(sizes.tiles, 600), MPP[power], codec)
+        store = bench.slidewise("timm:test_resnet@random", {"tiles": slides})["tiles"]["store"]
+        ours, plain = (bench.run("reading", True, slide=slides[0], store=store, plain=plain) for plain in (False, True))
+        heading(f"File to encoder input on one core, {power} {codec}")
+        line("Slidewise", ours)
+        line("OpenSlide + Pillow", plain, ours)
+
+
+def memory(bench: Bench, sizes: Sizes) -> None:
+    print(f"\nPeak memory of both processes, {RESNET}, 40x")
+    peaks = []
+    for tiles in (sizes.tiles, 10 * sizes.tiles):
+        result = bench.slidewise(RESNET, {"slide": bench.slides(tiles, MPP["40x"])})
+        peaks.append(result["peak_gb"])
+        print(
+            f"  {result['slide']['tiles']:>7,} tiles: {peaks[-1]:.2f} GB ({peaks[-1] / peaks[0] - 1:+.1%})", flush=True
+        )
+
+
+def help_time(bench: Bench, sizes: Sizes) -> None:
+    def once() -> float:
+        start = time.perf_counter()
+        subprocess.run([Path(executable).with_name("slidewise"), "--help"], check=True, capture_output=True)
+        return time.perf_counter() - start
+
+    print(f"\nslidewise --help: {median(once() for _ in range(5)):.2f} s")

@@ -1,0 +1,56 @@
+"""The loop that most projects write: OpenSlide, Pillow and a DataLoader. It is given the tiles, and finds no tissue."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+from openslide import OpenSlide
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+from slidewise.engine import Store
+from slidewise.engine.encoders.load import Encoder, load_encoder
+
+
+class Tiles(Dataset):
+    def __init__(self, slide: Path, store: Path, encoder: Encoder, limit: int | None = None) -> None:
+        stored = Store(store)[slide.stem]
+        self.path, self.coords, self.level = slide, np.asarray(stored.coords)[:limit], int(stored.attrs["level"])
+        self.side = round(stored.attrs["patch_size_level0"] / OpenSlide(slide).level_downsamples[self.level])
+        self.size, self.filter = (encoder.size, encoder.size), Image.Resampling[encoder.interpolation.upper()]
+        self.normalise = transforms.Compose([transforms.ToTensor(), transforms.Normalize(encoder.mean, encoder.std)])
+        self.slide: OpenSlide | None = None
+
+    def __len__(self) -> int:
+        return len(self.coords)
+
+    def __getitem__(self, row: int) -> torch.Tensor:
+        self.slide = self.slide or OpenSlide(self.path)
+        region = self.slide.read_region(self.coords[row].tolist(), self.level, (self.side, self.side))
+        return self.normalise(region.convert("RGB").resize(self.size, self.filter))
+
+
+@torch.inference_mode()
+def time_settings(encoder: str, device: str, runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each run has `slide`, `store`, `batch`, `workers`, `channels_last` and `limit`. Half precision on a GPU."""
+    loaded, on_gpu = load_encoder(encoder), device == "cuda"
+    dtype = torch.half if on_gpu else torch.float32
+    torch.backends.cudnn.benchmark = True
+    results = []
+    for run in runs:
+        layout = torch.channels_last if run["channels_last"] else torch.contiguous_format
+        model = loaded.module.to(device, dtype, memory_format=layout)  # type: ignore[call-overload]
+        model(torch.zeros(run["batch"], 3, loaded.size, loaded.size).to(device, dtype, memory_format=layout)).cpu()
+        tiles = Tiles(Path(run["slide"]), Path(run["store"]), loaded, run["limit"])
+        start = time.perf_counter()
+        loader = DataLoader(tiles, run["batch"], num_workers=run["workers"], pin_memory=on_gpu)
+        features = torch.cat([model(x.to(device, non_blocking=True).to(dtype, memory_format=layout)) for x in loader])
+        with tempfile.TemporaryFile() as file, h5py.File(file, "w") as out:
+            out["features"], out["coords"] = features.float().cpu().numpy(), tiles.coords
+        results.append(run | {"rate": len(tiles) / (time.perf_counter() - start)})
+    return results
