@@ -9,7 +9,7 @@ from slidewise.engine.errors import SlideError, cause
 from slidewise.engine.inputs.source import Source
 
 WINDOW_BYTES = 4096
-SLIDE_WINDOWS, PATCH_WINDOWS = 32, 3
+SLIDE_WINDOWS, PATCH_WINDOWS = 17, 3  # odd, so that one is the middle of the file
 
 
 def fingerprint(source: Source) -> str:
@@ -38,12 +38,12 @@ def sample_hash(path: Path, windows: int) -> bytes:
         if status.st_size <= windows * WINDOW_BYTES:
             digest.update(os.pread(descriptor, status.st_size, 0))
         else:
-            if hasattr(os, "posix_fadvise"):  # or the system reads far ahead of every window
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-            for window in range(windows):
-                digest.update(
-                    os.pread(descriptor, WINDOW_BYTES, (status.st_size - WINDOW_BYTES) * window // (windows - 1))
-                )
+            starts = [(status.st_size - WINDOW_BYTES) * window // (windows - 1) for window in range(windows)]
+            if hasattr(os, "posix_fadvise"):  # all windows at once, so that a slow disk is waited for once
+                for start in starts:
+                    os.posix_fadvise(descriptor, start, WINDOW_BYTES, os.POSIX_FADV_WILLNEED)
+            for start in starts:
+                digest.update(os.pread(descriptor, WINDOW_BYTES, start))
         return digest.digest()
     finally:
         os.close(descriptor)

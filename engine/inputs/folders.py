@@ -16,6 +16,7 @@ from slidewise.engine.scale import is_believable
 from slidewise.engine.settings import InputKind
 from slidewise.engine.slides.dicom import is_dicom, series_of
 from slidewise.engine.slides.images import FORMATS, image_scale
+from slidewise.engine.slides.tiff_directories import check_directories
 from slidewise.engine.slides.tiff_scale import base_scale
 
 MAX_PATCH_SIDE_PX = 2048
@@ -143,6 +144,7 @@ def looks_like_patch(path: Path) -> bool | None:
     """Small, untiled and without a scale. None where the header cannot be read."""
     try:
         if path.suffix.lower() in (".tif", ".tiff"):
+            check_directories(path)
             with TiffFile(path) as file:
                 page = file.pages.first
                 if page.is_tiled or len(file.pages) > 1:
