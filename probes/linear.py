@@ -100,5 +100,7 @@ def _warnings(result: Result, plan: Design, draws: dict[float, list[Split]]) -> 
     pool = len(plan.supplied.train if plan.supplied else result.dataset)
     shares = {fraction: np.mean([len(split.train) for split in drawn]) / pool for fraction, drawn in draws.items()}
     if off := [f"{share:.3g} for {f:g}" for f, share in shares.items() if not FAR_BELOW < share / f < 1 / FAR_BELOW]:
-        found.append(f"With so few {plan.unit}s, the share of labels really used is {some(off, 12)}.")
+        found.append(
+            f"The classes or {plan.unit}s are too few to divide finely: the share of labels used is {some(off, 12)}."
+        )
     return found

@@ -86,6 +86,7 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str], title: str) -> 
 
 def tsne_maps(points: np.ndarray, colourings: dict[str, Column], title: str) -> Figure:
     figure = Figure((4.8 * len(colourings), 4))
+    figure.subplots_adjust(wspace=0.05)
     order = np.random.default_rng(0).permutation(len(points))  # so that no class is drawn over the others
     size = float(np.clip(15_000 / len(points), 0.6, 24))
     for axes, (name, column) in zip(
@@ -95,7 +96,8 @@ def tsne_maps(points: np.ndarray, colourings: dict[str, Column], title: str) -> 
         axes.scatter(*points[order].T, size, colours[column.codes[order]], lw=0, rasterized=len(order) > VECTOR_POINTS)
         count = f" ({len(column.names):,})" * (len(column.names) > LEGEND_ENTRIES)
         axes.set(title=f"{_short(title)}, by {name}{count}", aspect="equal", adjustable="datalim")
-        axes.set_axis_off()
+        axes.set(xticks=[], yticks=[])
+        axes.spines[:].set(visible=True, color="#d5d9dd")
         if column.names and not count:
             dots = [Line2D([], [], color=colour, marker="o", linestyle="", markersize=5) for colour in colours[:-1]]
             across = max(1, min(5, 48 // (6 + max(len(_short(each)) for each in column.names))))
