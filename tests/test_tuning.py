@@ -6,7 +6,8 @@ import torch
 from conftest import DEVICES, QUICK_ENCODER
 from torch import nn
 
-from slidewise.engine.encoders.cpu import FusedResNet, PackedLinear, max_pool, tune_for_cpu
+from slidewise.engine.encoders.cpu import FusedResNet, max_pool, tune_for_cpu
+from slidewise.engine.encoders.cpu_layers import PackedLinear, WinogradConv
 from slidewise.engine.encoders.cuda import HalfEncoder
 from slidewise.engine.encoders.load import load_encoder
 
@@ -21,7 +22,7 @@ def tiles(count, size, seed=1):
 @pytest.mark.parametrize(
     ("name", "rewritten_with"),
     [
-        ("resnet18", FusedResNet),
+        ("resnet18", WinogradConv),
         ("resnet50", FusedResNet),
         ("timm:resnext26ts", None),
         ("ctranspath", PackedLinear),
@@ -40,6 +41,18 @@ def test_the_cpu_rewrite_computes_the_same_and_leaves_its_input_alone(name, rewr
     assert (tuned(x) - expected).norm() < 1e-4 * expected.norm()
     assert torch.equal(x, tiles(3, encoder.size))
     assert rewritten_with is None or any(isinstance(layer, rewritten_with) for layer in tuned.modules())
+
+
+@onednn
+@pytest.mark.parametrize("shape", [(56, 56), (14, 14), (13, 7), (1, 2)])
+@torch.no_grad()
+def test_winograd_is_a_convolution_with_its_relu_and_residual(shape):
+    torch.manual_seed(0)
+    conv, (x, residual) = nn.Conv2d(64, 64, 3, padding=1), torch.randn(2, 3, 64, *shape)
+    fast = WinogradConv(conv, list(x.shape))
+    assert torch.allclose(fast(x), conv(x).relu(), atol=1e-4)
+    assert torch.allclose(fast.add_to(residual.clone(), x), (conv(x) + residual).relu(), atol=1e-4)
+    assert fast(torch.full_like(x, torch.nan)).isnan().all()
 
 
 @pytest.mark.parametrize("shape", [(112, 112), (7, 10), (1, 2)])

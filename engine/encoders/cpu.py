@@ -1,6 +1,6 @@
 """Rewrite an encoder for a CPU core: batch norms folded, weights packed for oneDNN, activations fused.
 
-The arithmetic stays float32. Nothing is compiled, so this takes a fraction of a second and needs no toolchain.
+The arithmetic stays float32. The network is not compiled, so this takes a fraction of a second and needs no toolchain.
 """
 
 from contextlib import suppress
@@ -12,47 +12,13 @@ from timm.models.swin_transformer import WindowAttention
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, scaled_dot_product_attention
 
+from slidewise.engine.encoders.cpu_layers import PackedConv, PackedLinear, conv_with_relu
 from slidewise.engine.encoders.folding import fold_batch_norms
 from slidewise.engine.encoders.load import Encoder, load_encoder
 
-onednn = torch.ops.mkldnn
 MIN_COSINE = 0.999999
 STAGES = ("layer1", "layer2", "layer3", "layer4")
 Shapes = dict[nn.Module, list[int]]  # the input of each convolution and linear layer, for which its weights are packed
-
-
-class PackedConv(nn.Module):
-    """A convolution with its ReLU, and the residual sum where one is given, in one pass over the output."""
-
-    def __init__(self, conv: nn.Conv2d, shape: list[int], relu: bool = False) -> None:
-        super().__init__()
-        self.geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
-        self.packed = onednn._reorder_convolution_weight(conv.weight.detach(), *self.geometry, shape)
-        self.bias = None if conv.bias is None else conv.bias.detach()
-        self.activation = "relu" if relu else "none"
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
-        return onednn._convolution_pointwise(x, self.packed, self.bias, *self.geometry, self.activation, [], "")
-
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        """relu(residual + conv(x)), written over `residual`."""
-        return onednn._convolution_pointwise_.binary(
-            residual, x, self.packed, self.bias, *self.geometry, "add", None, "relu", [], None
-        )
-
-
-class PackedLinear(nn.Module):
-    """A linear layer through oneDNN, which is twice as fast as torch's default on AMD processors."""
-
-    def __init__(self, linear: nn.Linear, shape: list[int]) -> None:
-        super().__init__()
-        self.packed = onednn._reorder_linear_weight(linear.weight.detach(), torch.Size(shape[:-1]).numel())
-        self.bias = None if linear.bias is None else linear.bias.detach()
-        self.activation: tuple[str, list, str] = ("none", [], "")
-
-    def forward(self, x: Tensor) -> Tensor:
-        return onednn._linear_pointwise(x.contiguous(), self.packed, self.bias, *self.activation)
 
 
 class FusedBlock(nn.Module):
@@ -61,7 +27,7 @@ class FusedBlock(nn.Module):
     def __init__(self, block: nn.Module, shapes: Shapes) -> None:
         super().__init__()
         convs = (conv for conv in block.children() if isinstance(conv, nn.Conv2d))
-        *body, self.last = (PackedConv(conv, shapes[conv], relu=True) for conv in convs)
+        *body, self.last = (conv_with_relu(conv, shapes[conv]) for conv in convs)
         self.body = nn.Sequential(*body)
         self.shortcut = block.get_submodule("downsample") if block.downsample else nn.Identity()
         pack_layers(self.shortcut, shapes)
