@@ -90,7 +90,7 @@ def matrix_product(device: str) -> dict[str, float]:
     """Operations a second by each library; the best of them is the limit."""
     import torch
 
-    from slidewise.engine.encoders.cpu import PackedLinear
+    from slidewise.engine.encoders.cpu_layers import PackedLinear
 
     if device == "cuda":
         square = torch.randn(8192, 8192, device=device, dtype=torch.half)

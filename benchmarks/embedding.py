@@ -48,13 +48,18 @@ def compare(bench: Bench, sizes: Sizes, encoder: str, kinds: list[tuple[str, str
         bench, sizes, encoder, {name: (slides[0], results[name]["store"]) for name, slides in runs.items()}
     )
 
-    for number, (name, slides) in enumerate(runs.items()):
+    first = next(iter(runs))
+    repeats = [results, bench.slidewise(encoder, runs)] if bench.device == "cpu" else [results]
+    peers = lazyslide_rates(bench, sizes, runs[first][0], MPP[kinds[0][0]]) if encoder == RESNET else {}
+    if bench.device == "cpu":  # a shared machine's speed drifts, so Slidewise is timed before, between and after
+        repeats += [bench.slidewise(encoder, runs)]
+
+    for name in runs:
+        results[name]["rate"] = median(repeat[name]["rate"] for repeat in repeats)
         heading(f"{encoder}, {name}, {results[name]['tiles']:,} tiles, on the {bench.device}")
         ours = slidewise_line(results[name])
-        for label, rate in plain[name].items():
+        for label, rate in (plain[name] | (peers if name == first else {})).items():
             line(label, rate, ours)
-        if encoder == RESNET and number == 0:
-            against_lazyslide(bench, sizes, slides[0], bench.slides(sizes.trial, MPP[kinds[0][0]])[0], ours)
         line("the tuned encoder alone", alone["rate"], ours, as_share=True)
         line(
             f"the matrix-product limit ({library}, {flops / 1e9:,.0f} GFLOP/s)",
@@ -62,7 +67,7 @@ def compare(bench: Bench, sizes: Sizes, encoder: str, kinds: list[tuple[str, str
             ours,
             as_share=True,
         )
-    print(f"  Start-up, which is not in the rates: {results[next(iter(runs))]['start_up_s']:.1f} s")
+    print(f"  Start-up, which is not in the rates: {results[first]['start_up_s']:.1f} s")
 
 
 def plain_loop_rates(
@@ -101,10 +106,11 @@ def plain_loop_rates(
     return {name: {label: next(rates)["rate"] for label in settings} for name in slides}
 
 
-def against_lazyslide(bench: Bench, sizes: Sizes, slide: str, small: str, ours: float) -> None:
+def lazyslide_rates(bench: Bench, sizes: Sizes, slide: str, mpp: float) -> dict[str, float]:
     if not PEERS.exists():
         print(f"  LazySlide is not timed: {PEERS} is missing, and `make benchmark` creates it.")
-        return
+        return {}
+    (small,) = bench.slides(sizes.trial, mpp)
 
     def best_of(choices: list[dict[str, Any]]) -> dict[str, Any]:
         trials = bench.lazyslide(small, [{"slide": small, "options": options} for options in choices])
@@ -113,14 +119,15 @@ def against_lazyslide(bench: Bench, sizes: Sizes, slide: str, small: str, ours: 
     on_gpu, cores = bench.device == "cuda", usable_cores()
     best = best_of([{"batch_size": batch, "num_workers": cores * on_gpu, "amp": on_gpu} for batch in sizes.batches])
     # Workers and compiling cost a start that a small slide would not repay, so these are tried on the large one.
-    finalists = [best, best | {"num_workers": cores}, best | {"compile": True}] if not on_gpu else [best]
+    finalists = [best] if on_gpu else [best, best | {"compile": True}, best | {"num_workers": cores, "compile": True}]
     coarser = [] if on_gpu else [best | {"amp": True}]
     default, *others = bench.lazyslide(small, [{"slide": slide, "options": o} for o in [{}, *finalists, *coarser]])
-    line("LazySlide: defaults", default["rate"], ours)
     fastest = max(others[: len(finalists)], key=lambda run: run["rate"])
-    line(f"LazySlide, best: {', '.join(f'{k}={v}' for k, v in fastest['options'].items() if v)}", fastest["rate"], ours)
-    for run in others[len(finalists) :]:
-        line("LazySlide in bfloat16, which is outside the fidelity bound", run["rate"], ours)
+    settings = ", ".join(f"{name}={value}" for name, value in fastest["options"].items() if value)
+    rates = {"LazySlide: defaults": default["rate"], f"LazySlide, best: {settings}": fastest["rate"]}
+    if coarser:
+        rates["LazySlide in bfloat16, outside the fidelity bound"] = others[-1]["rate"]
+    return rates
 
 
 def resnet(bench: Bench, sizes: Sizes) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from openslide import OpenSlide
 
+from slidewise.engine.kidney import draw_kidney
 from slidewise.engine.pipeline.process import ENVIRONMENT
-from slidewise.engine.sample import draw_kidney
 from slidewise.engine.slides.svs import write_svs
 
 TILE_UM = 128

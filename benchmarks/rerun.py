@@ -13,7 +13,7 @@ from pathlib import Path
 from slidewise.engine import embed
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.sample import draw_kidney
+from slidewise.engine.kidney import draw_kidney
 from slidewise.engine.settings import DEFAULT_ENCODER
 from slidewise.engine.slides.svs import write_svs
 from slidewise.engine.store.records import write_record

@@ -11,7 +11,7 @@ import torch
 from numba import float32, njit, uint64
 
 STEP, POINTS = 4, 6  # a block of output pixels is STEP a side, and needs POINTS a side of the input
-TWO, FOUR, FIVE, EIGHT = np.float32([2, 4, 5, 8])
+TWO, FOUR, FIVE, EIGHT = float32(2), float32(4), float32(5), float32(8)
 inlined = njit(forceinline=True, fastmath={"contract"})
 Six = tuple[float, float, float, float, float, float]
 
