@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Protocol
 
 from slidewise.engine.errors import SlideError, SlidewiseError
@@ -72,12 +73,16 @@ class LocalWorker:
         """Several slides share the process. When it dies, each of them is tried again with nothing beside it."""
         for alone in (False, True):
             with self._gate.enter(alone):
-                try:
-                    return self._ready().submit(method, *arguments, on_progress=on_progress).result()
-                except ProcessDiedError as error:
-                    if self._closed:
-                        raise WorkerLostError("The worker was stopped.") from error
-                    death = error
+                usual = self.runtime
+                for runtime in self._runtimes_to_try() if alone else [usual]:
+                    self.runtime = runtime  # it takes effect as the process restarts, and stays if the slide is done
+                    try:
+                        return self._ready().submit(method, *arguments, on_progress=on_progress).result()
+                    except ProcessDiedError as error:
+                        if self._closed:
+                            raise WorkerLostError("The worker was stopped.") from error
+                        death = error
+                self.runtime = usual
                 if alone and control:
                     self._check_fitness(control)
         raise SlideError(f"the process that read it {death}")
@@ -85,6 +90,12 @@ class LocalWorker:
     def close(self) -> None:
         self._closed = True
         self._process.kill()
+
+    def _runtimes_to_try(self) -> list[Runtime]:
+        """A GPU decoder that nobody asked for by name may be what kills the process."""
+        if self.runtime.decoder == "auto" and self._loaded and self._loaded.device == "cuda":
+            return [self.runtime, replace(self.runtime, decoder="cpu")]
+        return [self.runtime]
 
     def _check_fitness(self, task: Task) -> None:
         """Before a slide is blamed, or a faulty device would fail a whole archive, one restart at a time."""

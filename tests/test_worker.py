@@ -1,0 +1,54 @@
+"""Which decoder a GPU's worker restarts with. A stand-in plays the process, since no GPU decoder runs here."""
+
+from concurrent.futures import Future
+
+import pytest
+
+from slidewise.engine import Runtime, SlidewiseError
+from slidewise.engine.pipeline import worker
+from slidewise.engine.pipeline.process import ProcessDiedError
+from slidewise.engine.pipeline.task import Loaded
+
+
+class GpuProcess:
+    """Is given the decoders that crash on a slide, and answers with the one that read it."""
+
+    death = None
+
+    def __init__(self, *_):
+        pass
+
+    def submit(self, method, *arguments, on_progress=None):
+        future = Future()
+        if method == "load":
+            self.decoder = arguments[1].decoder
+            future.set_result(Loaded({}, "cuda", 1))
+        elif method == "embed" and self.decoder in arguments[0]:
+            self.death = "crashed (SIGSEGV)"
+            future.set_exception(ProcessDiedError(self.death))
+        else:
+            future.set_result(self.decoder)
+        return future
+
+
+@pytest.fixture
+def reader(monkeypatch):
+    def start(decoder):
+        local = worker.LocalWorker(["encoder"], Runtime(decoder=decoder), 1)
+        return lambda *crashing: local.isolated("embed", crashing, on_progress=print)
+
+    monkeypatch.setattr(worker, "Process", GpuProcess)
+    return start
+
+
+def test_the_cpu_decoder_takes_over_from_a_library_that_crashes(reader):
+    read = reader("auto")
+    assert [read(), read("auto"), read()] == ["auto", "cpu", "cpu"]
+
+
+@pytest.mark.parametrize(("asked", "crashing"), [("auto", ["auto", "cpu"]), ("cucim", ["cucim"])])
+def test_the_decoder_stays_if_it_was_named_or_is_not_to_blame(reader, asked, crashing):
+    read = reader(asked)
+    with pytest.raises(SlidewiseError, match="SIGSEGV"):
+        read(*crashing)
+    assert read() == asked
