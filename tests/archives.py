@@ -11,7 +11,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from slidewise.engine.sample import draw_kidney
+from slidewise.engine.kidney import draw_kidney
 from slidewise.engine.slides.svs import write_svs
 
 PATIENCE_S = 120

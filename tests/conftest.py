@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from slidewise.engine import Embedder, Runtime
-from slidewise.engine.sample import draw_kidney
+from slidewise.engine.kidney import draw_kidney
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined

@@ -7,7 +7,7 @@ import pytest
 import torch
 from conftest import needs, run_command
 from PIL import Image
-from test_store import h5_path, put, read, slide
+from stores import h5_path, put, read, slide
 
 from slidewise.engine import Settings, SlidewiseError, Store, export
 

@@ -5,7 +5,7 @@ import os
 import pydicom
 import pytest
 from pydicom import uid
-from test_store import h5_path, provenance, put, reasons, served, slide, slide_bytes, states
+from stores import h5_path, provenance, put, reasons, served, slide, slide_bytes, states
 
 from slidewise.engine import SlidewiseError
 from slidewise.engine.inputs.collect import collect

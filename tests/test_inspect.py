@@ -5,7 +5,7 @@ import json
 import pytest
 from conftest import run_command
 from PIL import Image
-from test_store import SIDE, put, slide, slide_bytes, snapshot
+from stores import SIDE, put, slide, slide_bytes, snapshot
 
 from slidewise.engine import Settings, inspect
 

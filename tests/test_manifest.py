@@ -4,7 +4,7 @@ from zipfile import ZipFile
 
 import openpyxl
 import pytest
-from test_store import provenance, put, slide, states
+from stores import provenance, put, slide, states
 
 from slidewise.engine import SlidewiseError, Store
 from slidewise.engine.inputs.collect import collect

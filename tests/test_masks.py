@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
-from test_store import SIDE, put, read, reasons, served, slide, snapshot, states
+from stores import SIDE, put, read, reasons, served, slide, snapshot, states
 
 from slidewise.engine import SlidewiseError
 from slidewise.engine.inputs.collect import collect

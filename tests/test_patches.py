@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from test_store import pixels, provenance, put, read, reasons, served, slide, states
+from stores import pixels, provenance, put, read, reasons, served, slide, states
 
 from slidewise.engine import Store
 from slidewise.engine.inputs import folders

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from conftest import QUICK_ENCODER
-from test_store import h5_path, provenance, put, read, reasons, served, slide, slide_bytes, snapshot, states
+from stores import h5_path, provenance, put, read, reasons, served, slide, slide_bytes, snapshot, states
 
 from slidewise.engine import Embedder, Observer, Runtime, Settings, SlidewiseError, Store, export
 from slidewise.engine.inputs.collect import collect

@@ -9,7 +9,8 @@ import pytest
 from PIL import Image, ImageDraw
 
 from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.sample import draw_kidney, write_sample
+from slidewise.engine.kidney import draw_kidney
+from slidewise.engine.sample import write_sample
 from slidewise.engine.tissue import find_tissue
 
 TILE_UM = 128
@@ -104,7 +105,7 @@ def test_a_users_file_stops_the_sample_before_anything_is_written(tmp_path, name
 
 def test_a_folder_that_cannot_be_made_gives_a_plain_error(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(SlidewiseError, match="cannot write the sample"):
+    with pytest.raises(SlidewiseError, match="Cannot write"):
         write_sample(tmp_path / "file", 1)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from test_store import put, read, reasons, served, slide, snapshot, states
+from stores import put, read, reasons, served, slide, snapshot, states
 
 from slidewise.engine import Settings, SlidewiseError, Store
 from slidewise.engine.inputs.collect import collect

@@ -9,7 +9,7 @@ import tifffile
 from PIL import Image
 from scipy import ndimage
 
-from slidewise.engine.sample import draw_kidney
+from slidewise.engine.kidney import draw_kidney
 from slidewise.engine.tissue import find_tissue
 
 GLASS = (236, 234, 238)

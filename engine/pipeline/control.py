@@ -16,7 +16,7 @@ SIDE_PX = 768
 @contextmanager
 def control_task(like: Task) -> Iterator[Task]:
     """The same settings and encoders, on a small synthetic slide with a store of its own."""
-    from slidewise.engine.sample import draw_kidney
+    from slidewise.engine.kidney import draw_kidney
     from slidewise.engine.slides.svs import write_svs
 
     settings = like.request.settings
