@@ -9,7 +9,8 @@ from slidewise.engine.settings import DEFAULT_ENCODER, Device, FeatureType, Inpu
 
 TILES, SPEED = "Tiles", "Speed"
 
-Inputs = Annotated[list[Path], Argument(help="Slides, folders of slides or of patches, or manifest tables.")]
+# As text: a Path would turn "" into the current folder, and one unreadable file would stop the run.
+Inputs = Annotated[list[str], Argument(help="Slides, folders of slides or of patches, or manifest tables.")]
 StorePath = Annotated[Path, Argument(metavar="STORE", help="The folder that `embed` wrote.")]
 Encoders = Annotated[
     list[str] | None,

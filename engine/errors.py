@@ -1,5 +1,9 @@
 """The errors that a user can mend. Their messages are shown as they are, without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class SlidewiseError(Exception):
     """The job cannot start, or cannot go on."""
@@ -25,3 +29,12 @@ def cause(error: BaseException) -> str:
     """A library's error in one line."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     return text.strip().partition("\n")[0][:300] or type(error).__name__
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Even `Path.exists` raises, below a folder that is out of reach."""
+    try:
+        yield
+    except OSError as error:
+        raise SlidewiseError(f"Cannot read {path}: {cause(error)}.") from error

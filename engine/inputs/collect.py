@@ -29,8 +29,8 @@ def collect(
     """Slides, folders of slides or patches, and manifests."""
     check_choice("kind", kind, InputKind)
     masks = None if masks is None else Path(masks).expanduser()
-    if masks is not None and not masks.is_dir():
-        raise SlidewiseError(f"The folder of masks {masks} does not exist.")
+    if masks is not None and not os.path.isdir(masks):  # noqa: PTH112 - pathlib raises where access is denied
+        raise SlidewiseError(f"The folder of masks {masks} does not exist, or is out of reach.")
     finder = Finder(kind, skip, masks)
     sources: list[Source] = []
     notes = []

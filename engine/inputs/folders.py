@@ -68,9 +68,7 @@ class Finder:
         companions: list[Path] = []
         named = path
         if path.suffix.lower() == ".mrxs":
-            companions = sorted(
-                file for file in path.with_suffix("").glob("*") if file.suffix.lower() in (".dat", ".ini")
-            )
+            companions = [file for file in listing(path.with_suffix("")) if file.suffix.lower() in (".dat", ".ini")]
         elif files := self._files_of_series(path):
             path, *companions = files
             named = path.parent if companions and len(files) == len(self._series(path.parent)) else path
@@ -115,6 +113,14 @@ class Finder:
                 self.ignored[suffix or entry.name] += 1
 
 
+def listing(folder: Path) -> list[Path]:
+    """Nothing for a folder that is missing or out of reach: its slide then fails alone, when it is read."""
+    try:
+        return sorted(folder.iterdir())
+    except OSError:
+        return []
+
+
 def is_folder(entry: os.DirEntry) -> bool:
     try:
         return entry.is_dir()
@@ -134,8 +140,8 @@ def may_be_dicom(path: Path) -> bool:
 def dicom_series(folder: Path) -> dict[Path, list[Path]]:
     """For each DICOM file in `folder`, all the files of its series."""
     series = defaultdict(list)
-    for path in sorted(folder.glob("[!.]*")):
-        if may_be_dicom(path):
+    for path in listing(folder):
+        if not path.name.startswith(".") and may_be_dicom(path):
             series[series_of(path)].append(path)
     return {path: files for files in series.values() for path in files}
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.settings import ExportFormat, check_choice
-from slidewise.engine.store.atomic import atomic_file
+from slidewise.engine.store.atomic import atomic_file, writing
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.layout import as_utf8
 from slidewise.engine.store.store import Store
@@ -22,7 +22,9 @@ def export(store: Store | str | Path, to: ExportFormat, out: str | Path, encoder
     check_choice("to", to, ExportFormat)
     store, out = store if isinstance(store, Store) else Store(store), Path(out).expanduser()
     encoder = store.choose_encoder(encoder)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    with writing(out):
+        taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
+    if taken:
         raise SlidewiseError(f"{out} is not an empty folder, and an export never mixes with or replaces other files.")
     if out.resolve().is_relative_to(store.root.resolve()):
         raise SlidewiseError(f"{out} is inside the store; export to a folder of its own.")

@@ -1,11 +1,12 @@
 """What the store knows of a slide besides its features: where it is, whose it is, and how its last run ended."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from slidewise.engine.errors import SlidewiseError, cause
+from slidewise.engine.errors import reading
 from slidewise.engine.store.atomic import write_atomically
 
 Status = Literal["done", "empty", "failed", "pending"]
@@ -63,13 +64,10 @@ KEYS = tuple(key.name for key in fields(Record))
 
 def read_record(path: Path) -> Record | None:
     """None too for a record that a power cut left unfinished: the next run writes it again."""
-    try:
+    with reading(path), suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError):
         stored = json.loads(path.read_bytes())
         return Record(**{key: stored[key] for key in KEYS if key in stored})
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError):
-        return None
-    except OSError as error:
-        raise SlidewiseError(f"Cannot read {path}: {cause(error)}.") from error
+    return None
 
 
 def write_record(path: Path, record: Record, replace: bool = True) -> None:

@@ -8,7 +8,7 @@ from statistics import median
 from urllib.parse import quote
 
 from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.store.atomic import write_atomically
+from slidewise.engine.store.atomic import write_atomically, writing
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
 
@@ -30,8 +30,9 @@ ORDER = ("failed", "empty", "doubtful", "done", "pending")
 
 def write_sheet(store: Store, records: list[Record], out: Path) -> None:
     """One HTML page that links to the store's overlays, so that it stays small for any number of slides."""
-    if out.is_dir() or (out.exists() and not out.read_bytes().startswith(HEAD.encode())):
-        raise SlidewiseError(f"{out} exists and is not a contact sheet; name another file.")
+    with writing(out):
+        if out.is_dir() or (out.exists() and not out.read_bytes().startswith(HEAD.encode())):
+            raise SlidewiseError(f"{out} exists and is not a contact sheet; name another file.")
     usual = median([record.tiles for record in records if record.status == "done"] or [0])
     cards = sorted((card(store, record, usual, out.absolute().parent) for record in records), key=lambda c: c[0])
     counts = ", ".join(f"{n:,} {status}" for status, n in Counter(record.status for record in records).items())

@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.errors import SlidewiseError, reading
 from slidewise.engine.inputs.source import id_problem
 from slidewise.engine.store.atomic import has_ended, temporary_files
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import OVERWRITE, Record, read_record
 
 RECORDS, OVERLAYS = "records", "overlays"
+NOT_ENCODERS = (RECORDS, OVERLAYS, "lost+found")  # the last, which only root may read, is at the top of most disks
 
 
 class Store:
@@ -22,17 +23,17 @@ class Store:
 
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root).expanduser().absolute()
-        if not (self.root / RECORDS).is_dir() and not self.encoders:
-            raise SlidewiseError(
-                f"{root} is not a Slidewise store{'' if self.root.exists() else ': it does not exist'}."
-            )
+        with reading(self.root):
+            if not (self.root / RECORDS).is_dir() and not self.encoders:
+                why = "" if self.root.exists() else ": it does not exist"
+                raise SlidewiseError(f"{root} is not a Slidewise store{why}.")
 
     def __repr__(self) -> str:
         return f"Store({str(self.root)!r})"
 
     @property
     def encoders(self) -> list[str]:
-        folders = (path for path in self.root.glob("*/") if path.name not in (RECORDS, OVERLAYS))
+        folders = (path for path in self.root.glob("*/") if path.name not in NOT_ENCODERS)
         return sorted(folder.name for folder in folders if folder.is_dir() and any(names_below(folder, ".h5")))
 
     def slides(self, encoder: str | None = None) -> Iterator[SlideFeatures]:
@@ -165,7 +166,7 @@ def create_store(root: str | Path) -> Store:
 
 def names_below(folder: Path, suffix: str) -> Iterator[str]:
     """The ids of the files below `folder` that end in `suffix`, found one by one."""
-    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+    with reading(folder), suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_dir():
                 yield from (f"{entry.name}/{name}" for name in names_below(Path(entry.path), suffix))
