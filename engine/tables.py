@@ -40,13 +40,15 @@ def read_table(path: Path, keys: Collection[str]) -> list[Row]:
     names = [column_name(cell) for cell in rows[top]]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise SlidewiseError(f"{path} has two columns named {twice[0]}.")
+    columns = {name: names.index(name) for name in names}  # of several without a name, the first
     table = []
     for line, row in enumerate(rows[top + 1 :], start=top + 2):
         cells, place = [cell.strip() for cell in row], f"{path}, row {line}"
         if any(cells[len(names) :]):
             raise SlidewiseError(f"{place} has more cells than the header: is a comma in a value not quoted?")
         if any(cells) and row != rows[top]:
-            table.append(Row(place, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))))
+            cells += [""] * len(names)
+            table.append(Row(place, {name: cells[column] for name, column in columns.items()}))
     return table
 
 

@@ -63,7 +63,8 @@ def test_stamps_two_tables_are_joined_in_any_order(read):
 @pytest.mark.parametrize(
     "split",
     [",train,val,test\n0,007,7,NA\n1,07,,\n", ",train,val,test\n007,True,False,False\n07,True,False,False\n"
-     "7,False,True,False\nNA,False,False,True\n", "test,val,train,id\n0,0,1,007\n0,0,1,07\n0,1,0,7\n1,0,0,NA\n"],
+     "7,False,True,False\nNA,False,False,True\n", "test,val,train,id\n0,0,1,007\n0,0,1,07\n0,1,0,7\n1,0,0,NA\n",
+     ",train,val,test,\n007,True,False,False,\n07,True,False,False,\n7,False,True,False,\nNA,False,False,True\n"],
 )  # fmt: skip
 def test_clams_split_files(read, split):
     labels = read(split=split)
