@@ -1,5 +1,7 @@
 """The commands that describe this installation: encoders, doctor."""
 
+from itertools import chain
+
 from typer import Exit
 
 from slidewise.engine.encoders.presets import PRESETS
@@ -35,9 +37,10 @@ def doctor() -> None:
     """
     from slidewise.cli.display import printable
     from slidewise.engine.doctor import run_checks
+    from slidewise.probes import backends
 
     failed = False
-    for check in run_checks():
+    for check in chain(run_checks(), backends.run_checks()):
         print(printable(f"{check.verdict:<8} {check.name:<44} {check.detail}"), flush=True)
         failed |= check.verdict == "FAILED"
     raise Exit(failed)
