@@ -10,6 +10,7 @@ from typer import BadParameter, Exit, Option, Typer
 from slidewise import probes
 from slidewise.cli import options
 from slidewise.cli.options import SPEED
+from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.settings import Device
 from slidewise.probes import settings
 from slidewise.probes.settings import Compute, Linear, Probe, Protocol, Retrieval, Svm, Tsne
@@ -54,6 +55,8 @@ def run(
     from slidewise.cli.display import err, print_table, printable
     from slidewise.probes.report import summary
 
+    if not annotations and (background or min_cover != settings.MIN_COVER):
+        raise SlidewiseError("--background and --min-cover need --annotations.")
     protocol, compute = Protocol(split, score_on, seed), Compute(device, backend, search)
     regions = annotations and probes.Annotations(annotations, min_cover, background)
     dataset = probes.from_store(

@@ -20,6 +20,7 @@ from slidewise.kernels.topk import Rows, read_rows
 BLOCK_ROWS = 8192
 MAX_CLASSES = 200
 MEMORY_SHARE = 0.8
+FLOATS = (np.float16, np.float32, np.float64)  # that torch reads without a copy
 PART_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -43,6 +44,7 @@ class Column:
     def of(cls, values: Any) -> Self:
         """None, NaN and the empty string are no name. Numbers keep their numeric order."""
         values = values.tolist() if hasattr(values, "tolist") else list(values)
+        values = [os.fsdecode(value) if isinstance(value, bytes) else value for value in values]  # as HDF5 gives text
         distinct = [value for value in set(values) if str(value) not in ("", "<NA>") and value is not None]
         distinct = [value for value in distinct if value == value]
         distinct.sort(key=lambda value: (0, value) if isinstance(value, int | float) else (1, str(value)))
@@ -220,7 +222,7 @@ def from_arrays(
 
 def _as_matrix(encoder: str, matrix: Any) -> Rows:
     try:
-        if not isinstance(matrix, Tensor) and not (isinstance(matrix, np.ndarray) and matrix.dtype.kind == "f"):
+        if not isinstance(matrix, Tensor) and not (isinstance(matrix, np.ndarray) and matrix.dtype in FLOATS):
             matrix = np.asarray(matrix, np.float32)
     except (TypeError, ValueError) as error:
         raise SlidewiseError(f"The features of {encoder} are not a matrix of numbers: {cause(error)}.") from error

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.settings import check_range
 from slidewise.probes import backends
 from slidewise.probes.dataset import Dataset
 from slidewise.probes.linear import linear_probe
-from slidewise.probes.report.files import check_folder, write_report
+from slidewise.probes.report.files import check_folder, check_kinds, write_report
 from slidewise.probes.results import Result
 from slidewise.probes.retrieval import retrieval_probe
 from slidewise.probes.settings import ALL_PROBES, EXAMPLES, Compute, Probe, Protocol, Svm
@@ -42,8 +41,7 @@ def evaluate(
 ) -> Evaluation:
     """Write results.json, results.csv, report.html and figures/ in `out`. `note` hears of each step."""
     out = Path(out).expanduser()
-    if not probes or len({probe.name for probe in probes}) < len(probes):
-        raise SlidewiseError("Give at least one probe, and each kind only once.")
+    check_kinds([probe.name for probe in probes])
     check_range("examples", examples, 0, MAX_EXAMPLES)
     check_folder(out)
     for probe in probes:

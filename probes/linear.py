@@ -49,7 +49,7 @@ def linear_probe(
     result = Result(settings.name, dataset, plan, method, asdict(settings) | asdict(protocol))
     for fraction, drawn in draws.items():
         fits = {encoder: [next(each) for _ in drawn] for encoder, each in outcomes.items()}
-        add_outcomes(result, plan, drawn, fits, "draws", fraction)
+        add_outcomes(result, plan, [split.test for split in drawn], fits, "draws", fraction)
     result.details = {
         "backend": backends.describe(device, "cuML" if cuml else "torch"),
         "tiles": [
@@ -87,8 +87,9 @@ def _score(models: list[LinearModel], drawn: list[Split], features: Tensor, labe
 def _marginal_benefit(result: Result) -> dict[str, dict[str, float]]:
     found = {}
     for encoder in result.dataset.features:
-        curve = {row.fraction or 0: row.value.mean for row in result.find("accuracy", encoder) if row.converged}
-        if best := best_marginal_fraction(curve):
+        rows = result.find("accuracy", encoder)
+        best = best_marginal_fraction({row.fraction or 0: row.value.mean for row in rows})
+        if best and best[1] > 0 and all(row.converged for row in rows):
             found[encoder] = {"fraction": best[0], "slope": best[1]}
     return found
 

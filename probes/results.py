@@ -72,4 +72,6 @@ class Result:
     ) -> float:
         if len(rows := self.find(metric, encoder, fraction, label)) != 1:
             raise SlidewiseError(f"{len(rows)} rows match {metric!r}: name one metric, encoder and fraction.")
+        if rows[0].converged is False:
+            raise SlidewiseError(f"The fit of {rows[0].encoder} has not converged: raise max_iterations.")
         return rows[0].value.mean

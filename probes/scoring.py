@@ -9,7 +9,7 @@ import numpy as np
 from slidewise.probes import metrics
 from slidewise.probes.intervals import Estimate, over_groups, over_repeats
 from slidewise.probes.results import Result, Row
-from slidewise.probes.splits import Design, Split
+from slidewise.probes.splits import Design
 
 PAIRED = ("accuracy", "f1", "auc")
 
@@ -32,17 +32,17 @@ def outcome(truth: np.ndarray, predicted: np.ndarray, scores: np.ndarray, conver
 def add_outcomes(
     result: Result,
     plan: Design,
-    splits: Sequence[Split],
+    tests: Sequence[np.ndarray],
     outcomes: dict[str, list[Outcome]],
     over: str,
     fraction: float | None = None,
 ) -> None:
-    """`outcomes` has one for each of `splits`, by encoder. With one split, accuracy's interval is over its test."""
+    """`outcomes` has one for each of `tests`, by encoder. With one test, accuracy's interval is over its groups."""
 
     def estimate(key: tuple[str, int | None], fits: list[Outcome], minus: list[Outcome] | None) -> Estimate | None:
-        if len(splits) == 1 and key == ("accuracy", None):
+        if len(tests) == 1 and key == ("accuracy", None):
             right = fits[0].right.astype(float) - (minus[0].right if minus else 0)
-            return over_groups(right, plan.groups[splits[0].test], plan.unit)
+            return over_groups(right, plan.groups[tests[0]], plan.unit)
         values = [np.array([fit.scores.get(key, np.nan) for fit in each]) for each in (fits, minus or [])]
         return over_repeats(values[0] - values[1] if minus else values[0], over)
 
@@ -53,6 +53,8 @@ def add_outcomes(
                 label = None if code is None else classes[code]
                 result.rows.append(Row(encoder, metric, value, fraction, label, converged=_converged(fits)))
         result.confusions[encoder] = np.sum([fit.confusion for fit in fits], 0)
+        if _converged(fits) is False:
+            del result.confusions[encoder]
     for (one, fits), (other, minus) in combinations(outcomes.items(), 2):
         for metric in PAIRED:
             if value := estimate((metric, None), fits, minus):

@@ -1,7 +1,9 @@
 """Every default of the probes, stated once for the library and the command line alike."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from operator import index
+from typing import Any, ClassVar, Literal
 
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.settings import Device, check_choice, check_range
@@ -14,6 +16,11 @@ SearchName = Literal["auto", "faiss", "torch"]
 FRACTIONS = (0.01, 0.1, 0.3, 0.5, 0.7, 0.9)
 MIN_COVER = 0.5  # the share of a tile that an annotated class must cover
 EXAMPLES = 3  # good and bad queries shown for each encoder
+
+
+def _several(values: Any, kind: Callable[[Any], Any]) -> tuple[Any, ...]:
+    """Plain numbers, from one number or from a list, a range or an array of them."""
+    return tuple(map(kind, values if isinstance(values, Iterable) else [values]))
 
 
 @dataclass(frozen=True)
@@ -54,8 +61,10 @@ class Linear:
     max_iterations: int = 3000
 
     def __post_init__(self) -> None:
-        if self.fractions is not None and not (len(self.fractions) and all(0 < f <= 1 for f in self.fractions)):
-            raise SlidewiseError(f"fractions must be above 0 and at most 1 (10% is 0.1), not {list(self.fractions)}.")
+        if self.fractions is not None:
+            object.__setattr__(self, "fractions", shares := _several(self.fractions, float))
+            if not (shares and all(0 < share <= 1 for share in shares)):
+                raise SlidewiseError(f"fractions must be above 0 and at most 1 (10% is 0.1), not {list(shares)}.")
         check_range("draws", self.draws, 1, 1000)
         check_range("c", self.c, 1e-8, 1e8)
         check_range("tolerance", self.tolerance, 1e-8, 1e-2)
@@ -80,6 +89,7 @@ class Retrieval:
     max_queries: int = 50_000  # beyond it, queries are a random sample; the database is always whole
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "ks", _several(self.ks, index))
         for k in self.ks or [0]:
             check_range("k", k, 1, 1000)
         check_range("max_queries", self.max_queries, 1)

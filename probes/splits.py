@@ -107,6 +107,11 @@ def _supplied(dataset: Dataset, groups: np.ndarray, protocol: Protocol, cautions
     split = Split(parts.rows("train"), parts.rows(scored))
     if unseen := sorted(set(dataset.labels.take(split.test).names) - set(dataset.labels.take(split.train).names)):
         raise SlidewiseError(f"The supplied split has no train tile of {some(unseen)}, which {scored} holds.")
+    if untested := sorted(set(dataset.labels.take(split.train).names) - set(dataset.labels.take(split.test).names)):
+        cautions.append(
+            f"The supplied split has no {scored} tile of {some(untested)}. "
+            "Means over the classes leave those out, and the others' precision is optimistic."
+        )
     if unused := len(dataset) - len(split.train) - len(split.test):
         cautions.append(f"{unused:,} tiles are in neither train nor {scored}, and are not used.")
     return split

@@ -9,7 +9,7 @@ from slidewise.probes import backends, splits
 from slidewise.probes.dataset import Dataset
 from slidewise.probes.rbf import MAX_TRAIN_ROWS, fit_predict
 from slidewise.probes.results import Result
-from slidewise.probes.scoring import Outcome, add_outcomes, outcome
+from slidewise.probes.scoring import add_outcomes, outcome
 from slidewise.probes.settings import Compute, Protocol, Svm
 from slidewise.probes.splits import Design, Split
 
@@ -21,24 +21,35 @@ def svm_probe(
     device, cuml = backends.choose(compute, "svm")
     plan, folds = plan_folds(dataset, settings, protocol, cuml)
     labels, classes = dataset.labels.codes, len(dataset.labels.names)
-    outcomes: dict[str, list[Outcome]] = {encoder: [] for encoder in dataset.features}
-    for encoder, fits in outcomes.items():
+    # A fold without a class hides that class's false alarms: alone in its fold, any class has a precision of 1.
+    pooled = not plan.supplied and any(len(np.unique(labels[test])) < classes for _, test in folds)
+    tests = [np.arange(len(labels))] if pooled else [test for _, test in folds]
+    outcomes = {}
+    for encoder in dataset.features:
         features = dataset.matrix(encoder, device)
+        predicted, scores = np.empty_like(labels), np.empty((len(labels), classes))
         for train, test in folds:
-            predicted, scores = fit_predict(features[train], labels[train], features[test], classes, settings.c, cuml)
-            fits.append(outcome(labels[test], predicted, scores))
+            fit = fit_predict(features[train], labels[train], features[test], classes, settings.c, cuml)
+            predicted[test], scores[test] = fit
+        outcomes[encoder] = [outcome(labels[test], predicted[test], scores[test]) for test in tests]
 
     tested = "the supplied split" if plan.supplied else f"{len(folds)} stratified folds, shared by all encoders"
     method = f"RBF SVM (C = {settings.c:g}) on features standardised on its training tiles, scored on {tested}."
     result = Result(settings.name, dataset, plan, method, asdict(settings) | asdict(protocol))
-    add_outcomes(result, plan, folds, outcomes, "folds")
+    add_outcomes(result, plan, tests, outcomes, "folds")
     result.details = {
         "backend": backends.describe(device, "cuML" if cuml else "libsvm, with a kernel from torch"),
         "folds": len(folds),
+        "pooled": pooled,
     }
     result.warnings = splits.lone_classes(dataset.labels, plan)
     if not plan.supplied and len(folds) < settings.folds:
         result.warnings.append(f"There are {plan.unit}s for only {len(folds)} of the SVM's {settings.folds} folds.")
+    if pooled:
+        result.warnings.append(
+            "Some of the SVM's folds lack a class, so the predictions of all folds are scored together. "
+            "Such folds tend to lower the scores, and the AUC most."
+        )
     return result
 
 

@@ -113,6 +113,32 @@ def test_a_class_with_one_member_is_named_and_never_scored_as_found():
     assert all("class lone" in result.warnings[0] for result in (linear, svm, retrieval))
 
 
+def test_folds_that_lack_a_class_are_scored_together():
+    """With one patient of one class in each fold, every fold's own precision is 1, whatever the features."""
+    patients = np.arange(200) // 20
+    result = probes.svm_probe(from_arrays(blobs(200, gap=0)[0], patients % 2, patients=patients))
+    counts = result.confusions["features"]
+    assert result.mean("precision", label="1") == counts[1, 1] / counts[:, 1].sum() < 0.6
+    assert result.find("accuracy")[0].value.over == "patients" and "scored together" in result.warnings[0]
+
+
+def test_a_class_that_the_supplied_split_never_tests_is_named():
+    features, labels = blobs(60)
+    dataset = from_arrays(features, labels, split=np.where((labels == 0) & (np.arange(60) < 30), "test", "train"))
+    assert "no test tile of 1, 2" in probes.svm_probe(dataset).design.warnings[0]
+
+
+def test_nothing_is_read_from_a_fit_that_has_not_converged():
+    result = probes.linear_probe(from_arrays(*blobs()), Linear((0.1, 0.5), max_iterations=1))
+    assert result.confusions == result.details["marginal_benefit"] == {}
+    with pytest.raises(SlidewiseError, match="not converged"):
+        result.mean("accuracy", fraction=0.5)
+
+
+def test_a_flat_curve_has_no_fraction_of_greatest_benefit():
+    assert probes.linear_probe(from_arrays(*blobs(gap=50)), Linear((0.3, 0.5))).details["marginal_benefit"] == {}
+
+
 @pytest.mark.parametrize("search", ["auto", "torch"])
 def test_retrieval_leaves_out_the_querys_patient(search):
     features, labels = blobs()

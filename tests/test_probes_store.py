@@ -14,11 +14,13 @@ from xml.etree import ElementTree
 import h5py
 import numpy as np
 import pytest
+import typer
 from conftest import run_command
 from PIL import Image
 
 from slidewise import probes
-from slidewise.engine import SlidewiseError, Store
+from slidewise.cli import probe, system
+from slidewise.engine import SlidewiseError, Store, doctor
 from slidewise.engine.slides.svs import write_svs
 from slidewise.probes import Linear, Retrieval, Svm, Tsne, from_arrays, from_store
 from slidewise.probes.report import files, tiles
@@ -147,6 +149,18 @@ def test_the_command_writes_one_report_of_every_encoder(slides, tmp_path):
     assert (tmp_path / "out/figures/tsne-twin.pdf").read_bytes().startswith(b"%PDF")
 
 
+def test_doctor_tries_the_probes_back_ends(monkeypatch, capsys):
+    monkeypatch.setattr(doctor, "run_checks", list)
+    with pytest.raises(typer.Exit):
+        system.doctor()
+    assert "FAISS on the CPU" in capsys.readouterr().out
+
+
+def test_options_of_annotations_are_not_ignored_without_them(tmp_path):
+    with pytest.raises(SlidewiseError, match="need --annotations"):
+        probe.run([Svm()], tmp_path, tmp_path, background="stroma")
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, slidewise.cli.probe; print({'numpy', 'torch', 'sklearn', 'matplotlib'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
@@ -167,6 +181,22 @@ def test_users_text_stays_text(odd, tmp_path):
         with (tmp_path / name).open() as table:
             assert "'=1+1" in {row["class"] for row in csv.DictReader(table)}
     assert "Random patch split" in page and len(list((tmp_path / "figures").iterdir())) == 4
+
+
+def test_results_that_could_not_be_told_apart_share_no_report(tmp_path):
+    dataset = from_arrays(np.eye(12), np.arange(12) % 2, patients=np.arange(12) // 2)
+    honest, leaky = probes.retrieval_probe(dataset), probes.svm_probe(dataset, Svm(2), probes.Protocol("random"))
+    for results, message in (([], "at least one"), ([honest, honest], "only once"), ([honest, leaky], "of split")):
+        with pytest.raises(SlidewiseError, match=message):
+            probes.write_report(results, tmp_path)
+
+
+def test_numpys_and_hdf5s_values_are_taken_as_plain_ones(tmp_path):
+    assert Linear(np.array([0.5])) == Linear(0.5) == Linear((0.5,))
+    dataset = from_arrays(np.eye(4, dtype=">f4"), np.array([b"a", b"b"] * 2))
+    probes.evaluate(dataset, tmp_path, [Retrieval(np.arange(1, 3))], probes.Protocol(seed=np.int64(3)))
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert (results["classes"], results["probes"]["retrieval"]["settings"]["ks"]) == (["a", "b"], [1, 2])
 
 
 def test_a_report_replaces_only_its_own_files(odd, tmp_path):

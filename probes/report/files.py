@@ -10,6 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.store.atomic import atomic_file, writing
 from slidewise.probes.report import summary
@@ -39,6 +41,9 @@ FORMULA_STARTS = tuple("=+-@")
 
 def write_report(results: Sequence[Result], out: str | Path, examples: int = EXAMPLES) -> Path:
     """Replaces an earlier report in `out`, and no other file. Returns the page's path."""
+    check_kinds([result.probe for result in results])
+    if len({(result.design.kind, result.design.unit) for result in results if result.design}) > 1:
+        raise SlidewiseError("These results come from different kinds of split: write a report for each.")
     page = Page(results, examples)
     rows = [{"probe": result.probe, **row.as_dict()} for result in results for row in result.rows]
     splits, warnings = summary.statements(results)
@@ -59,6 +64,12 @@ def write_report(results: Sequence[Result], out: str | Path, examples: int = EXA
     files |= {TABLE: csv_bytes(COLUMNS, ([row.get(key) for key in COLUMNS] for row in flat)), PAGE: page.html}
     publish(Path(out).expanduser(), document, files)
     return Path(out).expanduser() / PAGE
+
+
+def check_kinds(probes: Sequence[str]) -> None:
+    """The rows of two probes of one kind could not be told apart."""
+    if not probes or len(set(probes)) < len(probes):
+        raise SlidewiseError("A report takes at least one probe, and each kind only once.")
 
 
 def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
@@ -93,8 +104,9 @@ def publish(out: Path, document: Mapping[str, Any], files: Mapping[str, bytes]) 
     """`document` becomes results.json, which lists `files` so that a later run knows what it may replace."""
     earlier = check_folder(out, [RESULTS, *files])
     whole = {"generator": GENERATOR, "version": version("slidewise"), **document, "files": list(files)}
+    text = json.dumps(whole, indent=1, allow_nan=False, default=np.generic.item)
     with ExitStack() as pending:  # they are renamed in reverse, so results.json is first
-        for name, content in {**files, RESULTS: json.dumps(whole, indent=1, allow_nan=False).encode()}.items():
+        for name, content in {**files, RESULTS: text.encode()}.items():
             file = pending.enter_context(atomic_file(out / name))
             file.write(content)
             file.flush()

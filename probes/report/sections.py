@@ -45,11 +45,9 @@ class Page:
         if result.confusions:
             yield tag("h3", f"Confusion{_at_largest(result)}")
             yield tag("p", "Shares of each true class, over all draws or folds.")
-            stalled = {row.encoder for row in _last(result) if row.converged is False}
             for encoder, counts in result.confusions.items():
-                if encoder not in stalled:
-                    name, classes = f"{result.probe}-confusion-{encoder}", result.dataset.labels.names
-                    yield self._figure(name, figures.confusion_matrix, counts, classes, encoder)
+                name, classes = f"{result.probe}-confusion-{encoder}", result.dataset.labels.names
+                yield self._figure(name, figures.confusion_matrix, counts, classes, encoder)
         for encoder, found in result.neighbours.items() if self._examples and result.dataset.places else ():
             yield _fold(
                 result, f"Queries and their nearest tiles: {encoder}", gallery(result.dataset, found, self._examples)
@@ -92,8 +90,11 @@ def _scores(result: Result) -> Iterator[Html]:
     yield tag("p", " ".join([*notes, strict if result.neighbours else "F1 and AUC are means over the classes."]))
     if differences := result.differences:
         yield tag("h3", "Paired differences")
+        caveat = " An interval over draws or folds does not show that one encoder is better on new patients."
         yield tag(
-            "p", "On the same tiles. Bold: the interval excludes zero, with no correction for the many comparisons."
+            "p",
+            "On the same tiles. Bold: the interval excludes zero, with no correction for the many comparisons.",
+            caveat * any(row.value.sd is not None for row in differences),
         )
         if len(result.dataset.features) > FEW_ENCODERS:
             last = [row for row in _last(result) if (row.metric, row.label) == (metrics[0], None)]
