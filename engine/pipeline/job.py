@@ -123,6 +123,7 @@ class Job:
             writer = FeatureWriter(path, self.encoders[name].width, self.task.request.settings.dtype)
             self.writers[name] = self.resources.enter_context(closing(writer))
         kept, done = np.zeros(total, bool), 0
+        self.on_progress(done, total)
         with closing(self.runner.encode(Work(batches, decoder, self.task.encoders, self.stopwatch))) as results:
             for encoded in results:
                 with self.stopwatch("write"):

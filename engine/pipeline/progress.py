@@ -33,5 +33,11 @@ class Progress:
         elif event.task:
             self._under_way[event.task.source.id] = event.tiles
         tiles = self.report.tiles + sum(done for done, _ in self._under_way.values())
-        partly = sum(self.sizes[name] * done / max(total, 1) for name, (done, total) in self._under_way.items())
-        self.observer.progress(tiles, self._slides, len(self.sizes), (self._done_bytes + partly) / self._all_bytes)
+        self.observer.progress(tiles, self._slides, len(self.sizes), self._fraction(tiles))
+
+    def _fraction(self, tiles: int) -> float:
+        """Of all tiles. Slides whose grid is not yet laid are taken to hold as many tiles a byte as the others."""
+        laid = {name: total for name, (_, total) in self._under_way.items() if total}
+        known_tiles = self.report.tiles + sum(laid.values())
+        known_share = (self._done_bytes + sum(self.sizes[name] for name in laid)) / self._all_bytes
+        return known_share * (tiles / known_tiles if known_tiles else 1)

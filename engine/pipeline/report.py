@@ -16,7 +16,7 @@ class Observer:
         """What was found, and what was passed over."""
 
     def progress(self, tiles: int, slides: int, total_slides: int, fraction: float) -> None:
-        """Of the work that this run has to do. `fraction` weighs each slide by its size."""
+        """Of the work that this run has to do. `fraction` is an estimate, and may fall as well as rise."""
 
     def settled(self, record: Record) -> None:
         """A source has been embedded, found empty or refused."""
