@@ -144,6 +144,8 @@ class CuCimDecoder(LibraryDecoder):
         return CuImage
 
     def decode_whole(self, chunks: list[int]) -> Sequence[Pixels | None]:
+        if self.device.type == "cuda" and self.level.codec != "jpeg":  # it would hand them to nvJPEG all the same
+            raise ValueError("on a GPU it decodes only JPEG")
         if self._image is None:
             self._image = self.library()(str(self.path))
         pyramid = self._image.resolutions
