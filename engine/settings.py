@@ -28,6 +28,15 @@ def check_choice(name: str, value: str, choices: object) -> None:
         raise SlidewiseError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}.")
 
 
+def make_plain(settings: object, **kinds: type) -> None:
+    """Turn fields of a frozen dataclass into Python's own types, since NumPy's cannot be stored as JSON."""
+    for name, kind in kinds.items():
+        if (value := getattr(settings, name)) is not None:
+            if kind is int and value % 1:
+                raise SlidewiseError(f"{name} must be a whole number, not {value:g}.")
+            object.__setattr__(settings, name, kind(value))
+
+
 def usable_cores() -> int:
     """The cores that this job was given, which under Slurm are fewer than the machine's."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -50,6 +59,7 @@ class Settings:
         check_range("overlap", self.overlap, 0, self.tile - 1)
         check_range("min_tissue", self.min_tissue, 0, 1)
         check_choice("dtype", self.dtype, FeatureType)
+        make_plain(self, mpp=float, tile=int, overlap=int, min_tissue=float, icc=bool)
 
 
 @dataclass(frozen=True)
@@ -69,3 +79,4 @@ class Runtime:
         check_range("batch", self.batch, 1, 4096)
         check_range("threads", self.threads, 1, 1024)
         check_range("timeout", self.timeout_s, 1)
+        make_plain(self, batch=int, threads=int)

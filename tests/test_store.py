@@ -215,3 +215,15 @@ def test_a_first_record_never_replaces_another_jobs(tmp_path):
     write_atomically(tmp_path / "a.json", b"first", replace=False)
     write_atomically(tmp_path / "a.json", b"second", replace=False)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["first"]
+
+
+def test_a_store_knows_which_ids_it_holds(store):
+    assert [slide_id in Store(store) for slide_id in ("a", "sub/b", "b", "../a")] == [True, True, False, False]
+
+
+def test_numpys_numbers_are_stored_as_plain_ones(tmp_path, embedder):
+    settings = Settings(mpp=np.float32(0.5), tile=np.int64(256), overlap=0.0, icc=np.False_)
+    embedder.embed(slide(tmp_path / "a.svs"), tmp_path / "store", settings, slide_mpp=np.float32(0.5))
+    assert embedder.embed(tmp_path / "a.svs", tmp_path / "store").already_done == 1
+    with pytest.raises(SlidewiseError, match=r"overlap must be a whole number, not 25\.6"):
+        Settings(overlap=0.1 * 256)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.settings import MICROSCOPE_MPP, Settings, check_range
+from slidewise.engine.settings import MICROSCOPE_MPP, Settings, check_range, make_plain
 from slidewise.engine.store.records import Record, Status
 from slidewise.engine.store.store import Store
 from slidewise.engine.tissue import RULE_VERSION
@@ -33,6 +33,7 @@ class Request:
 
     def __post_init__(self) -> None:
         check_range("slide_mpp", self.slide_mpp, *MICROSCOPE_MPP)
+        make_plain(self, slide_mpp=float)
 
     def identity(self, encoder: dict[str, Any]) -> dict[str, Any]:
         """What all the files in one encoder's folder have in common."""

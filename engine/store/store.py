@@ -60,6 +60,14 @@ class Store:
     __getitem__ = slide
     __iter__ = slides
 
+    def __contains__(self, slide_id: str) -> bool:
+        """Whether `store[slide_id]` would give its features."""
+        encoder = self.choose_encoder(None) if self.encoders else None
+        with suppress(SlidewiseError):
+            self.slide(slide_id, encoder)
+            return True
+        return False
+
     def _outdated(self, slide: SlideFeatures) -> str | None:
         record = self.record(slide.id)
         return record.outdates(slide.provenance) if record else None
