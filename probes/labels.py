@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -120,6 +120,7 @@ def read_labels(
     stated = [*labels.items.values(), *labels.patients.values()]
     labels.has_split = any("split" in facts for facts in stated)
     labels.notes += _lookalikes([*slides.values(), *(facts.get("patient") for facts in stated)])
+    labels.notes += _overruled(labels, slides)
     said = [facts.get("label") for facts in stated]
     check_spelling({*filter(None, said), *(label for tiles in labels.tiles.values() for label in tiles.values())})
     return labels
@@ -147,6 +148,18 @@ def _lookalikes(patients: Iterable[str | None]) -> list[str]:
         if (other := seen.setdefault(_loose(name), name)) != name
     ]
     return [f"These count as different patients, though only their spelling differs: {some(twins)}."] if twins else []
+
+
+def _overruled(labels: Labels, recorded: Mapping[str, str | None]) -> Iterator[str]:
+    """A cancer patient may have a normal slide, but two tables that disagree may as well be a mistake."""
+    for fact in ("label", "split"):
+        differing = []
+        for item, own in labels.items.items():
+            patient = labels.patients.get(own.get("patient") or recorded.get(item) or "", {})
+            if fact in own and patient.get(fact, own[fact]) != own[fact]:
+                differing.append(item)
+        if differing:
+            yield f"These keep their own {fact}, which is not their patient's: {some(differing)}."
 
 
 def _column(row: Row, choices: Iterable[str]) -> str | None:
@@ -222,6 +235,8 @@ def _add_split_file(labels: Labels, path: Path, names: Names) -> None:
         for name, part in columns.items():
             if (cell := row.cells[name]) and (not ticked or TICKS[cell.lower()]):
                 entries.append((subject if ticked else cell, part, row.place))
+    if entries and all(text.lower() in PART_NAMES for text, _, _ in entries):
+        raise SlidewiseError(f"{path} has no columns train and test. Give a table with a column split to --labels.")
     unmatched = []
     for text, part, place in entries:
         if (item := names.find(text, place)) is None:

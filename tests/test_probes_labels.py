@@ -71,6 +71,12 @@ def test_clams_split_files(read, split):
     assert [labels.of(name).get("split") for name in IDS[:5]] == ["train", "train", "val", "test", None]
 
 
+def test_a_slide_that_differs_from_its_patient_is_named(read):
+    labels = read("slide_id,patient,label\n7,A,normal\n07,A,tumour\n007,A,\n", "patient,label\nA,tumour\n")
+    assert [labels.of(name)["label"] for name in ("7", "07", "007")] == ["normal", "tumour", "tumour"]
+    assert labels.notes == ["These keep their own label, which is not their patient's: 7."]
+
+
 @pytest.mark.parametrize(
     ("tables", "options", "message"),
     [
@@ -84,6 +90,7 @@ def test_clams_split_files(read, split):
         (["slide_id,grade\n7,a\n"], {"label_column": "stage"}, "no table has a column stage.*grade"),
         (["slide_id,label,split\n7,a,later\n"], {}, "row 2: the split is 'later'"),
         (["slide_id,x,y,label\n7,1.5,0,a\n"], {}, "whole level-0 pixels"),
+        ([], {"split": "slide_id,split\n7,train\n07,test\n"}, "column split to --labels"),
         ([], {"split": "train,test\n7,7\n"}, "gives 7 the split 'test', after 'train'"),
     ],
 )
