@@ -41,10 +41,11 @@ def linear_probe(
         outcomes[encoder] = iter(_score(models, every, features, dataset.labels.codes))
         del features
 
-    tested = "the supplied split" if plan.supplied else f"all {plan.unit}s that gave no training tile"
+    others = f"all {plan.unit}s that gave no training tile, so on fewer as the fraction grows"
+    tested = "the supplied split" if plan.supplied else others
     method = (
         f"Multinomial logistic regression (L2, C = {settings.c:g}) on features standardised on its training tiles, "
-        f"scored on {tested}. Each fraction has {settings.draws} stratified draw(s), shared by all encoders."
+        f"scored on {tested}. Stratified draws, shared by all encoders: {settings.draws} of each fraction below 100%."
     )
     result = Result(settings.name, dataset, plan, method, asdict(settings) | asdict(protocol))
     for fraction, drawn in draws.items():

@@ -57,6 +57,7 @@ def accuracy_curves(result: Result) -> Figure:
         drawn = [row.value.ci95 if row.converged and row.value.sd is not None else None for row in rows]
         low, high = np.clip([band or (np.nan, np.nan) for band in drawn], 0, 1).T
         axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
+        axes.vlines(x, low, high, color=colour, alpha=0.4, linewidth=1)  # a lone fraction has no band
         handles += axes.plot(x, means, color=colour, marker=marker, markersize=4, clip_on=False)
     axes.set(xlabel="Labels used (%)", ylabel="Accuracy", xlim=(0, None))
     axes.set_ylim(max(0, axes.get_ylim()[0]), min(1, axes.get_ylim()[1]))

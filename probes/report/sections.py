@@ -86,6 +86,8 @@ def _scores(result: Result) -> Iterator[Html]:
     notes = [f"Small figures are 95% intervals over {over}." if over else "There is too little data for intervals."]
     if any(row.value.sd is not None for row in result.rows):
         notes.append("± is the SD. Draws and folds reuse the same data, so their intervals show only that variation.")
+    if any(row.value.over == "tiles" for row in result.rows):
+        notes.append("An interval over tiles (no ±) is too narrow where tiles share a patient.")
     strict = "mMV counts a strict majority; its plurality reading counts the commonest class."
     yield tag("p", " ".join([*notes, strict if result.neighbours else "F1 and AUC are means over the classes."]))
     if differences := result.differences:
