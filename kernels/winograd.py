@@ -13,7 +13,7 @@ from numba import float32, njit, uint64
 STEP, POINTS = 4, 6  # a block of output pixels is STEP a side, and needs POINTS a side of the input
 TWO, FOUR, FIVE, EIGHT = float32(2), float32(4), float32(5), float32(8)
 inlined = njit(forceinline=True, fastmath={"contract"})
-Six = tuple[float, float, float, float, float, float]
+Line = tuple[np.float32, ...]
 
 
 def transform_weights(weight: torch.Tensor) -> torch.Tensor:
@@ -23,21 +23,21 @@ def transform_weights(weight: torch.Tensor) -> torch.Tensor:
 
 
 @inlined
-def spread(line: Six) -> Six:
+def spread(line: Line) -> Line:
     a, b, c, d, e, f = line
     p, q, r, s = e - FOUR * c, d - FOUR * b, e - c, TWO * (d - b)
     return FOUR * a - FIVE * c + e, p + q, p - q, r + s, r - s, FOUR * b - FIVE * d + f
 
 
 @inlined
-def collect(line: Six) -> tuple[float, float, float, float]:
+def collect(line: Line) -> Line:
     a, b, c, d, e, f = line
     p, q, r, s = b + c, b - c, d + e, d - e
     return a + p + r, q + TWO * s, p + FOUR * r, q + EIGHT * s + f
 
 
 @inlined
-def six(values: np.ndarray, at: int, stride: int) -> Six:
+def six(values: np.ndarray, at: int, stride: int) -> Line:
     """Unsigned indices spare the test for negative ones, which stops vectorisation."""
     a, b, c = values[uint64(at)], values[uint64(at + stride)], values[uint64(at + 2 * stride)]
     return a, b, c, values[uint64(at + 3 * stride)], values[uint64(at + 4 * stride)], values[uint64(at + 5 * stride)]
@@ -51,7 +51,7 @@ def transforms(channels: int) -> tuple[Callable, Callable]:
     def into_blocks(x: np.ndarray, out: np.ndarray) -> None:
         """(N, H, W, C), padded by one -> (N, rows, columns, 36 * C)."""
         height, width, columns = x.shape[1], x.shape[2], out.shape[2]
-        # Six rows after the vertical transform, column by column, so that each block's are side by side.
+        # Line rows after the vertical transform, column by column, so that each block's are side by side.
         band, nothing = np.zeros((STEP * columns + 2) * POINTS * channels, np.float32), np.zeros_like(x[0, 0])
         for n, row in np.ndindex(out.shape[:2]):
             top = STEP * row - 1
