@@ -120,14 +120,10 @@ def lazyslide_rates(bench: Bench, sizes: Sizes, slide: str, mpp: float) -> dict[
     best = best_of([{"batch_size": batch, "num_workers": cores * on_gpu, "amp": on_gpu} for batch in sizes.batches])
     # Workers and compiling cost a start that a small slide would not repay, so these are tried on the large one.
     finalists = [best] if on_gpu else [best, best | {"compile": True}, best | {"num_workers": cores, "compile": True}]
-    coarser = [] if on_gpu else [best | {"amp": True}]
-    default, *others = bench.lazyslide(small, [{"slide": slide, "options": o} for o in [{}, *finalists, *coarser]])
-    fastest = max(others[: len(finalists)], key=lambda run: run["rate"])
+    default, *others = bench.lazyslide(small, [{"slide": slide, "options": options} for options in [{}, *finalists]])
+    fastest = max(others, key=lambda run: run["rate"])
     settings = ", ".join(f"{name}={value}" for name, value in fastest["options"].items() if value)
-    rates = {"LazySlide: defaults": default["rate"], f"LazySlide, best: {settings}": fastest["rate"]}
-    if coarser:
-        rates["LazySlide in bfloat16, outside the fidelity bound"] = others[-1]["rate"]
-    return rates
+    return {"LazySlide: defaults": default["rate"], f"LazySlide, best: {settings}": fastest["rate"]}
 
 
 def resnet(bench: Bench, sizes: Sizes) -> None:

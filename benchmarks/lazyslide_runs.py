@@ -7,7 +7,6 @@ import time
 from typing import Any
 
 import lazyslide
-import torch
 from lazyslide_models import TimmModel
 from wsidata import open_wsi
 
@@ -29,13 +28,11 @@ def time_runs(device: str, warm_up: str, runs: list[dict[str, Any]]) -> list[dic
     results = []
     for run in runs:
         options = {"device": device, **run["options"]}
-        if options.get("amp"):
-            options["autocast_dtype"] = torch.float16 if device == "cuda" else torch.bfloat16
         model = TimmModel("resnet50.a1_in1k", pretrained=False)
         options["transform"] = model.get_transform()  # which it cannot work out once the model is compiled
         if options.pop("compile", False):
             model.try_compile()
-        if not results or run["options"].get("compile") or options.get("amp"):
+        if not results or run["options"].get("compile"):
             time_run(model, warm_up, options)
         results.append(run | {"rate": time_run(model, run["slide"], options)})
     return results
