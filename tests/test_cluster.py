@@ -82,7 +82,8 @@ def test_sigterm_stops_a_driver_cleanly(network, cluster, archive, tmp_path):
         errors = driver.communicate(timeout=PATIENCE_S)[1]
     cluster.faults.order()
     assert driver.returncode == 128 + signal.SIGTERM
-    assert [line.split()[0] for line in errors.splitlines()] == ["Found", "Stopped."]
+    ours = [line for line in errors.splitlines() if "(raylet)" not in line]  # Ray tells every driver of a lost node
+    assert [line.split()[0] for line in ours] == ["Found", "Stopped."]
     assert list(tmp_path.rglob("*.tmp")) == []
 
 
