@@ -118,3 +118,6 @@ def demo(
     if evaluation:
         print(f"To see how good the embeddings are, open {evaluation.report}")
     raise Exit(bool(report.failed))
+
+
+COMMANDS = (demo, inspect, embed)

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 ECHO_S = 1.0  # wrappers such as `timeout` deliver one signal twice
@@ -15,23 +16,29 @@ ECHO_S = 1.0  # wrappers such as `timeout` deliver one signal twice
 def run_commands() -> None:
     from typer import Exit, Option, Typer
 
-    from slidewise.cli import embedding, probe, stores, system
+    from slidewise.cli import (
+        embedding,
+        finetune,
+        mil,
+        predict,
+        probe,
+        search,
+        stores,
+        study,
+        system,
+        training,
+        view,
+        views,
+    )
     from slidewise.engine.errors import SlidewiseError, StoppedError
 
     app = Typer(
         no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
-    for command in (
-        embedding.demo,
-        embedding.inspect,
-        embedding.embed,
-        stores.status,
-        stores.export,
-        system.encoders,
-        system.doctor,
-    ):
-        app.command()(command)
-    app.add_typer(probe.app, name="probe")
+    for module in (embedding, stores, probe, mil, training, views, study, finetune, predict, search, view, system):
+        commands: Any = module.COMMANDS
+        for command in commands:
+            app.add_typer(command) if isinstance(command, Typer) else app.command()(command)
 
     def show_version(asked: bool) -> None:
         if asked:

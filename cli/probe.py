@@ -17,7 +17,7 @@ from slidewise.probes.settings import Compute, Linear, Probe, Protocol, Retrieva
 
 LABELS, SPLIT = "Labels", "Split"
 
-app = Typer(no_args_is_help=True, help="Say how good the embeddings are, and write a report.")
+app = Typer(name="probe", no_args_is_help=True, help="Say how good the embeddings are, and write a report.")
 
 
 def panel(name: str, text: str, *flags: str, **more: Any) -> Any:
@@ -140,3 +140,6 @@ command("svm", "An RBF support vector machine, cross-validated.", svm)
 command("retrieval", "Whether each tile's nearest tiles share its class.", retrieval)
 command("tsne", "A map of the tiles, coloured by class and by slide.", tsne)
 command("all", "All four probes, in one report.", linear, svm, retrieval, tsne)
+
+
+COMMANDS = (app,)

@@ -56,3 +56,6 @@ def export(
     print(f"Exported {engine.export(opened, to, out, encoder):,} slide(s) to {out}.")
     if rest := [record for record in opened.status(opened.choose_encoder(encoder)) if record.status != "done"]:
         print(f"Not exported: {tally(rest)}. `slidewise status` says why.")
+
+
+COMMANDS = (status, export)

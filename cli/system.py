@@ -44,3 +44,6 @@ def doctor() -> None:
         print(printable(f"{check.verdict:<8} {check.name:<44} {check.detail}"), flush=True)
         failed |= check.verdict == "FAILED"
     raise Exit(failed)
+
+
+COMMANDS = (encoders, doctor)

@@ -1,0 +1,1 @@
+"""Tiles and their views, for training."""
