@@ -1,0 +1,75 @@
+"""What is done to a tile to make one view of it, and the published sets of views."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from slidewise.engine.errors import SlidewiseError
+
+RecipeName = Literal["A", "M", "Y", "H"]
+Augment = Literal["auto", "dali", "torch"]
+
+LARGEST_VIEW = 2048
+
+
+@dataclass(frozen=True)
+class View:
+    """One random view. Its steps run in the order of these fields; the defaults leave a tile as it is."""
+
+    size: int
+    """Side of the view, in pixels."""
+    area: tuple[float, float] = (1.0, 1.0)
+    """Least and greatest share of the tile that the crop covers. (1, 1) is the whole tile, whatever its shape."""
+    flip_p: float = 0.0
+    """Chance of a left-right flip."""
+    turns: bool = False
+    """Turn by a random number of quarters. With flip_p=0.5, all eight orientations are equally likely."""
+    stain: float = 0.0
+    """Haematoxylin, eosin and the residual are each scaled by 1 ± this, and shifted; 0.05 is light, 0.2 strong."""
+    jitter: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
+    """Brightness, contrast, saturation and hue, as torchvision's ColorJitter takes them; applied in random order."""
+    jitter_p: float = 0.0
+    hsv: tuple[float, float] = (0.0, 0.0)
+    """Greatest shifts of HSV hue (in turns) and saturation."""
+    grey_p: float = 0.0
+    blur_p: float = 0.0
+    sigma: tuple[float, float] = (0.1, 2.0)
+    """Range of the blur's standard deviation, in pixels of the view."""
+    solarise_p: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 8 <= self.size <= LARGEST_VIEW:
+            raise SlidewiseError(f"A view must be 8 to {LARGEST_VIEW} px a side, not {self.size}.")
+        if not 0 < self.area[0] <= self.area[1] <= 1:
+            raise SlidewiseError(f"A crop's area must be a rising pair of shares above 0 and up to 1, not {self.area}.")
+        if not 0 < self.sigma[0] <= self.sigma[1] <= 2:
+            raise SlidewiseError(f"A blur's sigma must be a rising pair above 0 and up to 2, not {self.sigma}.")
+        for name in ("flip_p", "stain", "jitter_p", "grey_p", "blur_p", "solarise_p"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise SlidewiseError(f"A view's {name} must be from 0 to 1, not {getattr(self, name)}.")
+        for name, limits in (("jitter", (1, 1, 1, 0.5)), ("hsv", (0.5, 1))):
+            values = getattr(self, name)
+            if len(values) != len(limits) or not all(0 <= v <= top for v, top in zip(values, limits, strict=True)):
+                raise SlidewiseError(f"A view's {name} must be from 0 to {limits}, not {values}.")
+
+
+def plain(size: int) -> View:
+    """The whole tile, unaugmented."""
+    return View(size)
+
+
+def recipe(name: RecipeName, size: int) -> tuple[View, View]:
+    """The two views of SimCLR (A), MoCo v2 (M), BYOL (Y) or pathology's SRCL (H)."""
+    usual = View(size, (0.08, 1.0), flip_p=0.5, jitter_p=0.8, grey_p=0.2, blur_p=0.5)
+    match name:
+        case "A":
+            view = replace(usual, jitter=(0.8, 0.8, 0.8, 0.2))
+        case "M":
+            view = replace(usual, area=(0.2, 1.0), jitter=(0.4, 0.4, 0.4, 0.1))
+        case "H":
+            view = View(size, (0.2, 1.0), flip_p=0.5, turns=True, hsv=(0.1, 0.1), blur_p=0.5)
+        case "Y":
+            view = replace(usual, jitter=(0.4, 0.4, 0.2, 0.1))
+            return replace(view, blur_p=1.0), replace(view, blur_p=0.1, solarise_p=0.2)
+        case _:
+            raise SlidewiseError(f"There is no recipe {name!r}. The recipes are A, M, Y and H.")
+    return view, view
