@@ -1,0 +1,106 @@
+"""The one format of every saved model: RUN/models/<encoder>.safetensors, with what it is as JSON in its header."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from slidewise.engine.errors import SlidewiseError, cause, reading
+from slidewise.engine.store.atomic import atomic_file
+from slidewise.engine.store.features import SlideFeatures
+
+Task = Literal["linear", "mil", "classify", "detect", "segment"]
+
+FORMAT_VERSION = 1
+MODELS, SUFFIX, HEADER_KEY = "models", ".safetensors", "slidewise"
+
+
+@dataclass(frozen=True)
+class FittedOn:
+    """The features that a linear probe or a MIL model was fitted on."""
+
+    settings: dict[str, Any]  # the store's: the weights' hash, preprocessing, scale and tiling
+    spec: str | None = None  # what --encoder said, where the store records it
+    patches: bool = False  # patch images, whose scale nobody knows
+
+    @classmethod
+    def of(cls, slide: SlideFeatures) -> Self:
+        provenance = slide.provenance
+        return cls(provenance["settings"], provenance.get("spec"), provenance.get("format") == "patches")
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    task: Task
+    encoder: str  # its name in a store (`Encoder.name`), which names the file
+    classes: tuple[str, ...]
+    tensors: Mapping[str, Tensor] = field(repr=False)
+    details: dict[str, Any] = field(default_factory=dict)  # plain values: whatever the task needs to rebuild it
+    fitted_on: FittedOn | None = None  # None for a model that holds its own encoder
+
+    @property
+    def file(self) -> str:
+        """Its place in a run."""
+        return f"{MODELS}/{self.encoder}{SUFFIX}"
+
+    def as_bytes(self) -> bytes:
+        """The file's content, for a report that publishes it with its other files."""
+        about = {"format_version": FORMAT_VERSION, "task": self.task, "encoder": self.encoder, "classes": self.classes}
+        about |= {"details": self.details, "fitted_on": self.fitted_on and asdict(self.fitted_on)}
+        tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}
+        return save(tensors, {HEADER_KEY: json.dumps(about, allow_nan=False)})
+
+
+def save_model(run: str | Path, model: SavedModel) -> Path:
+    with atomic_file(path := Path(run).expanduser() / model.file) as file:
+        file.write(model.as_bytes())
+    return path
+
+
+def saved_encoders(run: str | Path) -> list[str]:
+    """The encoders that have a model in this run."""
+    with reading(folder := Path(run).expanduser() / MODELS):
+        return sorted(path.stem for path in folder.glob(f"[!.]*{SUFFIX}"))
+
+
+def load_model(run_or_file: str | Path, encoder: str | None = None) -> SavedModel:
+    """`encoder` may be left out where the run has one model. The tensors are on the CPU."""
+    path = _find(Path(os.path.expanduser(run_or_file)), encoder)  # noqa: PTH111 - pathlib raises for ~nosuchuser
+    try:
+        with safe_open(path, "pt") as file:
+            about = json.loads((file.metadata() or {})[HEADER_KEY])
+            if (version := about["format_version"]) > FORMAT_VERSION:
+                raise SlidewiseError(f"{path} has format {version}, from a newer Slidewise than this one.")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
+        fitted_on = about["fitted_on"] and FittedOn(**about["fitted_on"])
+        classes = tuple(map(str, about["classes"]))
+        model = SavedModel(about["task"], about["encoder"], classes, tensors, dict(about["details"]), fitted_on)
+    except (OSError, SafetensorError) as error:
+        raise SlidewiseError(f"{path} cannot be read as a model: {cause(error)}.") from error
+    except (KeyError, TypeError, ValueError) as error:
+        raise SlidewiseError(f"{path} is not a model that `probe linear`, `mil` or `finetune` saved.") from error
+    if model.task not in get_args(Task):
+        raise SlidewiseError(f"{path} holds a model for the task {model.task!r}, which this Slidewise does not know.")
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise SlidewiseError(f"{path} is damaged: {broken[0]} holds NaN or infinity.")
+    return model
+
+
+def _find(path: Path, encoder: str | None) -> Path:
+    with reading(path):
+        if path.is_file():
+            return path
+        if not path.is_dir():
+            raise SlidewiseError(f"{path} does not exist.")
+    if not (encoders := saved_encoders(path)):
+        raise SlidewiseError(f"{path} holds no saved model. Give the --out of `probe linear`, `mil` or `finetune`.")
+    if encoder in encoders or (encoder is None and len(encoders) == 1):
+        return path / MODELS / f"{encoder or encoders[0]}{SUFFIX}"
+    asked = "Name an encoder with --encoder" if encoder is None else f"There is no model for {encoder!r}"
+    raise SlidewiseError(f"{asked}: {path} holds models for {', '.join(encoders)}.")
