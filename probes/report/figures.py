@@ -62,7 +62,7 @@ def accuracy_curves(result: Result) -> Figure:
     axes.set(xlabel="Labels used (%)", ylabel="Accuracy", xlim=(0, None))
     axes.set_ylim(max(0, axes.get_ylim()[0]), min(1, axes.get_ylim()[1]))
     axes.grid(axis="y", color="#e6e9ec")
-    _legend(axes, handles, list(result.dataset.features), loc="upper left", bbox_to_anchor=(1.02, 1))
+    legend(axes, handles, list(result.dataset.features), loc="upper left", bbox_to_anchor=(1.02, 1))
     return figure
 
 
@@ -71,10 +71,10 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str], title: str) -> 
     figure = Figure((side, side))
     axes, shares = figure.subplots(), counts / counts.sum(1, keepdims=True).clip(1)
     picture = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
-    names, size = [_short(name) for name in classes], min(9, 480 / len(classes))
+    names, size = [short(name) for name in classes], min(9, 480 / len(classes))
     axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor", size=size)
     axes.set_yticks(range(len(names)), names, size=size)
-    axes.set(xlabel="Predicted class", ylabel="True class", title=_short(title))
+    axes.set(xlabel="Predicted class", ylabel="True class", title=short(title))
     axes.spines[:].set_visible(False)
     if len(classes) > NUMBERED_CLASSES:
         figure.colorbar(picture, shrink=0.6)
@@ -93,20 +93,20 @@ def tsne_maps(points: np.ndarray, colourings: dict[str, Column], title: str) -> 
     for axes, (name, column) in zip(
         figure.subplots(1, len(colourings), squeeze=False)[0], colourings.items(), strict=True
     ):
-        colours = np.vstack([_palette(len(column.names)), mpl.colors.to_rgba("#bbbbbb")])
+        colours = np.vstack([palette(len(column.names)), mpl.colors.to_rgba("#bbbbbb")])
         axes.scatter(*points[order].T, size, colours[column.codes[order]], lw=0, rasterized=len(order) > VECTOR_POINTS)
         count = f" ({len(column.names):,})" * (len(column.names) > LEGEND_ENTRIES)
-        axes.set(title=f"{_short(title)}, by {name}{count}", aspect="equal", adjustable="datalim")
+        axes.set(title=f"{short(title)}, by {name}{count}", aspect="equal", adjustable="datalim")
         axes.set(xticks=[], yticks=[])
         axes.spines[:].set(visible=True, color="#d5d9dd")
         if column.names and not count:
             dots = [Line2D([], [], color=colour, marker="o", linestyle="", markersize=5) for colour in colours[:-1]]
-            across = max(1, min(5, 48 // (6 + max(len(_short(each)) for each in column.names))))
-            _legend(axes, dots, column.names, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=across)
+            across = max(1, min(5, 48 // (6 + max(len(short(each)) for each in column.names))))
+            legend(axes, dots, column.names, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=across)
     return figure
 
 
-def _palette(count: int) -> np.ndarray:
+def palette(count: int) -> np.ndarray:
     if count <= len(COLOURS):
         return mpl.colors.to_rgba_array(COLOURS)[:count]
     if count <= LEGEND_ENTRIES:
@@ -114,13 +114,13 @@ def _palette(count: int) -> np.ndarray:
     return mpl.colormaps["turbo"](np.arange(count) * 0.618034 % 1)  # neighbours in name get distant hues
 
 
-def _legend(axes: Axes, handles: Sequence[Any], names: Sequence[str], **placement: Any) -> None:
+def legend(axes: Axes, handles: Sequence[Any], names: Sequence[str], **placement: Any) -> None:
     """The texts are set afterwards, since a legend drops names that begin with an underscore."""
-    legend = axes.legend(handles, ["-"] * len(names), handletextpad=0.3, columnspacing=1, **placement)
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set_text(_short(name))
+    drawn = axes.legend(handles, ["-"] * len(names), handletextpad=0.3, columnspacing=1, **placement)
+    for text, name in zip(drawn.get_texts(), names, strict=True):
+        text.set_text(short(name))
 
 
-def _short(name: str) -> str:
+def short(name: str) -> str:
     name, half = printable(name), NAME_CHARACTERS // 2
     return name if len(name) <= NAME_CHARACTERS else f"{name[: half - 1]}…{name[-half:]}"
