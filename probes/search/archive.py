@@ -140,7 +140,9 @@ class Archive:
             return self._view
 
 
-def _nearest(view: View, vector: Any, k: int, slide: str | None, exclude: Exclude | None, case: str | None) -> list[Hit]:
+def _nearest(
+    view: View, vector: Any, k: int, slide: str | None, exclude: Exclude | None, case: str | None
+) -> list[Hit]:
     _check_k(k)
     return view.hits(view.search(_query(view, vector), k, view.left_out(slide, exclude), view.effort(case, k)))
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -42,9 +43,17 @@ def gather(catalogue: Catalogue, entries: Sequence[Entry], slides: np.ndarray, r
     """(n, D): row `rows[i]` of `entries[slides[i]]`. Each file is opened once if `slides` is sorted."""
     found, numbers = np.empty((len(rows), entries[0].width), np.float32), rows.tolist()
     edges = np.flatnonzero(np.diff(slides, prepend=-1, append=-1)).tolist()
-    for start, stop in zip(edges, edges[1:], strict=False):
+    for start, stop in pairwise(edges):
         found[start:stop] = read_runs(catalogue, entries[slides[start]], numbers[start:stop], 1)
     return found
+
+
+def draw_places(entries: Sequence[Entry], count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The slides and rows of up to `count` different tiles, in the store's order."""
+    starts = np.cumsum([0, *(entry.tiles for entry in entries)])
+    tiles = np.sort(rng.choice(starts[-1], min(count, starts[-1]), replace=False))
+    slides = np.searchsorted(starts, tiles, "right") - 1
+    return slides, tiles - starts[slides]
 
 
 def lengths(rows: np.ndarray, name: str) -> np.ndarray:

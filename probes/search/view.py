@@ -67,7 +67,7 @@ class View:
         self.unindexed = [entry for entry in self.entries if entry.id not in self.indexed]
         self._firsts = np.array(manifest.firsts, int)
         self._owners = np.array([self.places.get(entry.id, -1) for entry in manifest.entries], int)
-        self._allowed = without(np.full(manifest.next_first // 8 + 1, 255, np.uint8), gone)
+        self.allowed = without(np.full(manifest.next_first // 8 + 1, 255, np.uint8), gone)
         self._efforts = manifest.efforts
 
     def entry(self, slide: str) -> Entry:
@@ -105,7 +105,7 @@ class View:
         if self.index and self.indexed:
             numbers = [self.indexed[slide] for slide in left_out if slide in self.indexed]
             runs = [(self._firsts[number], self.index.manifest.entries[number].tiles) for number in numbers]
-            best = self._score(query, shortlist(self.index, query, without(self._allowed, runs), effort)).best(k)
+            best = self._score(query, shortlist(self.index, query, without(self.allowed, runs), effort)).best(k)
         for entry in self.unindexed:
             if entry.id not in left_out:
                 scores = slide_cosines(self.catalogue, entry, query)

@@ -1,0 +1,190 @@
+"""Build a store's index, or bring it up to date."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.store.atomic import TEMPORARY, has_ended, temporary_beside, writing
+from slidewise.engine.store.store import Store
+from slidewise.probes.backends import choose_device
+from slidewise.probes.search.catalogue import Catalogue
+from slidewise.probes.search.contents import add_slides, drop_stale, new_index
+from slidewise.probes.search.index import (
+    DamagedIndexError,
+    Index,
+    Manifest,
+    import_faiss,
+    index_path,
+    read_index,
+    write_index,
+)
+from slidewise.probes.search.recall import Recall, measure
+from slidewise.probes.search.settings import EXACT_VALUES, Indexing
+from slidewise.probes.search.view import View
+from slidewise.probes.settings import Compute
+
+MAX_GROWTH = 4  # in tiles, or in the effort that the recall takes, before the quantiser is trained again
+CHECKPOINT_S = 120
+
+
+@dataclass(frozen=True)
+class IndexReport:
+    path: Path
+    kind: str  # "exact" or "compressed"
+    slides: int
+    tiles: int
+    added: int  # slides; a changed one counts as removed and added
+    removed: int
+    rebuilt: str | None  # why an earlier index was not kept
+    asked_recall: float
+    recalls: list[Recall]
+    unreadable: dict[str, str]  # slides that are left out, and why
+    bytes: int
+    device: str
+    seconds: float
+
+    @property
+    def recall(self) -> float:
+        """The lowest that was measured."""
+        return min((each.recall for each in self.recalls), default=1.0)
+
+
+def build_index(
+    store: Store | str | Path,
+    encoder: str | None = None,
+    settings: Indexing | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> IndexReport:
+    """Write `STORE/<encoder>.index`. The earlier index answers until the new one is whole and measured."""
+    began, settings = time.perf_counter(), settings or Indexing()
+    store = store if isinstance(store, Store) else Store(store)
+    build = Build(store, store.choose_encoder(encoder), settings, progress)
+    build.run()
+    assert build.index
+    manifest = build.index.manifest
+    return IndexReport(
+        build.path,
+        "compressed" if build.index.compressed else "exact",
+        len(manifest.entries),
+        build.index.faiss.ntotal,
+        build.added,
+        build.removed,
+        build.rebuilt,
+        manifest.asked_recall,
+        [Recall(**each) for each in manifest.recalls],
+        build.catalogue.unreadable,
+        build.path.stat().st_size,
+        build.device.type,
+        time.perf_counter() - began,
+    )
+
+
+class Build:
+    def __init__(self, store: Store, encoder: str, settings: Indexing, progress: Callable[[str], None]) -> None:
+        import_faiss()
+        self.settings, self.progress = settings, progress
+        self.device, self.rng = choose_device(Compute(settings.device)), np.random.default_rng(settings.seed)
+        self.path = index_path(store, encoder)
+        self.checkpoint = self.path.with_name(f"{self.path.name}.partial")
+        self.added, self.removed = 0, 0
+        self.rebuilt: str | None = None
+        self.index = self._earlier()
+        old = self.index.manifest if self.index else Manifest()
+        self.asked = Manifest(settings.kind or old.asked_kind, settings.recall or old.asked_recall)
+        progress("Listing the slides.")
+        self.catalogue = Catalogue(store, encoder, old.entries)
+        self.entries = list(self.catalogue.entries.values())
+        if not self.entries:
+            why = "".join(f" {problem}" for problem in list(self.catalogue.unreadable.values())[:1])
+            raise SlidewiseError(f"{self.catalogue.folder} has no slide that is up to date.{why}")
+        self.tiles = sum(entry.tiles for entry in self.entries)
+        large = self.tiles * self.entries[0].width > EXACT_VALUES
+        self.compressed = large if self.asked.asked_kind == "auto" else self.asked.asked_kind == "compressed"
+
+    def run(self) -> None:
+        self._prepare_folder()
+        if self.index and not (reason := self._unfit(self.index)):
+            before = self.index.manifest
+            self.index.manifest = replace(
+                before, asked_kind=self.asked.asked_kind, asked_recall=self.asked.asked_recall
+            )
+            self.removed = drop_stale(self.index, self.catalogue)
+            self._complete(self.index, before)
+            if self.index.manifest == before and not self.checkpoint.exists():
+                return
+            reason = self._drifted(self.index)
+        if not self.index or reason:
+            self.rebuilt = reason if self.index else self.rebuilt
+            self.index = None  # so that two are never in memory
+            self.progress("Training the quantiser." if self.compressed else "Making an exact index.")
+            self.index = new_index(self.catalogue, self.asked, self.compressed, self.rng, self.device)
+            self._complete(self.index, None)
+        write_index(self.path, self.index)
+        with writing(self.checkpoint):
+            self.checkpoint.unlink(missing_ok=True)
+
+    def _earlier(self) -> Index | None:
+        """What a stopped build left, or else the index."""
+        with suppress(DamagedIndexError):
+            if index := read_index(self.checkpoint):
+                return index
+        try:
+            return read_index(self.path)
+        except DamagedIndexError:
+            self.rebuilt = "its file was damaged"
+        return None
+
+    def _prepare_folder(self) -> None:
+        """Fail before the work if it cannot be saved, and remove what a killed build was writing."""
+        with temporary_beside(self.path) as temporary:
+            temporary.touch()
+            for file in self.path.parent.iterdir():
+                found = TEMPORARY.fullmatch(file.name)
+                if found and found["final"].startswith(self.path.name) and has_ended(found["writer"]):
+                    file.unlink(missing_ok=True)
+
+    def _unfit(self, index: Index) -> str | None:
+        if self.settings.rebuild:
+            return "that was asked for"
+        if index.compressed != self.compressed:
+            return f"it was {'compressed' if index.compressed else 'exact'}"
+        if not View(self.catalogue, index).indexed:
+            return "none of its slides is in the store as it was"
+        if index.compressed and self.tiles > MAX_GROWTH * index.manifest.trained_tiles:
+            return f"the store has grown more than {MAX_GROWTH} times since its quantiser was trained"
+        return None
+
+    def _drifted(self, index: Index) -> str | None:
+        manifest = index.manifest
+        if not index.compressed or manifest.next_first <= manifest.trained_below:
+            return None
+        effort = np.max(list(manifest.efforts.values()), 0)
+        slow = (effort > MAX_GROWTH * np.array(manifest.trained_effort or effort)).any()
+        if slow or any(each["recall"] < manifest.asked_recall for each in manifest.recalls):
+            return "the new slides are unlike those that its quantiser was trained on"
+        return None
+
+    def _complete(self, index: Index, before: Manifest | None) -> None:
+        """Add what is missing, and measure again if anything that bears on recall has changed."""
+        manifest, saved, self.added = index.manifest, time.monotonic(), 0
+        missing = View(self.catalogue, index).unindexed
+        for _ in add_slides(index, self.catalogue, missing, self.device):
+            self.added += 1
+            self.progress(f"Adding: {self.added:,}/{len(missing):,} slides.")
+            if time.monotonic() - saved > max(CHECKPOINT_S, index.faiss.ntotal / 1e5):  # a large one is slow to write
+                write_index(self.checkpoint, index)
+                saved = time.monotonic()
+        if before and before.asked_recall != manifest.asked_recall:
+            manifest.efforts, manifest.trained_effort = {}, None
+        if manifest.efforts:
+            return
+        numbered = zip(manifest.entries, manifest.firsts, strict=True)
+        added = [entry for entry, first in numbered if index.compressed and first >= manifest.trained_below]
+        manifest.efforts, recalls = measure(View(self.catalogue, index), added, self.rng, self.device, self.progress)
+        manifest.recalls = [asdict(each) for each in recalls]
+        manifest.trained_effort = manifest.trained_effort or np.max(list(manifest.efforts.values()), 0).tolist()

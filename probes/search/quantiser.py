@@ -1,0 +1,98 @@
+"""Train the compressed index and add tiles to it. The large products run on the device; the result is FAISS's IVFPQ.
+
+FAISS's own training and `add` would go through the OpenBLAS in its wheel, which is slow on newer processors.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slidewise.kernels.topk import choose_search, products
+from slidewise.probes.search.index import import_faiss
+from slidewise.probes.search.shortlist import rotation
+
+CODE_BYTES = 96  # with its number's 8, what a tile costs
+MAX_AXES = 768  # wider features keep this many principal components
+MAX_LISTS = 8192
+ROWS_A_LIST = 32  # of the sample that k-means is given
+SMALL_SAMPLE = 16_384  # for covariances and code books
+BLOCK_ROWS = 4096
+ITERATIONS = 10
+
+
+def train(draw: Callable[[int], np.ndarray], tiles: int, seed: int, device: torch.device) -> Any:
+    """An empty index for about `tiles` tiles. `draw(n)` gives n unit rows of the store, in random order."""
+    lists = max(1, min(MAX_LISTS, tiles // ROWS_A_LIST, round(1.5 * math.sqrt(tiles))))
+    count = min(tiles, max(SMALL_SAMPLE, lists * ROWS_A_LIST))
+    axes = _principal_axes(torch.from_numpy(draw(min(tiles, SMALL_SAMPLE))).to(device))[:MAX_AXES]
+    parts = min(CODE_BYTES, math.ceil(len(axes) / 2))
+    axes = torch.cat([axes, axes.new_zeros(-len(axes) % parts, axes.shape[1])])
+    sample = axes.new_empty(count, len(axes))
+    for block in sample.split(BLOCK_ROWS):
+        block[:] = products(torch.from_numpy(draw(len(block))).to(device), axes)
+    centres = _k_means(sample, lists)
+    residuals = sample[:SMALL_SAMPLE] - centres[nearest(sample[:SMALL_SAMPLE], centres)]
+    # Dealt out like cards, the residuals' principal axes give each byte of the code a like share of the variance.
+    dealt = torch.arange(len(axes)).view(-1, parts)
+    dealt[1::2] = dealt[1::2].flip(1)
+    turn = _principal_axes(residuals)[dealt.T.flatten()]
+    arrays = (each.cpu().numpy() for each in (turn @ axes, products(centres, turn), products(residuals, turn)))
+    return _assemble(*arrays, parts=parts, seed=seed)
+
+
+def _assemble(matrix: np.ndarray, centres: np.ndarray, residuals: np.ndarray, *, parts: int, seed: int) -> Any:
+    faiss, (axes, width) = import_faiss(), matrix.shape
+    transform, coarse = faiss.LinearTransform(width, axes, False), faiss.IndexFlatL2(axes)
+    faiss.copy_array_to_vector(matrix.ravel(), transform.A)
+    coarse.add(centres)
+    ivf = faiss.IndexIVFPQ(coarse, axes, len(centres), parts, 8)
+    ivf.use_precomputed_table = -1  # it would take as much memory as the codes
+    ivf.pq.cp.niter, ivf.pq.cp.seed, ivf.pq.cp.min_points_per_centroid = ITERATIONS, seed % 2**31, 1
+    ivf.pq.train(np.resize(residuals, (max(len(residuals), ivf.pq.ksub), axes)))
+    ivf.is_trained = transform.is_trained = True
+    return faiss.IndexPreTransform(transform, ivf)
+
+
+def adder(compressed: Any, device: torch.device) -> Callable[[np.ndarray, np.ndarray], None]:
+    """A function that adds (n, D) unit rows under their (n,) numbers."""
+    faiss = import_faiss()
+    from faiss.contrib.ivf_tools import add_preassigned
+
+    ivf = faiss.downcast_index(compressed.index)
+    ivf.pq.sync_transposed_centroids()  # which FAISS encodes faster with
+    matrix = torch.tensor(rotation(compressed), device=device)
+    centres = torch.tensor(ivf.quantizer.reconstruct_n(0, ivf.nlist), device=device)
+
+    def add(rows: np.ndarray, numbers: np.ndarray) -> None:
+        turned = products(torch.from_numpy(rows).to(device), matrix)
+        add_preassigned(ivf, turned.cpu().numpy(), nearest(turned, centres).cpu().numpy(), numbers)
+        compressed.ntotal = ivf.ntotal
+
+    return add
+
+
+def nearest(rows: Tensor, centres: Tensor) -> Tensor:
+    """(n,): each row's nearest centre. One more column turns the least distance into the greatest product."""
+    search = choose_search("torch" if rows.device.type == "cpu" else "auto", rows.device)
+    centres = torch.cat([centres, centres.square().sum(1, keepdim=True) / -2], 1)
+    padded = (torch.nn.functional.pad(block, (0, 1), value=1.0) for block in rows.split(BLOCK_ROWS // 4))
+    return torch.cat([search(block, centres, 1).indices[:, 0] for block in padded])
+
+
+def _k_means(rows: Tensor, count: int) -> Tensor:
+    centres = rows[:count].clone()
+    for _ in range(ITERATIONS):
+        members = nearest(rows, centres)
+        sizes = torch.bincount(members, minlength=count)[:, None]
+        centres = torch.where(sizes > 0, torch.zeros_like(centres).index_add_(0, members, rows) / sizes, centres)
+    return centres
+
+
+def _principal_axes(rows: Tensor) -> Tensor:
+    """(D, D), an axis a row, the greatest variance first."""
+    centred = (rows - rows.mean(0)).T.contiguous()
+    return torch.linalg.eigh(products(centred, centred).double()).eigenvectors.T.flip(0).float().contiguous()
