@@ -1,0 +1,77 @@
+"""LARS, SGD and AdamW as each method uses them, and their schedules."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from slidewise.engine.training.settings import Training
+
+MOMENTUM, TRUST = 0.9, 0.001
+
+
+def cosine(start: float, end: float, progress: float) -> float:
+    """From `start` at a progress of 0 to `end` at 1."""
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def warm_cosine(step: int, steps: int, warm_up: float, final: float = 0.0) -> float:
+    """The share of the peak rate: a line up over `warm_up` steps, then one cosine down to `final`."""
+    if step < warm_up:
+        return min(1.0, (step + 1) / warm_up)
+    return cosine(1, final, (step - warm_up) / (steps - warm_up))
+
+
+class Lars(torch.optim.Optimizer):
+    """You et al. 2017. Groups that are not `adapted` take plain momentum steps."""
+
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float) -> None:
+        super().__init__(groups, {"lr": lr, "weight_decay": 0.0, "adapted": True})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+                continue
+            gradients = [weight.grad for weight in weights]
+            if group["adapted"]:
+                torch._foreach_add_(gradients, weights, alpha=group["weight_decay"])
+                size, push = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients))
+                torch._foreach_mul_(gradients, torch.where((size > 0) & (push > 0), TRUST * size / push, 1).unbind())
+            for weight in weights:
+                if not self.state[weight]:
+                    self.state[weight]["velocity"] = torch.zeros_like(weight)
+            velocities = [self.state[weight]["velocity"] for weight in weights]
+            torch._foreach_mul_(velocities, MOMENTUM)
+            torch._foreach_add_(velocities, gradients)
+            torch._foreach_add_(weights, velocities, alpha=-group["lr"])
+
+
+def make_optimiser(model: nn.Module, training: Training, steady: Iterable[nn.Parameter] = ()) -> torch.optim.Optimizer:
+    """LARS and AdamW spare biases and norms their decay. The `steady` parameters keep the peak rate."""
+    kind, fixed = training.published.optimiser, set(steady)
+    groups: dict[tuple[bool, bool], dict[str, Any]] = {}
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        key = (kind == "sgd" or weight.ndim > 1, weight in fixed)
+        groups.setdefault(key, {"params": [], "adapted": key[0], "steady": key[1]})["params"].append(weight)
+    if kind == "lars":
+        return Lars(groups.values(), training.peak_lr)
+    if kind == "sgd":
+        return torch.optim.SGD(groups.values(), training.peak_lr, MOMENTUM, fused=True)
+    return torch.optim.AdamW(groups.values(), training.peak_lr, fused=True)
+
+
+def schedule(optimiser: torch.optim.Optimizer, training: Training, step: int, epoch_steps: int) -> float:
+    """Set the rate and the decay of this step, and return the rate."""
+    published, steps = training.published, training.epochs * epoch_steps
+    warm_up = training.scaled(published.warm_up, training.warm_up) * epoch_steps
+    share = warm_cosine(step, steps, warm_up, published.final_lr)
+    if published.milestones and step >= warm_up:
+        share = 0.1 ** sum(step >= training.scaled(epoch) * epoch_steps for epoch in published.milestones)
+    decay = cosine(published.decay, published.final_decay or published.decay, step / steps)
+    for group in optimiser.param_groups:
+        group["lr"] = training.peak_lr * (1 if group["steady"] else share)
+        group["weight_decay"] = decay * group["adapted"]
+    return training.peak_lr * share
