@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,7 @@ from slidewise.engine.errors import SlidewiseError, cause
 from slidewise.engine.settings import check_range
 from slidewise.engine.store.records import Record
 from slidewise.kernels.topk import Rows, read_rows
+from slidewise.probes.saved import FittedOn
 
 BLOCK_ROWS = 8192
 MAX_CLASSES = 200
@@ -115,6 +116,7 @@ class Dataset:
     parts: Column  # train, val or test, where a split was supplied
     places: Places | None = None
     notes: tuple[str, ...] = ()
+    made_by: Mapping[str, FittedOn] = field(default_factory=dict)  # by encoder, where the features are a store's
 
     def __len__(self) -> int:
         return len(self.labels.codes)
@@ -130,6 +132,7 @@ class Dataset:
             self.parts.take(rows),
             self.places and Places(self.places.origins, self.places.table[rows]),
             self.notes,
+            self.made_by,
         )
 
     def noting(self, *notes: str) -> "Dataset":

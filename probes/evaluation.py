@@ -11,6 +11,7 @@ from slidewise.probes.linear import linear_probe
 from slidewise.probes.report.files import check_folder, check_kinds, write_report
 from slidewise.probes.results import Result
 from slidewise.probes.retrieval import retrieval_probe
+from slidewise.probes.saved import check_task
 from slidewise.probes.settings import ALL_PROBES, EXAMPLES, Compute, Probe, Protocol, Svm
 from slidewise.probes.svm import plan_folds, svm_probe
 from slidewise.probes.tsne import tsne_probe
@@ -39,11 +40,12 @@ def evaluate(
     examples: int = EXAMPLES,
     note: Callable[[str], None] = lambda _: None,
 ) -> Evaluation:
-    """Write results.json, results.csv, report.html and figures/ in `out`. `note` hears of each step."""
+    """Write results.json, results.csv, report.html, figures/ and models/ in `out`. `note` hears of each step."""
     out = Path(out).expanduser()
     check_kinds([probe.name for probe in probes])
     check_range("examples", examples, 0, MAX_EXAMPLES)
     check_folder(out)
+    check_task(out, "linear")
     for probe in probes:
         if isinstance(probe, Svm):  # its limit must not be met after the others have run
             plan_folds(dataset, probe, protocol, backends.choose(compute, probe.name)[1])

@@ -12,6 +12,7 @@ from slidewise.probes.dataset import Dataset, some
 from slidewise.probes.logistic import MAX_LOGITS, LinearModel, fit_logistic, logits
 from slidewise.probes.metrics import best_marginal_fraction
 from slidewise.probes.results import Result
+from slidewise.probes.saved import SavedModel
 from slidewise.probes.scoring import Outcome, add_outcomes, outcome
 from slidewise.probes.settings import FRACTIONS, Compute, Linear, Protocol
 from slidewise.probes.splits import Design, Split
@@ -22,23 +23,28 @@ FAR_BELOW = 0.8  # of the share of labels that was asked for
 def linear_probe(
     dataset: Dataset, settings: Linear = Linear(), protocol: Protocol = Protocol(), compute: Compute = Compute()
 ) -> Result:
-    """Every encoder is fitted and scored on the same draws."""
+    """Every encoder is fitted and scored on the same draws. A store's also get a model of all the training labels."""
     dataset.check_classes()
     plan = splits.design(dataset, protocol)
     draws = draw_splits(dataset.labels.codes, plan, settings, protocol.seed)
     device, cuml = backends.choose(compute, "linear")
     every = [split for fraction in draws.values() for split in fraction]
-    outcomes = {}
+    trains = [split.train for split in every]
+    whole = plan.supplied.train if plan.supplied else np.arange(len(dataset))
+    if dataset.made_by and len(trains[-1]) < len(whole):
+        trains.append(whole)
+    outcomes, final = {}, {}
     for encoder in dataset.features:
         features = dataset.matrix(encoder, device)
         models = fit_logistic(
             features,
             torch.as_tensor(dataset.labels.codes, device=device),
-            [split.train for split in every],
+            trains,
             settings,
             rapids.logistic_regression(settings) if cuml else None,
         )
-        outcomes[encoder] = iter(_score(models, every, features, dataset.labels.codes))
+        outcomes[encoder] = iter(_score(models[: len(every)], every, features, dataset.labels.codes))
+        final[encoder] = models[-1]
         del features
 
     others = f"all {plan.unit}s that gave no training tile, so on fewer as the fraction grows"
@@ -60,7 +66,22 @@ def linear_probe(
         "marginal_benefit": _marginal_benefit(result),
     }
     result.warnings = splits.lone_classes(dataset.labels, plan) + _warnings(result, plan, draws)
+    for encoder in filter(dataset.made_by.__contains__, final):
+        if final[encoder].converged:
+            result.models.append(_saved(final[encoder], encoder, dataset, whole, settings))
+        else:
+            result.warnings.append(f"No model is saved for {encoder}: its fit on all the labels has not converged.")
     return result
+
+
+def _saved(model: LinearModel, encoder: str, dataset: Dataset, rows: np.ndarray, settings: Linear) -> SavedModel:
+    """The fit on every training label. It lists its slides, so that `predict` can tell them from new ones."""
+    places = dataset.places
+    origins = [places.origins[number] for number in np.unique(places.table[rows, 0])] if places else []
+    seen = sorted(o.record.fingerprint for o in origins if o.patches is None and o.record and o.record.fingerprint)
+    tensors = {"centre": model.centre, "weights": model.weights, "bias": model.bias}
+    details = {"c": settings.c, "tiles": len(rows), "seen": seen}
+    return SavedModel("linear", encoder, dataset.labels.names, tensors, details, dataset.made_by[encoder])
 
 
 def draw_splits(labels: np.ndarray, plan: Design, settings: Linear, seed: int) -> dict[float, list[Split]]:

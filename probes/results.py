@@ -8,6 +8,7 @@ import numpy as np
 from slidewise.engine.errors import SlidewiseError
 from slidewise.probes.dataset import Dataset
 from slidewise.probes.intervals import Estimate
+from slidewise.probes.saved import SavedModel
 from slidewise.probes.splits import Design
 
 
@@ -55,6 +56,7 @@ class Result:
     confusions: dict[str, np.ndarray] = field(default_factory=dict)  # by encoder, as are the next two
     neighbours: dict[str, Neighbours] = field(default_factory=dict)
     layouts: dict[str, Layout] = field(default_factory=dict)
+    models: list[SavedModel] = field(default_factory=list)  # saved with the report, for `predict`
 
     @property
     def converged(self) -> bool:

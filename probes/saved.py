@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -30,9 +31,11 @@ class FittedOn:
     patches: bool = False  # patch images, whose scale nobody knows
 
     @classmethod
-    def of(cls, slide: SlideFeatures) -> Self:
-        provenance = slide.provenance
-        return cls(provenance["settings"], provenance.get("spec"), provenance.get("format") == "patches")
+    def of(cls, *files: SlideFeatures) -> Self:
+        """`files` are of one folder of a store."""
+        spec = next(filter(None, (file.provenance.get("spec") for file in files)), None)
+        patches = all(file.provenance.get("format") == "patches" for file in files)
+        return cls(files[0].provenance["settings"], spec, patches)
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,16 @@ def saved_encoders(run: str | Path) -> list[str]:
     """The encoders that have a model in this run."""
     with reading(folder := Path(run).expanduser() / MODELS):
         return sorted(path.stem for path in folder.glob(f"[!.]*{SUFFIX}"))
+
+
+def check_task(run: Path, task: Task) -> None:
+    """Refuse to write over the run of another task, whose models may have taken hours."""
+    for encoder in saved_encoders(run):
+        with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
+            with safe_open(run / MODELS / f"{encoder}{SUFFIX}", "pt") as file:
+                held = json.loads(file.metadata()[HEADER_KEY])["task"]
+            if held != task:
+                raise SlidewiseError(f"{run} holds a saved model of another task ({held}): choose another --out.")
 
 
 def load_model(run_or_file: str | Path, encoder: str | None = None) -> SavedModel:

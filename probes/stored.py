@@ -13,6 +13,7 @@ from slidewise.engine.store.store import Store
 from slidewise.probes.annotations import Annotations
 from slidewise.probes.dataset import PART_NAMES, Column, Dataset, Origin, Places, some
 from slidewise.probes.labels import Facts, Labels, check_spelling, read_labels
+from slidewise.probes.saved import FittedOn
 from slidewise.probes.splits import linked
 
 OPEN_MAPS = 32
@@ -76,8 +77,7 @@ def from_store(
     Classes come from `annotations`, else from the tables in `labels`, else from the patches' folders.
     """
     store = store if isinstance(store, Store) else Store(store)
-    asked = [encoders] if isinstance(encoders, str) else encoders or store.encoders or [store.choose_encoder(None)]
-    chosen = list(dict.fromkeys(store.choose_encoder(encoder) for encoder in asked))
+    chosen = choose_encoders(store, encoders)
     sources, notes = _align(store, chosen)
     slides = {source.origin.id: source.patient for source in sources if source.origin.patches is None}
     tables = read_labels(
@@ -106,6 +106,7 @@ def from_store(
             np.concatenate([np.insert(source.places, 0, n, 1) for n, source in enumerate(sources)]),
         ),
         notes=tuple(notes),
+        made_by={encoder: FittedOn.of(*(each.files[n] for each in sources)) for n, encoder in enumerate(chosen)},
     )
     if annotate:
         check_spelling(dataset.labels.names)
@@ -113,6 +114,12 @@ def from_store(
         lacking = "is covered enough by a region with a class" if annotate else "has a label in the tables"
         raise SlidewiseError(" ".join([f"No tile of the store {lacking}.", *notes]))
     return _labelled(dataset) if dataset.labels.names else dataset
+
+
+def choose_encoders(store: Store, encoders: str | Sequence[str] | None) -> list[str]:
+    """Those asked for, or else all."""
+    asked = [encoders] if isinstance(encoders, str) else encoders or store.encoders or [store.choose_encoder(None)]
+    return list(dict.fromkeys(store.choose_encoder(encoder) for encoder in asked))
 
 
 def _align(store: Store, encoders: list[str]) -> tuple[list[_Shared], list[str]]:
@@ -189,7 +196,7 @@ def _columns(
         recorded += [source.patient] * len(listed)
     labels, patients, slides, parts = (Column.of([each.get(fact) for each in facts]) for fact in FACTS)
     rows = np.concatenate(index)
-    return labels.take(rows), _merged(patients, recorded).take(rows), slides.take(rows), parts.take(rows)
+    return labels.take(rows), merged_patients(patients, recorded).take(rows), slides.take(rows), parts.take(rows)
 
 
 def _table_classes(source: _Shared, tables: Labels, label: str | None, notes: list[str]) -> list[str | None]:
@@ -211,7 +218,7 @@ def _patch_facts(name: str, tables: Labels, patient: str | None, labelled: bool)
     return facts | tables.of(name, patient) | ({} if labelled else {"label": ""})
 
 
-def _merged(patients: Column, recorded: list[str | None]) -> Column:
+def merged_patients(patients: Column, recorded: list[str | None]) -> Column:
     """Slides are one patient's if either the tables or the store's records say so."""
     both = Column.of([*(patients[row] for row in range(len(recorded))), *recorded])
     stated, stored = np.split(both.codes, 2)

@@ -51,6 +51,12 @@ def parse_spec(text: str) -> Spec:
     raise SlidewiseError(f"'{weights}' is not a hub repository: write hf:OWNER/REPO or hf:OWNER/REPO/FILE.")
 
 
+def absolute_spec(text: str) -> str:
+    """The same spec, in a form that holds in any working folder."""
+    spec = parse_spec(text)
+    return f"{spec.name}@{spec.weights.absolute()}" if isinstance(spec.weights, Path) else text
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the closest known names; empty if none is close."""
     matches = difflib.get_close_matches(name.lower(), list(known))

@@ -3,20 +3,22 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.errors import SlidewiseError, StoppedError
 from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.shards import parse_shard, take_shard
+from slidewise.engine.paths import user_path
 from slidewise.engine.pipeline.crew import Crew
 from slidewise.engine.pipeline.dispatch import dispatch
 from slidewise.engine.pipeline.plan import Plan
 from slidewise.engine.pipeline.progress import Progress
 from slidewise.engine.pipeline.report import Observer, Report
 from slidewise.engine.pipeline.task import Loaded, Request
-from slidewise.engine.settings import DEFAULT_ENCODER, InputKind, Runtime, Settings
+from slidewise.engine.settings import DEFAULT_ENCODER, FAITHFUL, InputKind, Runtime, Settings
 from slidewise.engine.store.store import create_store
 
 BETTER_ENCODERS = (
@@ -57,6 +59,11 @@ class Embedder:
     def close(self) -> None:
         self._crew.close()
 
+    def identities(self) -> dict[str, dict[str, Any]]:
+        """Load the encoders. By the name of its folder, what identifies each: its weights' hash and preprocessing."""
+        self._crew.launch()
+        return self._crew.load().encoders
+
     def embed(
         self,
         inputs: Inputs,
@@ -74,8 +81,10 @@ class Embedder:
         began, observer = time.perf_counter(), observer or Observer()
         request = Request(settings or Settings(), slide_mpp, masks is not None, overwrite)
         share = parse_shard(shard) if shard is not None else None
+        out = user_path(out)
+        self._crew.switch(self._runtime_for(request.settings))
         self._crew.launch()
-        found = collect(inputs, kind, masks, skip=[Path(out).expanduser()])
+        found = collect(inputs, kind, masks, skip=[out])
         for note in found.notes + [BETTER_ENCODERS] * (self.specs == [DEFAULT_ENCODER]):
             observer.note(note)
 
@@ -101,6 +110,14 @@ class Embedder:
             plan.store.sweep()
         report.records, report.start_up_s = list(plan.results.values()), started - began
         return report
+
+    def _runtime_for(self, settings: Settings) -> Runtime:
+        """A lossy precision takes the CPU even where there is a GPU, so that a store's setting works everywhere."""
+        if settings.precision == FAITHFUL:
+            return self.runtime
+        if self.runtime.device == "cuda":
+            raise SlidewiseError(f"--precision {settings.precision} runs only on a CPU, not with --device cuda.")
+        return replace(self.runtime, device="cpu")
 
     def _run(self, plan: Plan, loaded: Loaded, report: Report, observer: Observer) -> float:
         """Do the plan's tasks, largest first. Returns the time at which start-up ended."""

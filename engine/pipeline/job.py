@@ -4,15 +4,17 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
+from slidewise.engine.encoders.agreement import DOUBTFUL_COSINE, Agreement, sampled_tiles
 from slidewise.engine.encoders.load import Encoder
-from slidewise.engine.errors import SlideError
+from slidewise.engine.encoders.spec import absolute_spec
+from slidewise.engine.errors import SlideError, writing
 from slidewise.engine.overlay import draw_overlay
 from slidewise.engine.overview import read_overview
 from slidewise.engine.pipeline.batches import Batch, ahead, patch_batches, slide_batches
@@ -24,7 +26,7 @@ from slidewise.engine.pipeline.task import OnProgress, Outcome, Task
 from slidewise.engine.scale import choose_level, resolve_scale
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.images import read_patch, to_srgb
-from slidewise.engine.store.atomic import write_atomically, writing
+from slidewise.engine.store.atomic import write_atomically
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.layout import coords_attributes
 from slidewise.engine.store.writer import FeatureWriter
@@ -66,10 +68,11 @@ class Job:
         with self.stopwatch("open"):
             slide = self.resources.enter_context(open_slide(*source.files))
             scale = resolve_scale(slide.scale, source.mpp, request.slide_mpp)
-        overview = read_overview(slide, scale, choose_level(slide, scale, request.settings.mpp), self.map_blocks)
+        number = choose_level(slide, scale, request.settings.mpp)
+        overview = read_overview(slide, scale, number, self.map_blocks)
         with self.stopwatch("tissue"):
-            tiling = tile_slide(slide, scale, overview, request.settings, source.mask)
-        grid, level = tiling.grid, slide.levels[tiling.grid.level]
+            tiling = tile_slide(slide, scale, overview, request.settings, source.mask, number)
+        grid, level = tiling.grid, slide.levels[number]
         overlay = self.task.store.overlay_path(source.id)
         if tiling.why_empty:
             write_atomically(overlay, draw_overlay(tiling, np.zeros(0, bool)))
@@ -88,7 +91,8 @@ class Job:
         kept = self.encode(slide_batches(level, grid, self.runner.batch), decoder, len(grid))
         with self.stopwatch("write"):
             write_atomically(overlay, draw_overlay(tiling, ~kept))
-            doubts = [*tiling.doubts, *check_dropped(kept, "tiles", next(iter(cpu.broken.values()), ""))]
+            doubts = [*tiling.doubts, *self.lossy_doubts()]
+            doubts += check_dropped(kept, "tiles", next(iter(cpu.broken.values()), ""))
             places, attributes = coords_attributes(source.id, slide, scale, grid, request.settings)
             facts = {
                 "format": slide.format,
@@ -102,7 +106,7 @@ class Job:
             self.publish(
                 "coords", grid.coords, kept, places, attributes, facts | {"decoder": decoder.name, "doubts": doubts}
             )
-        return Outcome("done", None, int(kept.sum()), int((~kept).sum()), doubts, scale.source, self.stopwatch.seconds)
+        return self.done(kept, doubts, scale.source)
 
     def embed_patches(self) -> Outcome:
         source, files = self.task.source, self.task.source.files
@@ -110,10 +114,19 @@ class Job:
         kept = self.encode(patch_batches(len(files), self.runner.batch), cpu, len(files))
         with self.stopwatch("write"):
             causes = [f"{source.patches[index]}: {why}" for index, why in sorted(cpu.broken.items())]
-            doubts = check_dropped(kept, "patches", "; ".join(causes[:5]))
+            doubts = self.lossy_doubts() + check_dropped(kept, "patches", "; ".join(causes[:5]))
             paths = np.array([os.fsencode(name) for name in source.patches], object)
             self.publish("paths", paths, kept, {}, {}, {"format": "patches", "decoder": cpu.name, "doubts": doubts})
-        return Outcome("done", None, int(kept.sum()), len(causes), doubts, seconds=self.stopwatch.seconds)
+        return self.done(kept, doubts)
+
+    def done(self, kept: np.ndarray, doubts: list[str], mpp_source: str | None = None) -> Outcome:
+        tiles, dropped = int(kept.sum()), int((~kept).sum())
+        return Outcome("done", None, tiles, dropped, doubts, mpp_source, self.stopwatch.seconds, self.agreement)
+
+    def lossy_doubts(self) -> list[str]:
+        precision = self.task.request.settings.precision
+        far = {name: found for name, found in self.agreement.items() if found.worst < DOUBTFUL_COSINE}
+        return [f"{precision} is coarse for {name} here: {found}" for name, found in far.items()]
 
     def encode(self, batches: Iterable[Batch], decoder: Decoder, total: int) -> np.ndarray:
         """Hand the features to the writers. Returns (total,) bool: which tiles could be read."""
@@ -124,15 +137,19 @@ class Job:
             self.writers[name] = self.resources.enter_context(closing(writer))
         kept, done = np.zeros(total, bool), 0
         self.on_progress(done, total)
-        with closing(self.runner.encode(Work(batches, decoder, self.task.encoders, self.stopwatch))) as results:
+        precision, cosines = self.task.request.settings.precision, {name: list[float]() for name in self.writers}
+        work = Work(batches, decoder, self.task.encoders, self.stopwatch, precision, sampled_tiles(total))
+        with closing(self.runner.encode(work)) as results:
             for encoded in results:
                 with self.stopwatch("write"):
                     for name, features in encoded.features.items():
                         self.writers[name].append(features)
                         self.precisions[name].add(encoded.precision[name])
+                        cosines[name] += encoded.cosines.get(name, [])
                 kept[done : done + len(encoded.readable)] = encoded.readable
                 done += len(encoded.readable)
                 self.on_progress(done, total)
+        self.agreement = {name: Agreement.of(found) for name, found in cosines.items() if found}
         return kept
 
     def publish(
@@ -153,9 +170,11 @@ class Job:
                 "dropped": int((~kept).sum()),
                 **facts,
                 "encoder": name,
+                "spec": absolute_spec(encoder.spec),
                 "weights_hash": encoder.weights_hash,
                 "settings": identity,
                 "precision": " and ".join(sorted(self.precisions[name])),
+                **({"cosine_to_float32": asdict(self.agreement[name])} if name in self.agreement else {}),
                 "device": self.runner.device.type,
                 "batch": self.runner.batch,
                 "versions": versions(),

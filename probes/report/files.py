@@ -18,6 +18,7 @@ from slidewise.probes.report import summary
 from slidewise.probes.report.markup import printable
 from slidewise.probes.report.sections import Page
 from slidewise.probes.results import Result
+from slidewise.probes.saved import MODELS
 from slidewise.probes.settings import EXAMPLES
 
 GENERATOR = "Slidewise"
@@ -45,25 +46,30 @@ def write_report(results: Sequence[Result], out: str | Path, examples: int = EXA
     if len({(result.design.kind, result.design.unit) for result in results if result.design}) > 1:
         raise SlidewiseError("These results come from different kinds of split: write a report for each.")
     page = Page(results, examples)
+    files = {f"{FIGURES}/{name}": content for name, content in page.figures.items()}
+    if mapped := next((result for result in results if result.layouts), None):
+        files[POINTS] = _points(mapped)
+    return publish_results(results, Path(out).expanduser(), files | {PAGE: page.html}, tiles=len(results[0].dataset))
+
+
+def publish_results(results: Sequence[Result], out: Path, files: dict[str, bytes], **counts: int) -> Path:
+    """Write `files`, of which one is the page, with results.json, results.csv and the results' models."""
     rows = [{"probe": result.probe, **row.as_dict()} for result in results for row in result.rows]
     splits, warnings = summary.statements(results)
     design = next((result.design for result in results if result.design), None)
     document = {
         "split": design and {"kind": design.kind, "kept_apart": design.unit, "statement": " ".join(splits)},
         "warnings": warnings,
-        "tiles": len(results[0].dataset),
+        **counts,
         "classes": results[0].dataset.labels.names,
         "probes": {result.probe: _about(result) for result in results},
         "rows": rows,
         "differences": [{"probe": result.probe, **row.as_dict()} for result in results for row in result.differences],
     }
     flat = (row | dict(zip(("ci95_low", "ci95_high"), row.get("ci95", ()), strict=False)) for row in rows)
-    files = {f"{FIGURES}/{name}": content for name, content in page.figures.items()}
-    if mapped := next((result for result in results if result.layouts), None):
-        files[POINTS] = _points(mapped)
-    files |= {TABLE: csv_bytes(COLUMNS, ([row.get(key) for key in COLUMNS] for row in flat)), PAGE: page.html}
-    publish(Path(out).expanduser(), document, files)
-    return Path(out).expanduser() / PAGE
+    files = files | {model.file: model.as_bytes() for result in results for model in result.models}
+    publish(out, document, files | {TABLE: csv_bytes(COLUMNS, ([row.get(key) for key in COLUMNS] for row in flat))})
+    return out / PAGE
 
 
 def check_kinds(probes: Sequence[str]) -> None:
@@ -110,7 +116,7 @@ def publish(out: Path, document: Mapping[str, Any], files: Mapping[str, bytes]) 
             file = pending.enter_context(atomic_file(out / name))
             file.write(content)
             file.flush()
-    for path in (*(out / FIGURES).glob("*"), out / POINTS):
+    for path in (*(out / FIGURES).glob("*"), *(out / MODELS).glob("*"), out / POINTS):
         if (name := path.relative_to(out).as_posix()) in earlier and name not in files:
             with writing(path):
                 path.unlink(missing_ok=True)

@@ -14,11 +14,23 @@ from slidewise.probes.results import Result, Row
 FEW_ENCODERS = 4  # beyond this, pairs are shown against the best only, and each encoder's pictures fold away
 
 
+class Figures(dict[str, bytes]):
+    """The files of a page's figures, by name."""
+
+    def add(self, name: str, draw: Callable[..., Any], *arguments: Any) -> Html:
+        stem = re.sub(r"[^\w.-]+", "_", name)[:60]
+        if f"{stem}.svg".lower() in map(str.lower, self):
+            stem += f"-{len(self)}"
+        files = figures.render(draw, *arguments)
+        self.update({f"{stem}.{suffix}": content for suffix, content in files.items()})
+        return image(files["svg"], "svg+xml", name)
+
+
 class Page:
     """`html` is the page, and `figures` the files of its figures, by name."""
 
     def __init__(self, results: Sequence[Result], examples: int) -> None:
-        self.figures: dict[str, bytes] = {}
+        self.figures = Figures()
         self._examples = examples
         splits, warnings = summary.statements(results)
         self.html = page(
@@ -35,21 +47,23 @@ class Page:
         yield tag("p", result.method, f" Back end: {result.details['backend']}.")
         if result.probe == "linear":
             caption = "Bands are 95% intervals over the draws."
-            yield tag("figure", self._figure("linear-accuracy", figures.accuracy_curves, result), tag("small", caption))
+            yield tag(
+                "figure", self.figures.add("linear-accuracy", figures.accuracy_curves, result), tag("small", caption)
+            )
             for encoder, best in result.details["marginal_benefit"].items():
                 yield tag(
                     "p", f"{encoder} gains most for each label on the step to {summary.percent(best['fraction'])}."
                 )
         if result.rows:
-            yield from _scores(result)
+            yield from score_tables(result)
         if result.confusions:
             yield tag("h3", f"Confusion{_at_largest(result)}")
             yield tag("p", "Shares of each true class, over all draws or folds.")
             for encoder, counts in result.confusions.items():
                 name, classes = f"{result.probe}-confusion-{encoder}", result.dataset.labels.names
-                yield self._figure(name, figures.confusion_matrix, counts, classes, encoder)
+                yield self.figures.add(name, figures.confusion_matrix, counts, classes, encoder)
         for encoder, found in result.neighbours.items() if self._examples and result.dataset.places else ():
-            yield _fold(
+            yield folded(
                 result, f"Queries and their nearest tiles: {encoder}", gallery(result.dataset, found, self._examples)
             )
         for encoder, layout in result.layouts.items():
@@ -57,15 +71,7 @@ class Page:
             source = ("slide", data.slides) if data.slides.names else ("patient", data.patients)
             columns = dict([("class", data.labels), source if source[1].names else ("split", data.parts)])
             columns = {name: column for name, column in columns.items() if column.names} or {"tile": data.labels}
-            yield tag("figure", self._figure(f"tsne-{encoder}", figures.tsne_maps, layout.points, columns, encoder))
-
-    def _figure(self, name: str, draw: Callable[..., Any], *arguments: Any) -> Html:
-        stem = re.sub(r"[^\w.-]+", "_", name)[:60]
-        if f"{stem}.svg".lower() in map(str.lower, self.figures):
-            stem += f"-{len(self.figures)}"
-        files = figures.render(draw, *arguments)
-        self.figures |= {f"{stem}.{suffix}": content for suffix, content in files.items()}
-        return image(files["svg"], "svg+xml", name)
+            yield tag("figure", self.figures.add(f"tsne-{encoder}", figures.tsne_maps, layout.points, columns, encoder))
 
 
 def _classes(result: Result) -> Html:
@@ -79,7 +85,7 @@ def _classes(result: Result) -> Html:
     return table(["Class", "Tiles", *ids], lines) if lines else Html()
 
 
-def _scores(result: Result) -> Iterator[Html]:
+def score_tables(result: Result, things: str = "tiles") -> Iterator[Html]:
     metrics = summary.headline_metrics(result)
     yield _table(summary.headline(result))
     over = " or ".join(dict.fromkeys(row.value.over for row in result.rows if row.value.over))
@@ -95,7 +101,7 @@ def _scores(result: Result) -> Iterator[Html]:
         caveat = " An interval over draws or folds does not show that one encoder is better on new patients."
         yield tag(
             "p",
-            "On the same tiles. Bold: the interval excludes zero, with no correction for the many comparisons.",
+            f"On the same {things}. Bold: the interval excludes zero, with no correction for the many comparisons.",
             caveat * any(row.value.sd is not None for row in differences),
         )
         if len(result.dataset.features) > FEW_ENCODERS:
@@ -133,7 +139,7 @@ def _cell(row: Row | None) -> Html:
     return join([tag("b", text) if clear else text, tag("small", f"{low:.3f} to {high:.3f}")])
 
 
-def _fold(result: Result, title: str, content: Html) -> Html:
+def folded(result: Result, title: str, content: Html) -> Html:
     if len(result.dataset.features) > FEW_ENCODERS:
         return tag("details", tag("summary", title), content)
     return join([tag("h3", title), content])

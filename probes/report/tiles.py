@@ -15,6 +15,7 @@ from slidewise.engine.inputs.source import Source
 from slidewise.engine.slides.base import Slide
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.images import read_patch
+from slidewise.engine.store.records import Record
 from slidewise.probes.dataset import Origin, Places
 
 SIDE_PX = 192
@@ -41,11 +42,16 @@ def _read(origin: Origin, corners: dict[int, list[int]]) -> dict[int, bytes]:
             with suppress(SlideError):
                 found[row] = _jpeg(read_patch(Path(record.source, origin.patches[number])))
         return found
+    with open_recorded(record) as slide:
+        return {row: _jpeg(read_tile(slide, x, y, origin.tile_level0)) for row, (x, y) in corners.items()}
+
+
+def open_recorded(record: Record) -> Slide:
+    """The slide that a store's record speaks of. Raises SlideError if it has moved or changed."""
     source = Source(record.id, Path(record.source), tuple(map(Path, record.companions)))
     if fingerprint(source) != record.fingerprint:
-        return {}
-    with open_slide(*source.files) as slide:
-        return {row: _jpeg(read_tile(slide, x, y, origin.tile_level0)) for row, (x, y) in corners.items()}
+        raise SlideError("it has changed since it was embedded")
+    return open_slide(*source.files)
 
 
 def read_tile(slide: Slide, x: int, y: int, size: tuple[int, int]) -> np.ndarray:
