@@ -1,7 +1,6 @@
 """The one format of every saved model: RUN/models/<encoder>.safetensors, with what it is as JSON in its header."""
 
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -13,6 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from slidewise.engine.errors import SlidewiseError, cause, reading
+from slidewise.engine.paths import user_path
 from slidewise.engine.store.atomic import atomic_file
 from slidewise.engine.store.features import SlideFeatures
 
@@ -61,14 +61,14 @@ class SavedModel:
 
 
 def save_model(run: str | Path, model: SavedModel) -> Path:
-    with atomic_file(path := Path(run).expanduser() / model.file) as file:
+    with atomic_file(path := user_path(run) / model.file) as file:
         file.write(model.as_bytes())
     return path
 
 
 def saved_encoders(run: str | Path) -> list[str]:
     """The encoders that have a model in this run."""
-    with reading(folder := Path(run).expanduser() / MODELS):
+    with reading(folder := user_path(run) / MODELS):
         return sorted(path.stem for path in folder.glob(f"[!.]*{SUFFIX}"))
 
 
@@ -84,7 +84,7 @@ def check_task(run: Path, task: Task) -> None:
 
 def load_model(run_or_file: str | Path, encoder: str | None = None) -> SavedModel:
     """`encoder` may be left out where the run has one model. The tensors are on the CPU."""
-    path = _find(Path(os.path.expanduser(run_or_file)), encoder)  # noqa: PTH111 - pathlib raises for ~nosuchuser
+    path = _find(user_path(run_or_file), encoder)
     try:
         with safe_open(path, "pt") as file:
             about = json.loads((file.metadata() or {})[HEADER_KEY])

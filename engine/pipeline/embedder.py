@@ -76,6 +76,7 @@ class Embedder:
         shard: str | None = None,
         overwrite: bool = False,
         observer: Observer | None = None,
+        skip: Sequence[Path] = (),  # folders among the inputs that hold none
     ) -> Report:
         """Do what the store still lacks. A slide that fails is in the report; an error means that none could go on."""
         began, observer = time.perf_counter(), observer or Observer()
@@ -84,7 +85,7 @@ class Embedder:
         out = user_path(out)
         self._crew.switch(self._runtime_for(request.settings))
         self._crew.launch()
-        found = collect(inputs, kind, masks, skip=[out])
+        found = collect(inputs, kind, masks, skip=[out, *skip])
         for note in found.notes + [BETTER_ENCODERS] * (self.specs == [DEFAULT_ENCODER]):
             observer.note(note)
 

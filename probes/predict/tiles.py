@@ -1,42 +1,67 @@
 """A saved linear probe or MIL model, applied to stored features."""
 
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.engine.store.store import Store, settings_difference
-from slidewise.probes.dataset import BLOCK_ROWS
+from slidewise.engine.store.store import Store, names_below
 from slidewise.probes.logistic import LinearModel, logits
+from slidewise.probes.mil.bags import Bag, Piece
+from slidewise.probes.mil.models import Ensemble
 from slidewise.probes.saved import FittedOn, SavedModel, load_model
 
-# What decides a tile's features. Overlap, the tissue rule and the stored precision only decide which are kept, and how.
-ENCODER_KEYS = ("architecture", "weights_hash", "input_size", "interpolation", "mean", "std", "icc")
+# What decides a tile's features. The other settings only decide which tiles there are, and how they are stored.
+NETWORK_KEYS = ("architecture", "weights_hash", "input_size", "interpolation", "mean", "std")
+ENCODER_KEYS = (*NETWORK_KEYS, "icc", "precision")
 SCALE_KEYS = ("mpp", "tile")
+TILING_KEYS = ("overlap", "min_tissue", "tissue")
 
 
 @dataclass(frozen=True)
 class Scored:
-    tiles: np.ndarray  # (N, columns) float32, a row for each row of the slide's features
-    slide: np.ndarray | None  # (classes,) probabilities, from a MIL model
+    tiles: np.ndarray  # (N, columns) float32, a row for each row of the bag
+    bag: np.ndarray | None  # (classes,) probabilities, from a MIL model
+
+
+def difference(given: dict, fitted: dict, keys: tuple[str, ...]) -> str:
+    """Empty where these settings are the same."""
+
+    def shown(settings: dict, key: str) -> str:
+        return str(settings.get(key, "the default"))[: 8 if key == "weights_hash" else None]
+
+    differing = [key for key in keys if given.get(key) != fitted.get(key)]
+    return "; ".join(f"{key} is {shown(given, key)}, and the model's is {shown(fitted, key)}" for key in differing)
 
 
 class TileModel:
-    """`task` is "linear" or "mil". `columns` names the columns of `score`."""
+    """`task` is "linear" or "mil". `columns` names the columns of `score`: the classes, or just "attention"."""
 
-    def __init__(self, saved: SavedModel, device: torch.device | None = None) -> None:
+    def __init__(self, saved: SavedModel, device: torch.device = torch.device("cpu")) -> None:
         if saved.task not in ("linear", "mil") or saved.fitted_on is None:
             raise SlidewiseError(f"This is a model of `finetune {saved.task}`, which reads pixels and not a store.")
-        self.saved, self.fitted_on, self.device = saved, saved.fitted_on, device or torch.device("cpu")
+        self.fitted_on, self.device = saved.fitted_on, device
         self.task, self.classes, self.encoder = saved.task, saved.classes, saved.encoder
-        self.columns: tuple[str, ...] = self.classes
+        self.seen = frozenset(saved.details.get("seen", ()))  # the fingerprints of the slides that it learnt from
+        self.columns, self.pools_patients = self.classes, False
+        self.uniform = False  # mean pooling, whose attention says nothing
+        self._apply: Callable[[Tensor], tuple[np.ndarray | None, np.ndarray]]
+        if self.task == "linear":
+            self._apply = _linear(saved, device)
+        else:
+            self._apply = ensemble = Ensemble.of(saved, device)
+            self.columns = self.classes if ensemble.networks[0].attends_by_class else ("attention",)
+            self.pools_patients, self.uniform = ensemble.settings.bag == "patient", not ensemble.networks[0].attends
 
     @classmethod
-    def load(cls, run: str | Path, encoder: str | None = None, device: torch.device | None = None) -> Self:
+    def load(cls, run: str | Path, encoder: str | None = None, device: torch.device = torch.device("cpu")) -> Self:
         """From the --out of `probe linear` or `mil`, or from one model's file."""
         return cls(load_model(run, encoder), device)
 
@@ -44,34 +69,63 @@ class TileModel:
         """The folder of `store` with the features that it was fitted on. Refuses another encoder or scale."""
         problems = []
         for encoder in sorted(store.encoders or [store.choose_encoder(None)], key=lambda name: name != self.encoder):
-            if slide := next(store.slides(encoder), None):
-                if not (difference := self._difference(slide)):
+            if slide := next(_readable(store, encoder), None):
+                if not (found := self._difference(slide)):
                     return encoder
-                problems.append(f"In its {encoder}, {difference}.")
-        raise SlidewiseError(
-            " ".join([f"{store.root} lacks the features that the model was fitted on ({self.encoder}).", *problems])
-        )
+                problems.append(f"In its {encoder}, {found}.")
+        refusal = f"{store.root} does not hold the features that the model was fitted on ({self.encoder})."
+        raise SlidewiseError(" ".join([refusal, *problems[:3]]))
+
+    def doubts(self, slide: SlideFeatures) -> Iterator[str]:
+        """What cannot be checked about these features, or differs without being wrong."""
+        given, fitted = FittedOn.of(slide), self.fitted_on
+        if fitted.patches and not given.patches:
+            yield (
+                "The model was fitted on patch images, whose scale is not known. These tiles are "
+                f"{given.settings['tile']} px at {given.settings['mpp']:g} µm/px, and the predictions hold only if "
+                "the patches were too. --mpp and --tile say what they were."
+            )
+        elif given.patches and not fitted.patches:
+            yield (
+                "The scale of patch images is not known. The predictions hold only if each is "
+                f"{fitted.settings['tile'] * fitted.settings['mpp']:g} µm wide, as the model's tiles were."
+            )
+        elif (
+            self.task == "mil"
+            and not given.patches
+            and (found := difference(given.settings, fitted.settings, TILING_KEYS))
+        ):
+            yield f"The bags were not tiled as the model's were: {found}."
 
     def score(self, slide: SlideFeatures) -> np.ndarray:
         """(N, columns) float32: a probe's class probabilities, or attention, whose every column sums to 1."""
-        return self.apply(slide).tiles
+        return self.apply(Bag(slide.id, [Piece(slide)])).tiles
 
-    def apply(self, slide: SlideFeatures) -> Scored:
-        if difference := self._difference(slide):
-            raise SlidewiseError(f"{slide.path} is not what the model was fitted on: {difference}.")
-        tensors = {name: tensor.to(self.device) for name, tensor in self.saved.tensors.items()}
-        model, rows = LinearModel(**tensors, converged=True, iterations=0), slide.features
-        found = np.empty((len(rows), len(self.classes)), np.float32)
-        for start in range(0, len(rows), BLOCK_ROWS):
-            block = torch.tensor(rows[start : start + BLOCK_ROWS], device=self.device).float()
-            found[start : start + BLOCK_ROWS] = logits([model], block)[0].softmax(1).cpu()
-        return Scored(found, None)
+    def apply(self, bag: Bag) -> Scored:
+        for piece in bag.pieces:
+            if found := self._difference(piece.file):
+                raise SlidewiseError(f"{piece.file.path} is not what the model was fitted on: {found}.")
+        if not bag.shape[0]:
+            raise SlidewiseError(f"{bag.name} has no tiles.")
+        of_bag, tiles = self._apply(bag.read().to(self.device))
+        if not np.isfinite(tiles).all() or (of_bag is not None and not np.isfinite(of_bag).all()):
+            raise SlidewiseError(f"The features of {bag.name} hold NaN, infinite or huge values.")
+        return Scored(tiles, of_bag)
 
     def _difference(self, slide: SlideFeatures) -> str:
         given = FittedOn.of(slide)
         keys = ENCODER_KEYS + (() if given.patches or self.fitted_on.patches else SCALE_KEYS)
+        return difference(given.settings, self.fitted_on.settings, keys)
 
-        def deciding(settings: dict[str, Any]) -> dict[str, Any]:
-            return {key: settings.get(key) for key in keys}
 
-        return settings_difference(deciding(given.settings), deciding(self.fitted_on.settings))
+def _linear(saved: SavedModel, device: torch.device) -> Callable[[Tensor], tuple[None, np.ndarray]]:
+    if saved.tensors.keys() != {"centre", "weights", "bias"}:
+        raise SlidewiseError(f"The saved probe of {saved.encoder} is damaged: it lacks its weights.")
+    model = LinearModel(**{name: each.to(device) for name, each in saved.tensors.items()}, converged=True, iterations=0)
+    return lambda rows: (None, logits([model], rows)[0].softmax(1).cpu().numpy())
+
+
+def _readable(store: Store, encoder: str) -> Iterator[SlideFeatures]:
+    for name in names_below(store.root / encoder, ".h5"):
+        with suppress(SlidewiseError):
+            yield SlideFeatures(store.features_path(encoder, name), name)

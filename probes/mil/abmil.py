@@ -1,0 +1,37 @@
+"""ABMIL: a weighted mean of the tiles, by gated attention (Ilse et al. 2018), in CLAM's sizes."""
+
+from torch import Generator, Tensor, nn
+
+from slidewise.probes.mil.layers import Dense, dropout, tanh
+from slidewise.probes.mil.network import HIDDEN, Network, Output, cross_entropy, over_tiles
+from slidewise.probes.mil.settings import Mil
+
+GATE = 256
+
+
+class Abmil(Network):
+    title = "ABMIL"
+
+    def __init__(self, width: int, classes: int, settings: Mil) -> None:
+        super().__init__(width, classes, settings)
+        self.embed = Dense(width, HIDDEN)
+        self.gates = Dense(HIDDEN, 2 * GATE)  # V above U, as one product
+        self.attend = nn.Linear(GATE, classes if self.attends_by_class else 1, bias=False)
+        self.classify = nn.Linear(HIDDEN, classes)
+
+    def forward(self, bag: Tensor, label: int | None = None) -> Output:
+        _, output = self.pool(bag, label)
+        return output
+
+    def pool(self, bag: Tensor, label: int | None) -> tuple[Tensor, Output]:
+        """The tiles' (N, HIDDEN) embeddings too."""
+        hidden, scores = self.each_tile(self._score, bag)
+        attention = over_tiles(scores)
+        # One pooled vector serves every class's classifier, or each class has its own.
+        logits = (attention.T @ hidden * self.classify.weight).sum(1) + self.classify.bias
+        return hidden, Output(logits, attention, cross_entropy(logits, label))
+
+    def _score(self, rows: Tensor, noise: Generator | None) -> tuple[Tensor, Tensor]:
+        hidden = dropout(self.embed(rows).relu_(), noise)
+        value, gate = self.gates(hidden).chunk(2, 1)
+        return hidden, self.attend(dropout(tanh(value), noise) * dropout(gate.sigmoid(), noise))

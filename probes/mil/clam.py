@@ -1,0 +1,51 @@
+"""CLAM (Lu et al. 2021): ABMIL, and a loss that separates the most attended tiles from the least."""
+
+import torch
+from torch import Tensor, nn
+
+from slidewise.probes.mil.abmil import Abmil
+from slidewise.probes.mil.network import HIDDEN, Output
+from slidewise.probes.mil.settings import Mil
+
+SAMPLED_TILES = 8
+BAG_WEIGHT = 0.7
+
+
+def smooth_hinge(scores: Tensor, label: int) -> Tensor:
+    """The mean over (n, 2) scores of log Σ_j exp(s_j - s_label + [j ≠ label])."""
+    return nn.functional.softplus(scores[:, 1 - label] - scores[:, label] + 1).mean()
+
+
+class ClamSb(Abmil):
+    title = "CLAM-SB"
+
+    def __init__(self, width: int, classes: int, settings: Mil) -> None:
+        super().__init__(width, classes, settings)
+        self.subtyping = classes > 2 if settings.subtyping is None else settings.subtyping
+        self.instance_heads = nn.ModuleList(nn.Linear(HIDDEN, 2) for _ in range(classes))
+
+    def forward(self, bag: Tensor, label: int | None = None) -> Output:
+        hidden, output = self.pool(bag, label)
+        if label is None or output.loss is None:
+            return output
+        of_tiles = self._instance_loss(hidden, output.attention.detach(), label) if len(bag) > 1 else 0
+        return output._replace(loss=BAG_WEIGHT * output.loss + (1 - BAG_WEIGHT) * of_tiles)
+
+    def _instance_loss(self, hidden: Tensor, attention: Tensor, label: int) -> Tensor:
+        count, own = min(SAMPLED_TILES, len(hidden) // 2), label if self.attends_by_class else 0
+        least = attention[:, own].topk(count, largest=False).indices
+        chosen = torch.cat([attention.T.topk(count).indices, least[None]])
+        tiles = hidden.index_select(0, chosen.flatten()).view(-1, count, HIDDEN)  # each column's most, then `least`
+        head = self.instance_heads[label]
+        loss = (smooth_hinge(head(tiles[own]), 1) + smooth_hinge(head(tiles[-1]), 0)) / 2
+        if not self.subtyping:
+            return loss
+        for other, head in enumerate(self.instance_heads):
+            if other != label:
+                loss = loss + smooth_hinge(head(tiles[other if self.attends_by_class else 0]), 0)
+        return loss / len(self.instance_heads)
+
+
+class ClamMb(ClamSb):
+    title = "CLAM-MB"
+    attends_by_class = True

@@ -1,0 +1,82 @@
+"""What every MIL model is: a function from a bag of tiles to class scores, attention and a loss."""
+
+import random
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Generator, Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from slidewise.probes.mil.settings import Mil
+
+HIDDEN = 512
+BLOCK_ROWS = {"cpu": 1024, "cuda": 1 << 16}  # on a CPU, a block's activations stay in the cache
+KEPT_ROWS = {"cpu": 1 << 15, "cuda": 1 << 18}  # a larger bag's are computed again for the backward pass
+ROW_STEP = 16  # oneDNN compiles and keeps a kernel for every shape, so few are used
+
+PerTile = Callable[[Tensor, Generator | None], tuple[Tensor, ...]]
+
+
+class Output(NamedTuple):
+    logits: Tensor  # (classes,), whose softmax is the bag's probabilities
+    attention: Tensor  # (N, 1) or (N, classes); each column sums to 1
+    loss: Tensor | None = None  # where a label was given
+
+
+class Network(nn.Module):
+    """Called with (N, width) features as they are stored and, to train, the bag's class."""
+
+    title: ClassVar[str]
+    learning_rate: ClassVar[float] = 2e-4
+    lookahead_radam: ClassVar[bool] = False  # else Adam
+    attends: ClassVar[bool] = True
+    attends_by_class: ClassVar[bool] = False
+    training_bytes: ClassVar[int] = 8192  # of working memory for each tile
+
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int, classes: int, settings: Mil) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(width))
+        self.seeds = random.Random(settings.seed)  # of dropout; each fold has its own, so folds can share a process
+
+    def standardised(self, rows: Tensor) -> Tensor:
+        return (rows - self.centre).mul_(self.scale)
+
+    def mixed_precision(self) -> torch.autocast:
+        """bfloat16 while training on a GPU. Every score is computed in float32."""
+        return torch.autocast(self.centre.device.type, torch.bfloat16, self.training and self.centre.is_cuda)
+
+    def each_tile(self, function: PerTile, bag: Tensor) -> tuple[Tensor, ...]:
+        """Apply `function` to the standardised tiles, block by block. It gets a source of noise while training."""
+
+        def on_block(block: Tensor, seed: int | None) -> tuple[Tensor, ...]:
+            noise = None if seed is None else Generator(bag.device).manual_seed(seed)
+            rows, spare = self.standardised(block), 0 if bag.is_cuda else -len(block) % ROW_STEP
+            with self.mixed_precision():
+                found = function(nn.functional.pad(rows, (0, 0, 0, spare)) if spare else rows, noise)
+            return tuple((each[: len(block)] if spare else each).float() for each in found)
+
+        blocks = bag.split(BLOCK_ROWS[bag.device.type])
+        seeds = [self.seeds.getrandbits(32) if self.training else None for _ in blocks]
+        if torch.is_grad_enabled() and len(bag) > KEPT_ROWS[bag.device.type]:
+            found = [
+                checkpoint(on_block, block, seed, use_reentrant=False, preserve_rng_state=False)
+                for block, seed in zip(blocks, seeds, strict=True)
+            ]
+        else:
+            found = list(map(on_block, blocks, seeds))
+        return found[0] if len(found) == 1 else tuple(torch.cat(parts) for parts in zip(*found, strict=True))
+
+
+def over_tiles(scores: Tensor) -> Tensor:
+    """The softmax of each column of (N, K). Along the last axis it is quicker, and sums more exactly."""
+    return scores.T.softmax(1).T
+
+
+def cross_entropy(logits: Tensor, label: int | None) -> Tensor | None:
+    """The label stays a Python number, so that no step copies to a GPU or waits for it."""
+    return None if label is None else -logits.log_softmax(0)[label]

@@ -1,0 +1,74 @@
+"""The one call behind `slidewise predict`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.inputs.collect import Inputs
+from slidewise.engine.paths import user_path
+from slidewise.engine.pipeline.embedder import Embedder
+from slidewise.engine.pipeline.report import Observer
+from slidewise.engine.settings import Runtime
+from slidewise.engine.store.store import Store
+from slidewise.probes.backends import choose_device
+from slidewise.probes.predict.features import check_encoder, given_store, spec_for, tiling_for
+from slidewise.probes.predict.folder import STORE, Folder, Predictions
+from slidewise.probes.predict.outputs import Writer
+from slidewise.probes.predict.settings import Reading
+from slidewise.probes.predict.tiles import TileModel
+from slidewise.probes.saved import load_model
+from slidewise.probes.settings import Compute
+
+
+def predict(
+    run: str | Path,
+    inputs: Inputs | Store,
+    out: str | Path,
+    reading: Reading = Reading(),
+    runtime: Runtime = Runtime(),
+    *,
+    encoder: str | None = None,
+    observer: Observer = Observer(),
+) -> Predictions:
+    """Apply the model saved in `run` to slides, folders of slides or patches, manifests, or one store.
+
+    An input that fails is in the result; an error means that none could start. The same call resumes.
+    """
+    given = [inputs.root] if isinstance(inputs, Store) else [inputs] if isinstance(inputs, str | Path) else [*inputs]
+    saved, out = load_model(run, encoder), user_path(out)
+    store = inputs if isinstance(inputs, Store) else given_store(given)
+    folder = Folder(out, saved, store.root if store else None)
+    model = TileModel(saved, choose_device(Compute(runtime.device)))
+    if store is None:
+        store, name = _embed(model, given, folder, reading, runtime, observer)
+    elif reading != Reading():
+        raise SlidewiseError(f"{store.root} is a store, so the options about reading slides do not apply.")
+    else:
+        name = model.check(store)
+    folder.claim()
+    found = Writer(model, store, name, out, observer.note).run()
+    folder.claim(found.warnings)
+    return found
+
+
+def _embed(
+    model: TileModel,
+    inputs: Sequence[str | Path],
+    folder: Folder,
+    reading: Reading,
+    runtime: Runtime,
+    observer: Observer,
+) -> tuple[Store, str]:
+    settings = tiling_for(model, reading)
+    with Embedder(spec_for(model, reading.weights), runtime) as embedder:
+        name = check_encoder(model, embedder)
+        report = embedder.embed(
+            *(inputs, folder.out / STORE, settings),
+            slide_mpp=reading.slide_mpp,
+            kind=reading.kind,
+            masks=reading.masks,
+            overwrite=reading.overwrite,
+            observer=observer,
+            skip=[folder.out],
+        )
+    return report.store, name
