@@ -1,5 +1,6 @@
 """From a spec to a ready encoder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from slidewise.engine.encoders.hub import fetch_weights
 from slidewise.engine.encoders.networks import add_pooling, build_backbone, randomise
 from slidewise.engine.encoders.presets import RGB, Preset
 from slidewise.engine.encoders.resolve import resolve
+from slidewise.engine.encoders.snapshots import Seen, follow_snapshot
 from slidewise.engine.encoders.spec import TIMM, HubWeights, parse_spec
 from slidewise.engine.encoders.weights import convert_as_timm, hash_weights, load_strictly
 from slidewise.engine.errors import SlidewiseError
@@ -30,22 +32,26 @@ class Encoder:
     std: RGB
     width: int
     weights_hash: str
+    preset: Preset = field(repr=False)
+    seen: Seen = Seen()  # known only of Slidewise's own snapshots
 
 
-def load_encoder(spec: str) -> Encoder:
-    """Load `NAME`, `NAME@FILE`, `NAME@hf:REPO` or `NAME@random` on the CPU."""
+def load_encoder(spec: str, amend: Callable[[Preset], Preset] = lambda preset: preset) -> Encoder:
+    """Load `NAME`, `NAME@FILE`, `NAME@hf:REPO` or `NAME@random` on the CPU. `amend` may change how it is built."""
     parsed = parse_spec(spec)
     preset, default_weights = resolve(parsed)
     source = parsed.weights or HubWeights(preset.repo)
+    seen = Seen()
 
     if isinstance(source, Path | HubWeights):
-        tensors = read_tensors(source if isinstance(source, Path) else fetch_weights(source))
-        backbone = build_backbone(preset)
+        tensors = read_tensors(path := source if isinstance(source, Path) else fetch_weights(source))
+        preset, seen = follow_snapshot(path, preset)
+        backbone = build_backbone(preset := amend(preset))
         if default_weights and parsed.name.startswith(TIMM):
             tensors = convert_as_timm(tensors, backbone)
         load_strictly(backbone, tensors, spec)
     else:
-        backbone = build_backbone(preset)
+        backbone = build_backbone(preset := amend(preset))
         randomise(backbone)
 
     weights_hash = hash_weights(backbone)
@@ -62,6 +68,8 @@ def load_encoder(spec: str) -> Encoder:
         std=preset.std,
         width=preset.width or _measure_width(module, preset),
         weights_hash=weights_hash,
+        preset=preset,
+        seen=seen,
     )
 
 

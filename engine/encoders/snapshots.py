@@ -1,0 +1,85 @@
+"""An encoder that Slidewise trained: plain timm tensors, with their preprocessing and history in the header."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import nn
+
+from slidewise.engine.encoders.presets import Preset
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.store.atomic import atomic_file
+
+FORMAT_VERSION, HEADER_KEY = 1, "slidewise_snapshot"
+FOLLOWED = ("size", "interpolation", "mean", "std", "options", "pooling")
+MARK_DIGITS = 16
+MAX_MARKS = 5_000_000  # a safetensors header holds 100 MB
+PATIENTS = "patients.json"  # beside the snapshots, so that sharing the weights shares no patient id
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What an encoder was trained on, so that no evaluation passes it off as new data."""
+
+    marks: frozenset[str] = field(default=frozenset(), repr=False)  # how each slide's or patch's fingerprint starts
+    patients: frozenset[str] = field(default=frozenset(), repr=False)
+
+    def __or__(self, other: Self) -> "Seen":
+        return Seen(self.marks | other.marks, self.patients | other.patients)
+
+    def holds(self, fingerprint: str, patient: str | None = None) -> bool:
+        return fingerprint[:MARK_DIGITS] in self.marks or patient in self.patients
+
+    @property
+    def text(self) -> str:
+        return "".join(sorted(self.marks))
+
+
+def write_snapshot(path: Path, backbone: nn.Module, preset: Preset, seen: Seen, **facts: Any) -> None:
+    about = {"format_version": FORMAT_VERSION, "preset": asdict(preset), **facts, "seen": seen.text}
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in backbone.state_dict().items()}
+    if seen.patients:
+        with atomic_file(path.with_name(PATIENTS)) as file:
+            file.write(json.dumps({"for": _digest(seen.text), "patients": sorted(seen.patients)}).encode())
+    with atomic_file(path) as file:
+        file.write(save(tensors, {HEADER_KEY: json.dumps(about)}))
+
+
+def follow_snapshot(path: Path, preset: Preset) -> tuple[Preset, Seen]:
+    """The row as the file amends it. Any other file of weights leaves it as it is."""
+    header = None
+    with suppress(SafetensorError), safe_open(path, "pt") as file:
+        header = (file.metadata() or {}).get(HEADER_KEY)
+    if header is None:
+        return preset, Seen()
+    try:
+        about = json.loads(header)
+        if (version := about["format_version"]) > FORMAT_VERSION:
+            raise SlidewiseError(f"{path} has format {version}, from a newer Slidewise than this one.")
+        stored, text = about["preset"], about["seen"]
+        if (stored["architecture"].partition(".")[0], stored["variant"]) != (
+            preset.architecture.partition(".")[0],
+            preset.variant,
+        ):
+            raise SlidewiseError(f"{path} is a snapshot of {stored['name']}, another network than {preset.name}.")
+        facts = {key: stored[key] for key in FOLLOWED} | {key: tuple(stored[key]) for key in ("mean", "std")}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise SlidewiseError(f"The header of the snapshot {path} is damaged.") from error
+    marks = frozenset(text[start : start + MARK_DIGITS] for start in range(0, len(text), MARK_DIGITS))
+    return replace(preset, **facts, width=0), Seen(marks, _patients(path.with_name(PATIENTS), text))
+
+
+def _patients(path: Path, text: str) -> frozenset[str]:
+    with suppress(OSError, KeyError, TypeError, ValueError):
+        if (listed := json.loads(path.read_bytes()))["for"] == _digest(text):
+            return frozenset(listed["patients"])
+    return frozenset()
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
