@@ -1,3 +1,33 @@
-"""Commands."""
+"""The command that shows a store in a browser: view."""
 
-COMMANDS = ()
+from contextlib import suppress
+from pathlib import Path
+from threading import Event
+from typing import Annotated
+
+from typer import Option
+
+from slidewise import viewer
+from slidewise.cli import options
+from slidewise.cli.main import Signalled
+
+
+def view(
+    store: options.StorePath,
+    encoder: options.StoredEncoder = None,
+    model: Annotated[
+        list[Path] | None,
+        Option(metavar="RUN", help="A linear probe or a MIL run, to overlay its classes or attention. Repeatable."),
+    ] = None,
+    port: Annotated[int | None, Option(help="The port on 127.0.0.1.", show_default="a free one")] = None,
+) -> None:
+    """Browse the slides and their features, and search by clicking, in a page that only this machine can open.
+
+    Example: slidewise view store/ --model probe/
+    """
+    with suppress(Signalled), viewer.serve(store, encoder, model or (), port) as address:
+        print(f"Open {address}\nKeep the address to yourself: it is the key to the slides. Ctrl-C stops.", flush=True)
+        Event().wait()
+
+
+COMMANDS = (view,)

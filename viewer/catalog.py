@@ -1,0 +1,133 @@
+"""The slides of a store as the page knows them. A request's id is looked up here, and never becomes a path."""
+
+import hashlib
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+import numpy as np
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.inputs.source import part_of
+from slidewise.engine.store.features import SlideFeatures
+from slidewise.engine.store.layout import as_utf8
+from slidewise.engine.store.records import Record
+from slidewise.engine.store.store import RECORDS, Store, names_below
+from slidewise.viewer.cache import Cache
+
+PATCHES = "patches have no place on a slide. `slidewise search --image` and `slidewise probe` work on them"
+STATUS_LIFE = 10  # a list of statuses is reused for this many times as long as it took to read
+
+
+class UnknownError(SlidewiseError):
+    """The request names something that is not there."""
+
+
+def stamp(paths: Iterable[Path]) -> str:
+    """Differs once any of the files has been written, replaced or removed."""
+    digest = hashlib.sha256()
+    for path in paths:
+        try:
+            found = path.stat()
+            digest.update(repr((found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)).encode())
+        except (OSError, ValueError):
+            digest.update(b"-")
+    return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One slide, as the store had it at one moment."""
+
+    record: Record
+    stored: SlideFeatures | None
+    version: str  # the page sends it back, so that it never mixes what it has with a slide embedded anew
+    problem: str | None = None  # why it is not shown at all
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.record.id, self.version
+
+    @property
+    def features(self) -> SlideFeatures:
+        if self.stored is None or self.problem:
+            raise SlidewiseError(self.problem or "This slide has no tiles.")
+        return self.stored
+
+    @cached_property
+    def coords(self) -> np.ndarray:
+        return np.asarray(self.features.coords)
+
+    @cached_property
+    def attrs(self) -> dict[str, Any]:
+        return self.features.attrs
+
+    @property
+    def tile_level0(self) -> tuple[int, int]:
+        return int(self.attrs["patch_size_level0"]), int(self.attrs["patch_height_level0"])
+
+    def row_at(self, x: int, y: int) -> int:
+        """The tile with that top-left corner."""
+        if not len(rows := np.flatnonzero((self.coords[:, 0] == x) & (self.coords[:, 1] == y))):
+            raise UnknownError(f"No tile of {self.record.id} starts at {x}, {y}.")
+        return int(rows[0])
+
+
+class Catalog:
+    def __init__(self, store: Store, encoder: str | None = None) -> None:
+        self.store = store
+        # A store in which every slide failed has no encoder, and its reasons are still worth a look.
+        self.encoder = store.choose_encoder(encoder) if encoder or store.encoders else None
+        self._entries = Cache[Entry](64)
+        self._status_lock, self._status_until = Lock(), 0.0
+        self._status: list[Record] = []
+        if self.scan() and all(map(part_of, self._ids.values())) and self.entry(min(self._ids)).problem:
+            raise SlidewiseError(f"{store.root} holds only patches, and {PATCHES}.")
+
+    def scan(self) -> list[str]:
+        """Every id as text, in order. It opens no file, so it is quick on any store."""
+        found = {*names_below(self.store.root / RECORDS, ".json")}
+        found.update(names_below(self.store.root / self.encoder, ".h5") if self.encoder else ())
+        self._ids = {as_utf8(slide_id): slide_id for slide_id in sorted(found)}
+        return list(self._ids)
+
+    def status(self) -> list[Record]:
+        """It reads every feature file's header, which takes seconds on a large store."""
+        with self._status_lock:
+            if (began := time.monotonic()) >= self._status_until:
+                self._status = self.store.status(self.encoder)
+                self._status_until = began + (1 + STATUS_LIFE) * (time.monotonic() - began)
+            return self._status
+
+    def entry(self, name: str, version: str | None = None) -> Entry:
+        if name not in self._ids:
+            self.scan()
+        if (slide_id := self._ids.get(name)) is None:
+            raise UnknownError("This store has no slide of that name.")
+        features = [self.store.features_path(self.encoder, slide_id)] if self.encoder else []
+        now = stamp(features)
+        key = (slide_id, now, stamp([self.store.record_path(slide_id)]))
+        entry = self._entries.get(key, lambda: self._read(slide_id, now, any(path.exists() for path in features)))
+        if version not in (None, entry.version):
+            raise SlidewiseError("This slide has been embedded again since it was opened. Reload the page.")
+        return entry
+
+    def _read(self, slide_id: str, version: str, has_features: bool) -> Entry:
+        record = self.store.record(slide_id) or Record(slide_id, "")
+        if has_features:
+            try:
+                stored = self.store.slide(slide_id, self.encoder)
+            except SlidewiseError as error:
+                return Entry(record, None, version, str(error))
+            patches = stored.provenance.get("format") == "patches"
+            problem = f"This is a part of a patch folder, and {PATCHES}." if patches else None
+            return Entry(record.done(stored.provenance), stored, version, problem)
+        if record.status == "empty":
+            return Entry(record, None, record.fingerprint or version)
+        if record.status == "failed":  # it is not opened: it may have failed by crashing or hanging its reader
+            return Entry(record, None, version, f"This slide failed: {record.reason}.")
+        return Entry(record, None, version, "This slide is pending: `slidewise embed` has not stored its features yet.")

@@ -1,0 +1,60 @@
+"""Ask the archive for a tile's nearest tiles and a slide's nearest slides."""
+
+from typing import Any
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.store.layout import as_utf8
+from slidewise.probes.search.archive import Archive
+from slidewise.probes.search.settings import Exclude
+from slidewise.probes.search.view import Hit
+from slidewise.viewer.cache import Cache
+from slidewise.viewer.catalog import Catalog, Entry
+
+TILES, SLIDES = 24, 5
+QUICK_VALUES = 10**8  # of features outside the index: so many are read in a moment
+MAX_VALUES = 10**9  # and beyond this a click would keep the disk busy for minutes
+
+
+class Neighbours:
+    """The index is read at the first click, so that the first view does not wait for it."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._archive = Cache[Archive](1)
+
+    def of(self, entry: Entry, x: int, y: int, exclude: Exclude | None) -> dict[str, Any]:
+        """A search that cannot be made is answered with a note, since the rest of the page still works."""
+        entry.row_at(x, y)
+        slide, notes = entry.record.id, list[str]()
+        try:
+            archive = self._archive.get(None, lambda: Archive(self._catalog.store, self._catalog.encoder))
+            notes = caveats(archive, entry.features.features.shape[1])
+            hits = archive.at(slide, x, y, TILES + 1, exclude)
+            tiles = [hit for hit in hits if (hit.slide, hit.x, hit.y) != (slide, x, y)][:TILES]
+            slides = archive.similar_slides(slide, SLIDES, exclude)
+        except SlidewiseError as error:
+            return {"tiles": [], "slides": [], "notes": [*notes, str(error)]}
+        return {
+            "tiles": list(map(self._described, tiles)),
+            "slides": list(map(self._described, slides)),
+            "notes": notes,
+        }
+
+    def _described(self, hit: Hit) -> dict[str, Any]:
+        name = as_utf8(hit.slide)
+        place = {"slide": name, "version": self._catalog.entry(name).version, "x": hit.x, "y": hit.y}
+        return place | {"score": hit.score, "patient": hit.patient, "path": hit.path}
+
+
+def caveats(archive: Archive, width: int) -> list[str]:
+    notes = []
+    if unindexed := archive.unindexed:
+        tiles = sum(unindexed.values())
+        lacking = f"No index holds {len(unindexed):,} slide(s), with {tiles:,} tiles"
+        if tiles * width > MAX_VALUES:
+            raise SlidewiseError(f"{lacking}: too many to read at each click. Run `slidewise index`, and click again.")
+        slow = " `slidewise index` makes this quick." if tiles * width > QUICK_VALUES else ""
+        notes.append(f"{lacking}, so they were searched in full.{slow}")
+    if unreadable := archive.unreadable:
+        notes.append(f"{len(unreadable):,} slide(s) could not be searched: {next(iter(unreadable.values()))}")
+    return notes

@@ -1,0 +1,60 @@
+"""Listen on loopback, in a thread of its own."""
+
+import secrets
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Thread
+
+import uvicorn
+
+from slidewise.engine.errors import SlidewiseError, cause
+from slidewise.engine.settings import check_range
+from slidewise.engine.store.store import Store
+from slidewise.viewer.app import create_app
+from slidewise.viewer.catalog import Catalog
+from slidewise.viewer.guard import Guard
+
+HOST = "127.0.0.1"
+PARTING_S = 2
+
+
+@contextmanager
+def serve(
+    store: Store | str | Path, encoder: str | None = None, models: Sequence[str | Path] = (), port: int | None = None
+) -> Iterator[str]:
+    """Show a store until the block ends. Gives the address, which holds the token. Without `port`, any free one."""
+    check_range("port", port, 0, 65535)
+    catalog = Catalog(store if isinstance(store, Store) else Store(store), encoder)
+    token = secrets.token_hex(16)
+    config = uvicorn.Config(
+        Guard(create_app(catalog, models), token),
+        access_log=False,  # it would hold the token and slides' names
+        log_config=None,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=PARTING_S,
+    )
+    server = uvicorn.Server(config)
+    with listen(port or 0) as listener:
+        thread = Thread(target=server.run, args=([listener],), daemon=True)
+        address = f"http://{HOST}:{listener.getsockname()[1]}/{token}/"
+        thread.start()
+        try:
+            yield address
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def listen(port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((HOST, port))
+    except OSError as error:
+        why = cause(error).partition(" (")[0]
+        raise SlidewiseError(f"Cannot listen on port {port}: {why}. Leave out --port to take a free one.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each small answer waits 40 ms
+    return listener
