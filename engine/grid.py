@@ -48,7 +48,7 @@ def lay_grid(
     sides = [max(1, round(settings.tile * settings.mpp / mpp)) for mpp in level_mpp(slide, scale, number)]
     if max(sides) > MAX_TILE_PX:
         raise SlideError(f"a tile would span {max(sides):,} px of its nearest level, and the limit is {MAX_TILE_PX:,}")
-    steps = [max(1, round(side * (1 - settings.overlap / settings.tile))) for side in sides]
+    steps = [grid_step(side, settings) for side in sides]
     xs, ys = (
         np.arange(0, end - side + 1, step)
         for end, side, step in zip((level.width, level.height), sides, steps, strict=True)
@@ -65,6 +65,11 @@ def lay_grid(
         keep_small_pieces(keep, shares, mask, rows, columns)
     row, column = keep.nonzero()
     return Grid(number, level.downsample, sides[0], sides[1], np.stack([xs[column], ys[row]], axis=1))
+
+
+def grid_step(side: int, settings: Settings) -> int:
+    """From one tile to the next, in the pixels of `side`."""
+    return max(1, round(side * (1 - settings.overlap / settings.tile)))
 
 
 def coverage(values: np.ndarray, starts: np.ndarray, length: float) -> np.ndarray:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.errors import SlidewiseError, cause
+from slidewise.engine.inputs.splits import PART_NAMES
 from slidewise.engine.settings import check_range
 from slidewise.engine.store.records import Record
 from slidewise.kernels.topk import Rows, read_rows
@@ -22,11 +23,6 @@ BLOCK_ROWS = 8192
 MAX_CLASSES = 200
 MEMORY_SHARE = 0.8
 FLOATS = (np.float16, np.float32, np.float64)  # that torch reads without a copy
-PART_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 def some(names: Collection[object], most: int = 5) -> str:

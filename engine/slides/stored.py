@@ -26,6 +26,7 @@ class Extents:
     descriptor: int
     offsets: np.ndarray
     lengths: np.ndarray
+    tables: tuple[tuple[int, int, np.dtype], ...] = ()  # where the file lists those two: position, count and type
 
     def __post_init__(self) -> None:
         size = os.fstat(self.descriptor).st_size
@@ -46,6 +47,15 @@ class Extents:
         if len(data) < length:
             raise SlideError("it was truncated while it was being read")
         return data
+
+    def reread(self, descriptor: int) -> "Extents":
+        """From the `tables` of the same file, opened again."""
+        blank = Extents(descriptor, self.offsets[:0], self.lengths[:0])
+        offsets, lengths = (
+            np.frombuffer(blank.read(at, count * kind.itemsize), kind).astype(np.uint64)
+            for at, count, kind in self.tables
+        )
+        return Extents(descriptor, offsets, lengths, self.tables)
 
     def usual(self, fact: Callable[[bytes], T]) -> T:
         """What the headers of most of a few pieces say, so that a damaged one does not speak for the level."""

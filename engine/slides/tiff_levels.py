@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffPage
+from tifffile import COMPRESSION, DATATYPE, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffPage
 
 from slidewise.engine.errors import SlideError
 from slidewise.engine.slides.base import WHITE, XY, Level, check_size, not_brightfield
@@ -13,6 +13,7 @@ from slidewise.kernels import jpeg, jpeg2000
 APERIO_YCBCR = COMPRESSION.APERIO_JP2000_YCBC
 JPEG2000 = (APERIO_YCBCR, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.JPEG_2000_LOSSY, COMPRESSION.JPEG2000)
 OTHER_IMAGES = (COMPRESSION.WEBP, COMPRESSION.JPEGXL, COMPRESSION.JPEGXL_DNG, COMPRESSION.PNG, COMPRESSION.JPEGXR)
+WHOLE = {DATATYPE.SHORT: "u2", DATATYPE.LONG: "u4", DATATYPE.LONG8: "u8"}
 BAND_ROWS = 64
 
 
@@ -73,11 +74,16 @@ def check_brightfield(page: TiffPage) -> None:
         raise not_brightfield("it has a fourth channel that is not transparency")
 
 
+def tile_tables(page: TiffPage) -> tuple[tuple[int, int, np.dtype], ...]:
+    tags = [tag for name in ("TileOffsets", "TileByteCounts") if (tag := page.tags.get(name)) and tag.dtype in WHOLE]
+    return tuple((t.valueoffset, t.count, np.dtype(page.parent.byteorder + WHOLE[t.dtype])) for t in tags if tags[1:])
+
+
 def page_level(page: TiffPage, downsample: XY) -> Level:
     check_size(page.imagewidth, page.imagelength)
     check_brightfield(page)
     offsets, lengths = (np.array(values, np.uint64) for values in (page.dataoffsets, page.databytecounts))
-    extents = Extents(page.parent.filehandle.fileno(), offsets, lengths)
+    extents = Extents(page.parent.filehandle.fileno(), offsets, lengths, tile_tables(page))
     width, height = page.imagewidth, page.imagelength
     chunk = (page.tilewidth, page.tilelength) if page.is_tiled else (width, min(page.rowsperstrip, height))
     shape = (width, height, *chunk, downsample)

@@ -1,0 +1,134 @@
+"""Choose what makes the views: DALI, or our own kernels, which are Triton's on a GPU and Numba's on a CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slidewise.engine.errors import SlidewiseError, cause, missing_extra
+from slidewise.engine.pipeline.decoders import Pixels
+from slidewise.engine.settings import check_choice
+from slidewise.engine.training.data.draws import NUMBERS, draw
+from slidewise.engine.training.data.recipes import Augment, View
+from slidewise.kernels.augment import augment
+from slidewise.kernels.filters import InputFormat
+
+TRIAL_TILES = 8
+# In grey levels, for every view. DALI repeats a crop's edge where we renormalise, so that is left out.
+MAX_MEAN_ERROR, MAX_ERROR = 0.25, 4
+
+
+@dataclass
+class Augmenter:
+    """The Numba kernels, which the others are held against. All are safe to call from many threads."""
+
+    name: ClassVar[str] = "numba"
+    affine: np.ndarray  # InputFormat's
+    dtype: torch.dtype
+    device: torch.device
+    largest: int  # the most tiles in one call
+
+    def load(self, tiles: Sequence[Pixels]) -> Any:
+        """Bring (H, W, 3) uint8 tiles to where `make` needs them."""
+        return tiles
+
+    def make(self, loaded: Any, table: np.ndarray, view: View) -> Tensor:
+        """(n, 3, size, size), normalised and channels-last."""
+        return augment(loaded, table, view.size, self.affine, self.dtype)
+
+
+class TritonAugmenter(Augmenter):
+    name = "triton"
+
+    def load(self, tiles: Sequence[Pixels]) -> list[Tensor]:
+        """Those on the host go up in one copy, from pinned memory."""
+        on_host = [tile for tile in tiles if isinstance(tile, np.ndarray)]
+        sizes = [tile.size for tile in on_host]
+        staged = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+        if on_host:
+            np.concatenate([tile.reshape(-1) for tile in on_host], out=staged.numpy())
+        uploaded = iter(staged.to(self.device, non_blocking=True).split(sizes))
+        return [next(uploaded).view(tile.shape) if isinstance(tile, np.ndarray) else tile for tile in tiles]
+
+    def make(self, loaded: list[Tensor], table: np.ndarray, view: View) -> Tensor:
+        from slidewise.kernels.augment_triton import augment_on_device
+
+        return augment_on_device(loaded, table, view.size, self.affine, self.dtype)
+
+
+@dataclass
+class DaliAugmenter(TritonAugmenter):
+    name = "dali"
+    pipelines: dict[tuple, Any] = field(default_factory=dict)
+
+    def make(self, loaded: list[Tensor], table: np.ndarray, view: View) -> Tensor:
+        from slidewise.kernels.augment_dali import DaliViews, Steps
+
+        # A view's pipeline holds only the steps that it can have.
+        chances = (view.turns, view.stain, view.jitter_p, any(view.hsv), view.grey_p, view.blur_p, view.solarise_p)
+        key = (view.size, Steps(*map(bool, chances)))
+        if key not in self.pipelines:
+            self.pipelines[key] = DaliViews(*key, self.affine, self.device, self.largest)
+        return self.pipelines[key](loaded, table, self.dtype)
+
+
+def choose_augmenter(
+    asked: Augment,
+    views: Sequence[View],
+    mean: Sequence[float],
+    std: Sequence[float],
+    dtype: torch.dtype,
+    device: torch.device,
+    largest: int,
+) -> tuple[Augmenter, list[str]]:
+    """The back end, which has matched the Numba kernels on these views, and why DALI was passed over if it was."""
+    check_choice("augment", asked, Augment)
+    affine = InputFormat(0, "bilinear", (mean[0], mean[1], mean[2]), (std[0], std[1], std[2])).affine
+    arguments, notes = (affine, dtype, device, max(largest, TRIAL_TILES)), []
+    if asked == "dali" and not has_dali():
+        raise missing_extra("DALI", "gpu")
+    if asked == "dali" or (asked == "auto" and device.type == "cuda" and has_dali()):
+        dali = DaliAugmenter(*arguments)
+        if not (problem := view_mismatch(dali, views)):
+            return dali, notes
+        if asked == "dali":
+            raise SlidewiseError(f"--augment dali cannot be used: {problem}.")
+        notes.append(f"DALI is not used: {problem}.")
+    if device.type == "cpu":
+        return Augmenter(*arguments), notes
+    triton = TritonAugmenter(*arguments)
+    if problem := view_mismatch(triton, views):
+        raise SlidewiseError(f"Views cannot be made on this GPU: {problem}.")
+    return triton, notes
+
+
+def has_dali() -> bool:
+    try:
+        import nvidia.dali  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
+def view_mismatch(augmenter: Augmenter, views: Sequence[View]) -> str | None:
+    """How a back end's views of some noise differ from the Numba kernels', if they do."""
+    rng, affine = np.random.default_rng(0), augmenter.affine
+    for view in dict.fromkeys(views):
+        shapes = rng.integers(view.size, 2 * view.size, (TRIAL_TILES, 2))
+        tiles = [rng.integers(0, 256, (*shape, 3), np.uint8) for shape in shapes]
+        # Every step that the view can have is likely to be tried.
+        chances: dict[str, Any] = {n: 0.6 for n in ("jitter_p", "blur_p", "solarise_p") if getattr(view, n)}
+        table = draw(replace(view, **chances), shapes, rng.random((TRIAL_TILES, NUMBERS)))
+        try:
+            made = replace(augmenter, dtype=torch.float32).make(augmenter.load(tiles), table, view).cpu()
+        except Exception as error:  # each library has errors of its own
+            return f"it fails: {cause(error)}"
+        errors = (made - augment(tiles, table, view.size, affine)).abs() / torch.tensor(affine[0])[:, None, None]
+        edge = min(8, view.size // 3)
+        inner = errors[..., edge:-edge, edge:-edge]
+        if not (inner.mean((1, 2, 3)).max() <= MAX_MEAN_ERROR and inner.max() <= MAX_ERROR):
+            return f"its pixels are off by {inner.mean():.2f} grey levels on average, and {inner.max():.0f} at most"
+    return None

@@ -1,0 +1,178 @@
+"""The tiles that a run trains on: which slides and patches, and where. No pixel is kept."""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.inputs.collect import Inputs, collect
+from slidewise.engine.inputs.fingerprint import PATCH_WINDOWS, sample_hash
+from slidewise.engine.inputs.source import Source
+from slidewise.engine.inputs.splits import PART_NAMES
+from slidewise.engine.paths import user_path
+from slidewise.engine.pipeline.report import Observer
+from slidewise.engine.pipeline.task import Request
+from slidewise.engine.settings import InputKind, Settings, check_range
+from slidewise.engine.training.data.draws import Purpose, generator
+from slidewise.engine.training.data.members import Member, admit
+from slidewise.engine.training.data.places import Places
+
+Keep = Callable[[str, str | None], bool]  # given a slide's id, or a patch's path below its folder, and the patient
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A slide, or a numbered part of a patch folder. Its id and fingerprint are those that a store would give it."""
+
+    id: str
+    patient: str | None
+    fingerprint: str
+    path: str
+    tiles: int
+    patches: tuple[str, ...] = ()  # those of the part that are trained on, below `path`
+
+
+class Corpus:
+    """Tiles are numbered source by source and block by block. A patch is a block by itself."""
+
+    def __init__(self, members: list[Member], settings: Settings, failed: dict[str, str], notes: list[str]) -> None:
+        self.members, self.settings, self.failed, self.notes = members, settings, failed, notes
+        self.sources: list[Seen] = []
+        numbers, sizes, digest = [], [], hashlib.sha256(repr((settings.tile, settings.icc)).encode())
+        for member in members:
+            source, count = member.source, len(member.source.patches)
+            blocks = member.chosen.blocks() if member.chosen else (np.arange(count), np.ones(count))
+            numbers.append(blocks[0].astype(np.int32))
+            sizes.append(blocks[1].astype(np.uint8))
+            tiles = int(blocks[1].sum())
+            self.sources.append(
+                Seen(source.id, source.patient, member.fingerprint, str(source.path), tiles, source.patches)
+            )
+            digest.update(os.fsencode("\0".join((member.fingerprint, *source.patches))))
+            for places in filter(None, (member.chosen, member.tissue)):
+                digest.update(repr((places.lattice, places.bits.shape)).encode() + places.bits.tobytes())
+        self.digest = digest.hexdigest()[:32]
+        self.block_sizes, self._block_numbers = np.concatenate(sizes), np.concatenate(numbers)
+        self.block_starts = np.cumsum(self.block_sizes, dtype=np.int64) - self.block_sizes
+        self._member_ends = np.cumsum([seen.tiles for seen in self.sources])
+
+    def __len__(self) -> int:
+        return int(self._member_ends[-1])
+
+    def source_of(self, ids: np.ndarray) -> np.ndarray:
+        """For each tile, its place in `sources`."""
+        return self._member_ends.searchsorted(ids, "right")
+
+    def locate(self, first: int, count: int = 1) -> tuple[Member, np.ndarray]:
+        """Consecutive tiles of one block: (count, 2) cells of a slide, or the (1,) place of a patch in its part."""
+        member = self.members[self._member_ends.searchsorted(first, "right")]
+        block = self.block_starts.searchsorted(first, "right") - 1
+        number = self._block_numbers[block : block + 1]
+        return member, member.chosen.cells(number)[first - self.block_starts[block] :][
+            :count
+        ] if member.chosen else number
+
+    def name(self, tile: int) -> str:
+        member, (where,) = self.locate(tile)
+        return member.name(where)
+
+    def patch_fingerprints(self) -> set[str]:
+        """Of every patch that is trained on, to be compared with `patch_fingerprint` of any file."""
+        files = (file for member in self.members if member.source.patches for file in member.source.files)
+        return set(filter(None, map(patch_fingerprint, files)))
+
+
+def patch_fingerprint(path: Path) -> str | None:
+    """Recognises a patch under any name, in any folder. None where it cannot be read."""
+    try:
+        return sample_hash(path, PATCH_WINDOWS).hex()[:16]
+    except OSError:
+        return None
+
+
+def open_corpus(
+    inputs: Inputs,
+    settings: Settings | None = None,
+    *,
+    slide_mpp: float | None = None,
+    kind: InputKind = "auto",
+    masks: str | Path | None = None,
+    max_tiles: int | None = None,
+    keep: Keep | Collection[str] | None = None,
+    splits: Collection[str] = ("train",),
+    cache: str | Path | None = None,
+    skip: Collection[Path] = (),
+    observer: Observer | None = None,
+) -> Corpus:
+    """Take inputs as `embed` does, and find the same tiles.
+
+    `max_tiles` is a random but fixed sample of each slide. Patches below a train, val or test folder are used only
+    if it is among `splits`. `cache` is a folder that remembers where the tissue is. `skip` holds no inputs.
+    """
+    settings, observer = settings or Settings(), observer or Observer()
+    request = Request(settings, slide_mpp, own_masks=masks is not None)
+    check_range("max_tiles", max_tiles, 1)
+    if unknown := set(splits) - set(PART_NAMES.values()):
+        raise SlidewiseError(f"A split is train, val or test, not {min(unknown)!r}.")
+    found = collect(inputs, kind, masks, skip)
+    wanted, notes = select(found.sources, keep, splits)
+    notes = [*found.notes, *notes]
+    for note in notes:
+        observer.note(note)
+
+    members, failed, empty = admit(wanted, request, None if cache is None else user_path(cache), observer)
+    if empty:
+        notes.append(f"Left out, with no tile of tissue: {some(empty)}.")
+        observer.note(notes[-1])
+    if not members:
+        reasons = [f"{name}: {reason}" for name, reason in failed.items()]
+        raise SlidewiseError(f"There is nothing to train on. {some(reasons, '; ') or notes[-1]}")
+    if max_tiles:
+        members = [replace(member, chosen=sample(member, max_tiles)) for member in members]
+    return Corpus(members, settings, failed, notes)
+
+
+def sample(member: Member, count: int) -> Places | None:
+    return member.tissue and member.tissue.sample(count, generator(int(member.fingerprint, 16), Purpose.SAMPLE))
+
+
+def select(
+    sources: list[Source], keep: Keep | Collection[str] | None, splits: Collection[str]
+) -> tuple[dict[Source, tuple[str, ...]], list[str]]:
+    """The sources that are wanted, each with those of its patches that are, and notes on the rest."""
+    if keep is not None and not callable(keep):
+        names = {keep} if isinstance(keep, str) else set(keep)
+        if unknown := names.difference(name for source in sources for name in source.patches or [source.id]):
+            raise SlidewiseError(f"These were to be trained on, and are not among the inputs: {some(sorted(unknown))}.")
+        return select(sources, lambda name, _: name in names, splits)
+    wanted, held_out, refused = {}, Counter[str](), 0
+    for source in sources:
+        kept = []
+        for name in source.patches or [source.id]:
+            if source.patches and (split := split_of(name)) and split not in splits:
+                held_out[split] += 1
+            elif keep is None or keep(name, source.patient):
+                kept.append(name)
+            else:
+                refused += 1
+        if kept:
+            wanted[source] = tuple(kept) if source.patches else ()
+    notes = [f"Left out, as asked: {refused:,} of the slides and patches."] if refused else []
+    notes += [f"Left out the {count:,} patches of the {split} split." for split, count in sorted(held_out.items())]
+    return wanted, notes
+
+
+def split_of(patch: str) -> str | None:
+    """By the nearest train, val or test folder above it, within the folder that the user named."""
+    folders = reversed(PurePosixPath(patch.lower()).parts[:-1])
+    return next((PART_NAMES[folder] for folder in folders if folder in PART_NAMES), None)
+
+
+def some(texts: Iterable[str], between: str = ", ") -> str:
+    texts = list(texts)
+    return between.join(texts[:5]) + (f" and {len(texts) - 5:,} more" if len(texts) > 5 else "")

@@ -1,0 +1,109 @@
+"""Check each source and find its tissue, in a child process: a slide that crashes or hangs a decoder fails alone."""
+
+import hashlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from slidewise.engine.errors import SlideError
+from slidewise.engine.inputs.copies import Originals
+from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
+from slidewise.engine.inputs.source import Source
+from slidewise.engine.inspection import MAX_THREADS
+from slidewise.engine.pipeline.report import Observer
+from slidewise.engine.pipeline.task import Request
+from slidewise.engine.pipeline.worker import LocalWorker
+from slidewise.engine.settings import Runtime, usable_cores
+from slidewise.engine.store.records import Record
+from slidewise.engine.training.data.places import FORMAT_VERSION, Places, load_places, save_places
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    source: Source
+    fingerprint: str
+    tissue: Places | None = None  # None for patches
+    chosen: Places | None = None  # the part of `tissue` that is trained on
+
+    def name(self, where: np.ndarray) -> str:
+        """Of a patch by its number, or of a tile by its cell."""
+        if not self.tissue:
+            return str(self.source.path / self.source.patches[where])
+        x, y = self.tissue.lattice.grid(where[None]).coords[0]
+        return f"{self.source.id} at {x}, {y}"
+
+
+class Surveyor:
+    """Starts its process only for a slide that the cache lacks."""
+
+    def __init__(self, request: Request, cache: Path | None) -> None:
+        self.request, self.cache = request, cache
+        self._worker: LocalWorker | None = None
+        self._lock = threading.Lock()
+
+    def survey(self, member: Member) -> Member:
+        if member.source.patches:
+            return member
+        asked = (FORMAT_VERSION, self.request.identity({}), self.request.slide_mpp, member.source.mpp)
+        key = hashlib.sha256(repr((*asked, member.fingerprint, mask_fingerprint(member.source.mask))).encode())
+        path = self.cache and self.cache / f"{key.hexdigest()[:32]}.npz"
+        if not (places := path and load_places(path)):
+            with self._lock:
+                self._worker = self._worker or LocalWorker([], Runtime(), usable_cores())
+            places = self._worker.isolated("places", member.source, self.request, on_progress=lambda done, total: None)
+            if path:
+                save_places(path, places)
+        return replace(member, tissue=places, chosen=places)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._worker:
+                self._worker.close()
+
+
+def admit(
+    wanted: dict[Source, tuple[str, ...]], request: Request, cache: Path | None, observer: Observer
+) -> tuple[list[Member], dict[str, str], list[str]]:
+    """Those that have tiles, why each of those that failed did, and the ids of those without tissue."""
+    members, failed, empty, originals, tiles = [], {}, [], Originals(), 0
+
+    def fail(source: Source, error: SlideError) -> None:
+        failed[source.id] = str(error)
+        observer.settled(Record(source.id, str(source.path)).failed(str(error)))
+
+    surveyor, pool = Surveyor(request, cache), ThreadPoolExecutor(min(usable_cores(), MAX_THREADS))
+    try:
+        surveys = []
+        for source, marking in [(source, pool.submit(checked_fingerprint, source)) for source in wanted]:
+            try:
+                if original := originals.claim(source, marking.result()):
+                    raise SlideError(f"it is a duplicate of {original.id}, and is not trained on twice")
+                member = Member(replace(source, patches=wanted[source]), marking.result())
+                surveys.append((source, pool.submit(surveyor.survey, member)))
+            except SlideError as error:
+                fail(source, error)
+        for done, (source, survey) in enumerate(surveys, start=1):
+            try:
+                member = survey.result()
+            except SlideError as error:
+                fail(source, error)
+            else:
+                if count := int(member.tissue.blocks()[1].sum()) if member.tissue else len(member.source.patches):
+                    members.append(member)
+                else:
+                    empty.append(source.id)
+                tiles += count
+            observer.progress(tiles, done, len(surveys), done / len(surveys))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        surveyor.close()
+    return members, failed, empty
+
+
+def checked_fingerprint(source: Source) -> str:
+    if source.problem:
+        raise SlideError(source.problem)
+    return fingerprint(source)

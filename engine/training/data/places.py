@@ -1,0 +1,113 @@
+"""Where a slide's tiles lie, in about a bit each. Tiles are grouped in square blocks, which are read as one."""
+
+import io
+import json
+import zipfile
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from slidewise.engine.errors import SlideError
+from slidewise.engine.grid import Grid, grid_step
+from slidewise.engine.inputs.source import Source
+from slidewise.engine.overview import read_overview
+from slidewise.engine.scale import choose_level, resolve_scale
+from slidewise.engine.settings import Settings
+from slidewise.engine.slides.formats import open_slide
+from slidewise.engine.store.atomic import write_atomically
+from slidewise.engine.tiling import tile_slide
+
+FORMAT_VERSION = 1
+BLOCK_PX, MAX_BLOCK_SIDE = 1280, 5  # a block's tiles fit the bits of one uint32
+AROUND = np.array([(x, y) for y in (-1, 0, 1) for x in (-1, 0, 1) if x or y])
+
+
+@dataclass(frozen=True)
+class Lattice:
+    """The places where `lay_grid` may put a tile. A cell is the column and row of one."""
+
+    level: int
+    downsample: tuple[float, float]
+    tile: tuple[int, int]  # width and height, in pixels of `level`, as is `step`
+    step: tuple[int, int]
+    side: int  # of a block, in tiles
+
+    def grid(self, cells: np.ndarray) -> Grid:
+        return Grid(self.level, self.downsample, *self.tile, cells * self.step)
+
+
+@dataclass(frozen=True, eq=False)
+class Places:
+    lattice: Lattice
+    bits: np.ndarray  # (rows, columns) of blocks, uint32: one bit for each tile, row by row
+
+    @classmethod
+    def of(cls, lattice: Lattice, cells: np.ndarray) -> "Places":
+        blocks, within = np.divmod(cells, lattice.side)
+        bits = np.zeros(blocks.max(0, initial=0)[::-1] + 1, np.uint32)
+        np.bitwise_or.at(bits, (blocks[:, 1], blocks[:, 0]), (1 << (within @ (1, lattice.side))).astype(np.uint32))
+        return cls(lattice, bits)
+
+    def blocks(self) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of the blocks that hold tiles, and how many each holds."""
+        numbers = np.flatnonzero(self.bits)
+        return numbers.astype(np.int32), np.bitwise_count(self.bits.ravel()[numbers])
+
+    def cells(self, blocks: np.ndarray) -> np.ndarray:
+        """(n, 2): the tiles of these blocks, block by block."""
+        side = self.lattice.side
+        which, bit = (self.bits.ravel()[blocks, None] >> np.arange(side * side) & 1).nonzero()
+        row, column = np.divmod(blocks[which], self.bits.shape[1])
+        return np.stack([column * side + bit % side, row * side + bit // side], axis=1)
+
+    def around(self, cell: np.ndarray) -> np.ndarray:
+        """(0 to 8, 2): the tiles that touch this one."""
+        cells, side = cell + AROUND, self.lattice.side
+        cells = cells[((cells >= 0) & (cells // side < self.bits.shape[::-1])).all(1)]
+        blocks, within = np.divmod(cells, side)
+        return cells[self.bits[blocks[:, 1], blocks[:, 0]] >> (within @ (1, side)) & 1 == 1]
+
+    def sample(self, count: int, rng: np.random.Generator) -> "Places":
+        cells = self.cells(self.blocks()[0])
+        return self if len(cells) <= count else Places.of(self.lattice, rng.choice(cells, count, replace=False))
+
+
+def find_places(source: Source, settings: Settings, slide_mpp: float | None, alive: Callable[[], None]) -> Places:
+    """The very tiles that `embed` would take."""
+
+    def each_block(function: Callable, blocks: Iterable) -> None:
+        for block in blocks:
+            function(block)
+            alive()
+
+    with open_slide(*source.files) as slide:
+        scale = resolve_scale(slide.scale, source.mpp, slide_mpp)
+        overview = read_overview(slide, scale, choose_level(slide, scale, settings.mpp), each_block)
+        tiling = tile_slide(slide, scale, overview, settings, source.mask)
+    if overview.unreadable.all():
+        raise SlideError("it is damaged: none of its stored tiles can be read")
+    grid = tiling.grid
+    step = (grid_step(grid.tile_width, settings), grid_step(grid.tile_height, settings))
+    side = min(max(BLOCK_PX // settings.tile, 1), MAX_BLOCK_SIDE)
+    lattice = Lattice(grid.level, grid.downsample, (grid.tile_width, grid.tile_height), step, side)
+    return Places.of(lattice, grid.corners // step)
+
+
+def save_places(path: Path, places: Places) -> None:
+    content = io.BytesIO()
+    facts = json.dumps({"format_version": FORMAT_VERSION, "lattice": asdict(places.lattice)})
+    np.savez_compressed(content, facts=facts, bits=places.bits)
+    write_atomically(path, content.getvalue())
+
+
+def load_places(path: Path) -> Places | None:
+    """None where the file is missing or unfinished: the tissue is then found again."""
+    try:
+        with path.open("rb") as file, np.load(file) as stored:
+            found, bits = Lattice(**json.loads(str(stored["facts"]))["lattice"]), stored["bits"]
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return None
+    pairs = {name: tuple(value) for name, value in vars(found).items() if isinstance(value, list)}
+    return Places(replace(found, **pairs), bits)  # type: ignore[arg-type]
