@@ -1,5 +1,6 @@
 """Show a run as it goes, on standard error: a bar in a terminal, plain lines in a log."""
 
+import shlex
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,9 +11,10 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TextColumn
 
-from slidewise.engine.pipeline.report import Observer, Report
+from slidewise.engine.pipeline.report import Report
 from slidewise.engine.store.records import Record
 from slidewise.engine.survey import Survey
+from slidewise.engine.training.report import Reading, Run, TrainingObserver
 
 LOG_EVERY_S = 30
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -39,13 +41,14 @@ def tally(records: Sequence[Record]) -> str:
     )
 
 
-class Display(Observer):
+class Display(TrainingObserver):
     def __init__(self) -> None:
         self._bar = Progress(
             BarColumn(24), TextColumn("{task.description}"), console=err, transient=True, disable=not err.is_terminal
         )
         self._task = self._bar.add_task("starting", total=None)
         self._began = self._logged = 0.0
+        self._done = -1
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -68,11 +71,29 @@ class Display(Observer):
 
     def progress(self, tiles: int, slides: int, total_slides: int, fraction: float) -> None:
         now = time.monotonic()
-        self._began, self._logged = self._began or now, self._logged or now
+        self._began = self._began or now
         line = f"{slides:,}/{total_slides:,} slides, {tiles:,} tiles"
         if tiles and fraction and (elapsed := now - self._began):
             left = timedelta(seconds=round(elapsed * (1 - fraction) / fraction))
             line += f", {tiles / elapsed:,.0f} tiles/s, {left} left"
+        self._show(line, fraction)
+
+    def stepped(self, done: int, steps: int, latest: Reading | None) -> None:
+        if done != self._done + 1 or done == 1:  # a run has begun, or been resumed
+            self._first = (done, time.monotonic())
+        line, self._done = f"step {done:,}/{steps:,}", done
+        if latest:
+            line += f", epoch {latest['epoch']:.1f}, loss {latest['loss']:.3f}, {latest['tiles_per_s']:,.0f} tiles/s"
+        if taken := done - self._first[0]:
+            line += f", {timedelta(seconds=round((time.monotonic() - self._first[1]) * (steps - done) / taken))} left"
+        self._show(line, done / steps)
+
+    def alarm(self, message: str) -> None:
+        err.print(printable(message), style="red")
+
+    def _show(self, line: str, fraction: float) -> None:
+        now = time.monotonic()
+        self._logged = self._logged or now
         self._bar.update(self._task, description=line, completed=fraction, total=1)
         if not err.is_terminal and now - self._logged >= LOG_EVERY_S:
             self._logged = now
@@ -90,6 +111,19 @@ def print_report(report: Report) -> None:
     if report.tiles and (total := sum(report.stage_seconds.values())):
         shares = ", ".join(f"{stage} {seconds / total:.0%}" for stage, seconds in report.stage_seconds.items())
         out.print(f"Time: {shares}. The limit was {report.limit}.")
+
+
+def print_run(run: Run) -> None:
+    if run.damaged:
+        err.print(printable(f"{len(run.damaged):,} unreadable tile(s) were passed over, such as {run.damaged[0]}"))
+    if run.collapsed:
+        err.print(f"The run has COLLAPSED: {run.collapsed}. Its last snapshots are of no use.", style="red")
+    left_out = f" ({len(run.failed):,} slide(s) failed and were left out)" * bool(run.failed)
+    first, last = run.history[0]["loss"], run.history[-1]["loss"]
+    out.print(printable(f"Trained on {run.tiles:,} tiles{left_out}; the loss went from {first:.3f} to {last:.3f}."))
+    out.print(
+        printable(f"Curves: {run.root / 'curves.png'}. To use it: --encoder {shlex.quote(run.encoder)}")
+    )
 
 
 def print_surveys(surveys: Sequence[Survey]) -> None:

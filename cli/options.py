@@ -1,13 +1,18 @@
 """The arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from slidewise.engine.settings import DEFAULT_ENCODER, Device, FeatureType, InputKind
 
 TILES, SPEED = "Tiles", "Speed"
+
+
+def panel(name: str, text: str, *flags: str, **more: Any) -> Any:
+    return Option(*flags, help=text, rich_help_panel=name, **more)
+
 
 # As text: a Path would turn "" into the current folder, and one unreadable file would stop the run.
 Inputs = Annotated[list[str], Argument(help="Slides, folders of slides or of patches, or manifest tables.")]
@@ -29,5 +34,6 @@ MinTissue = Annotated[float, Option(help="The share of a tile that must be tissu
 Masks = Annotated[
     Path | None, Option(help="A folder of your own tissue masks, named by slide id.", rich_help_panel=TILES)
 ]
+Icc = Annotated[bool, Option("--icc", help="Convert to sRGB by each file's profile.", rich_help_panel=TILES)]
 Dtype = Annotated[FeatureType, Option(help="How features are stored.")]
 DeviceOption = Annotated[Device, Option("--device", help="auto takes every GPU there is.", rich_help_panel=SPEED)]

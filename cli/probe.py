@@ -9,7 +9,7 @@ from typer import BadParameter, Exit, Option, Typer
 
 from slidewise import probes
 from slidewise.cli import options
-from slidewise.cli.options import SPEED
+from slidewise.cli.options import SPEED, panel
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.settings import Device
 from slidewise.probes import settings
@@ -18,10 +18,6 @@ from slidewise.probes.settings import Compute, Linear, Probe, Protocol, Retrieva
 LABELS, SPLIT = "Labels", "Split"
 
 app = Typer(name="probe", no_args_is_help=True, help="Say how good the embeddings are, and write a report.")
-
-
-def panel(name: str, text: str, *flags: str, **more: Any) -> Any:
-    return Option(*flags, help=text, rich_help_panel=name, **more)
 
 
 def run(

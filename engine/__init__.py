@@ -1,4 +1,4 @@
-"""Slides in, features out: `embed`, `inspect`, `Store` and `export`.
+"""Slides in, features out: `embed`, `inspect`, `Store` and `export`. And `train`, for encoders.
 
 Names are imported when first used, so that the command line starts at once.
 """
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.settings import Runtime, Settings
+from slidewise.engine.training.settings import Hardware, Training
 
 if TYPE_CHECKING:
     from slidewise.engine.inspection import inspect
@@ -15,18 +16,25 @@ if TYPE_CHECKING:
     from slidewise.engine.pipeline.report import Observer, Report
     from slidewise.engine.store.export import export
     from slidewise.engine.store.store import Store
+    from slidewise.engine.training.report import Run, TrainingObserver
+    from slidewise.engine.training.run import train
 
 __all__ = [
     "Embedder",
+    "Hardware",
     "Observer",
     "Report",
+    "Run",
     "Runtime",
     "Settings",
     "SlidewiseError",
     "Store",
+    "Training",
+    "TrainingObserver",
     "embed",
     "export",
     "inspect",
+    "train",
 ]
 
 _MODULES = {
@@ -37,6 +45,9 @@ _MODULES = {
     "Store": "store.store",
     "export": "store.export",
     "inspect": "inspection",
+    "Run": "training.report",
+    "TrainingObserver": "training.report",
+    "train": "training.run",
 }
 
 

@@ -22,7 +22,9 @@ from slidewise.engine.store.store import create_store
 def pixel_encoders():
     """Their features are their inputs, so that a tile in the wrong row or place cannot pass."""
     return {
-        name: Encoder(name, name, "flatten", torch.nn.Flatten(), size, mode, (0.5,) * 3, (0.25,) * 3, 3 * size**2, "0")
+        name: Encoder(
+            name, name, "flatten", torch.nn.Flatten(), size, mode, (0.5,) * 3, (0.25,) * 3, 3 * size**2, "0", None
+        )
         for name, size, mode in (("small", 16, "bicubic"), ("large", 32, "bilinear"))
     }
 

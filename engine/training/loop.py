@@ -1,0 +1,110 @@
+"""The training loop, which every method shares."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from slidewise.engine.errors import StoppedError
+from slidewise.engine.training import ranks
+from slidewise.engine.training.data.feed import Feed
+from slidewise.engine.training.folder import TENSORBOARD, Checkpoint, RunFolder
+from slidewise.engine.training.monitor import Monitor, collapse
+from slidewise.engine.training.report import Reading, TrainingObserver
+from slidewise.engine.training.trainer import Trainer
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    feed: Feed
+    folder: RunFolder
+    state: Checkpoint
+    snapshot: Callable[[int], None]
+    observer: TrainingObserver
+    checkpoint_s: float
+
+    def run(self) -> None:
+        course, state = self.trainer.course, self.state
+        self.monitor, self.saved, self.alarmed = Monitor(course, state.history), time.monotonic(), False
+        with self._board() as self.board, _held_signals() as stopping:
+            while state.done < course.steps and not stopping:
+                with closing(self.feed.batches(*divmod(state.done, course.epoch_steps))) as batches:
+                    for batch in batches:
+                        gauges = self.trainer.step(batch, state.done)
+                        state.done += 1
+                        if reading := self.monitor.add(gauges, state.done, self.trainer.lr, self.feed.waited_s):
+                            self._log(reading)
+                        self.observer.stepped(state.done, course.steps, state.history[-1] if state.history else None)
+                        stop = bool(stopping)  # read once, since a signal may come at any time
+                        self._keep(stop)
+                        if stop:
+                            return
+
+    def _keep(self, stopping: bool) -> None:
+        """Write what is due. A snapshot goes before the checkpoint, so that a resumed run never lacks one."""
+        course, state = self.trainer.course, self.state
+        epoch, within = divmod(state.done, course.epoch_steps)
+        snapshot = not within and (epoch == course.training.epochs or not epoch % course.training.snapshot_every)
+        if ranks.rank() or not (snapshot or stopping or time.monotonic() - self.saved >= self.checkpoint_s):
+            return
+        if not self.trainer.is_finite():
+            raise self._diverged()
+        if snapshot:
+            self.snapshot(epoch)
+        state.damaged = sorted({*state.damaged, *(f"{name}: {why}" for name, why in self.feed.damaged.items())})
+        trainer = self.trainer.state_dict() if state.done < course.steps else None
+        self.folder.save(Checkpoint(state.done, state.history, state.damaged, trainer))
+        self.saved = time.monotonic()
+
+    def _log(self, reading: Reading) -> None:
+        if not abs(reading["loss"]) < float("inf"):
+            raise self._diverged()
+        for key in reading.keys() - {"step", "epoch"} if self.board else ():
+            self.board.add_scalar(key, reading[key], reading["step"])
+        why = collapse(self.state.history, self.trainer.course.training.epochs, self.trainer.method.chance)
+        if why and not self.alarmed:
+            self.observer.alarm(f"COLLAPSE at epoch {reading['epoch']:.3g}: {why}. Try a lower --lr.")
+        self.alarmed = bool(why)
+
+    def _diverged(self) -> StoppedError:
+        return StoppedError(
+            f"Training diverged by step {self.state.done:,}: the loss or the weights are not finite. "
+            "Earlier snapshots are kept. Try a lower --lr, in another --out."
+        )
+
+    def _board(self) -> Any:
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder, first = self.folder.root / TENSORBOARD, self.state.done + 1
+        return nullcontext() if ranks.rank() else SummaryWriter(folder, purge_step=first, flush_secs=20)
+
+
+@contextmanager
+def _held_signals() -> Iterator[list[int]]:
+    """Ctrl-C or a scheduler's SIGTERM waits for the step and its checkpoint, and then does what it would have done."""
+    held: list[int] = []
+    since: list[float] = []
+
+    def hold(number: int, _: object) -> None:
+        held.append(number)
+        since.append(time.monotonic())
+        if since[-1] - since[0] > 1:  # a second Ctrl-C, and not a wrapper's echo of the first
+            release()
+
+    def release() -> None:
+        while earlier:
+            signal.signal(*earlier.popitem())
+        if held:
+            number, held[:] = held[0], []
+            signal.raise_signal(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {n: signal.signal(n, hold) for n in numbers if signal.getsignal(n) not in (None, signal.SIG_IGN)}
+    try:
+        yield held
+    finally:
+        release()

@@ -1,0 +1,90 @@
+"""What a method is to the loop: a module that turns a batch into a loss."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from slidewise.engine.training.branches import Branch, follow, target_of
+from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.optimisers import cosine
+from slidewise.engine.training.settings import SearchName, Training
+
+
+@dataclass(frozen=True)
+class Course:
+    """The run that a method is built for."""
+
+    training: Training
+    tiles: int
+    search: SearchName = "auto"
+
+    @property
+    def epoch_steps(self) -> int:
+        return self.tiles // self.training.batch
+
+    @property
+    def steps(self) -> int:
+        return self.training.epochs * self.epoch_steps
+
+    def step_at(self, epoch: float, given: float | None = None) -> float:
+        """Of an epoch of the published run, in this one."""
+        return self.training.scaled(epoch, given) * self.epoch_steps
+
+
+class Method(nn.Module):
+    """All that lasts from step to step is in its `state_dict`, so that a run resumes exactly."""
+
+    online: Branch
+    chance: float | None = None  # the loss at which it sticks when its outputs are uniform
+    drop_path: float | None = None  # in a transformer's last block; None: the architecture's own
+    shares_norm = True  # batch norm's statistics, among GPUs
+
+    def __init__(self, backbone: nn.Module, width: int, course: Course) -> None:
+        super().__init__()
+        self.course = course
+        self.gauges: dict[str, Tensor] = {}  # of the latest step, for the log
+        self.build(backbone, width)
+
+    def build(self, backbone: nn.Module, width: int) -> None:
+        raise NotImplementedError
+
+    def forward(self, batch: Batch, step: int) -> Tensor:
+        raise NotImplementedError
+
+    def before_update(self, step: int) -> None:
+        """The gradients are there, and may be changed."""
+
+    def after_update(self, step: int) -> None:
+        """The optimiser has stepped."""
+
+    def steady_parameters(self) -> Iterable[nn.Parameter]:
+        """Those whose rate is not scheduled."""
+        return ()
+
+    @property
+    def encoder(self) -> nn.Module:
+        """The network that snapshots hold."""
+        return self.online.backbone
+
+
+class MomentumMethod(Method):
+    """Has a target branch that follows the online one."""
+
+    momentum: tuple[float, float]  # at the start and at the end
+
+    def __init__(self, backbone: nn.Module, width: int, course: Course) -> None:
+        super().__init__(backbone, width, course)
+        self.target = target_of(self.online)
+
+    def after_update(self, step: int) -> None:
+        follow(self.target, self.online, cosine(*self.momentum, step / self.course.steps))
+
+    def query(self, images: Tensor) -> Tensor:
+        return F.normalize(self.online.predict(self.online(images)))
+
+    @torch.no_grad()
+    def key(self, images: Tensor) -> Tensor:
+        return F.normalize(self.target(images))

@@ -1,0 +1,21 @@
+"""BYOL (Grill et al. 2020): predict the target branch's projection of the other view."""
+
+from torch import Tensor, nn
+
+from slidewise.engine.training import losses
+from slidewise.engine.training.branches import Branch, mlp
+from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.methods.base import MomentumMethod
+
+WIDTH = 256
+
+
+class Byol(MomentumMethod):
+    momentum = (0.996, 1.0)
+
+    def build(self, backbone: nn.Module, width: int) -> None:
+        self.online = Branch(backbone, mlp(width, 4096, WIDTH), mlp(WIDTH, 4096, WIDTH))
+
+    def forward(self, batch: Batch, step: int) -> Tensor:
+        (q1, q2), (k1, k2) = map(self.query, batch.views), map(self.key, batch.views)
+        return 4 + 2 * (losses.negative_cosine(q1, k2) + losses.negative_cosine(q2, k1))

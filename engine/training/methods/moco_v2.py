@@ -1,0 +1,35 @@
+"""MoCo v2 (Chen et al. 2020): tell each view's key from a queue of past keys."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from slidewise.engine.training import losses
+from slidewise.engine.training.branches import Branch, mlp
+from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.memory import Memory
+from slidewise.engine.training.methods.base import MomentumMethod
+
+TEMPERATURE, QUEUE, WIDTH = 0.2, 65_536, 128
+KEY_BATCH = 32
+
+
+class MocoV2(MomentumMethod):
+    momentum = (0.999, 0.999)
+    shares_norm = False
+
+    def build(self, backbone: nn.Module, width: int) -> None:
+        self.online = Branch(backbone, mlp(width, 2048, WIDTH, norm=False))
+        self.queue = Memory(QUEUE, self.course.tiles, self.course.training.batch, WIDTH)
+
+    def forward(self, batch: Batch, step: int) -> Tensor:
+        queries, keys = F.normalize(self.online(batch.views[0])), self.shuffled_keys(batch.views[1])
+        loss = losses.queue_nce(queries, keys, self.queue.rows, self.queue.same_image(batch.ids), TEMPERATURE)
+        self.queue.push(keys, batch.ids, step)
+        return loss
+
+    def shuffled_keys(self, images: Tensor) -> Tensor:
+        """In random sub-batches: batch norm's statistics, if shared with the queries, would give the answer away."""
+        order = torch.randperm(len(images), device=images.device)
+        parts = order.tensor_split(min(max(2, len(images) // KEY_BATCH), len(images) // 2))
+        return torch.cat([self.key(images[part]) for part in parts])[order.argsort()]

@@ -1,0 +1,87 @@
+"""The processes that torchrun starts, and what passes between them. With one process, nothing does."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.settings import Device
+
+TISSUE_WAIT = timedelta(hours=48)  # the others wait while the first process finds tissue in the whole archive
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+@contextmanager
+def joined(asked: Device) -> Iterator[torch.device]:
+    """This process's device, within torchrun's group if there is one."""
+    if asked == "cuda" and not torch.cuda.is_available():
+        raise SlidewiseError("--device cuda was asked for, and torch finds no GPU.")
+    device = torch.device("cpu")
+    if asked != "cpu" and torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
+    if ours := dist.is_torchelastic_launched() and not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield device
+    finally:
+        if ours:
+            dist.destroy_process_group()
+
+
+@contextmanager
+def first_rank_first() -> Iterator[None]:
+    """The other processes enter the block when the first has left it."""
+    patient = dist.new_group(backend="gloo", timeout=TISSUE_WAIT) if world() > 1 else None
+    if patient and rank() > 0:
+        dist.barrier(patient)
+    yield
+    if patient and rank() == 0:
+        dist.barrier(patient)
+
+
+def agree(value: object) -> bool:
+    """Whether every process holds this value."""
+    if world() == 1:
+        return True
+    dist.all_gather_object(values := [None] * world(), value)
+    return all(each == value for each in values)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, rows: Tensor) -> Tensor:
+        dist.all_gather(parts := [torch.empty_like(rows) for _ in range(world())], rows)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> Tensor:
+        dist.all_reduce(gradient := gradient.clone(memory_format=torch.contiguous_format))
+        return own(gradient)
+
+
+def gather(rows: Tensor) -> Tensor:
+    """(b, ...) -> (B, ...), in order of rank. Every process's gradient flows back to the rows' owner."""
+    return _Gather.apply(rows.contiguous()) if world() > 1 else rows
+
+
+def own(rows: Tensor) -> Tensor:
+    """(B, ...) -> (b, ...): this process's share."""
+    return rows.chunk(world())[rank()]
+
+
+def mean(values: Tensor) -> Tensor:
+    """Over the processes, without a gradient."""
+    return gather(values.detach()[None]).mean(0)

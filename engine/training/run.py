@@ -1,0 +1,145 @@
+"""`train`: from inputs and an encoder to a folder of snapshots."""
+
+from collections.abc import Collection
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from slidewise.engine.encoders.load import Encoder
+from slidewise.engine.encoders.networks import ClassAndMean
+from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen, write_snapshot
+from slidewise.engine.encoders.spec import parse_spec
+from slidewise.engine.errors import SlidewiseError, StoppedError
+from slidewise.engine.inputs.collect import Inputs
+from slidewise.engine.settings import InputKind, Settings
+from slidewise.engine.training import ranks
+from slidewise.engine.training.data.corpus import Corpus, Keep, open_corpus
+from slidewise.engine.training.data.feed import Feed
+from slidewise.engine.training.fast import recycled_memory
+from slidewise.engine.training.folder import TILES, RunFolder
+from slidewise.engine.training.loop import Loop
+from slidewise.engine.training.methods import METHODS
+from slidewise.engine.training.methods.base import Course
+from slidewise.engine.training.monitor import collapse
+from slidewise.engine.training.report import Run, TrainingObserver
+from slidewise.engine.training.settings import Hardware, Training
+from slidewise.engine.training.start import load_start
+from slidewise.engine.training.trainer import Trainer, build_method, choose_dtype
+from slidewise.kernels.topk import faiss_problem
+
+LEAST_SHARE = 4  # of a batch, in each process: batch norm needs two rows, and MoCo halves them
+
+
+def train(
+    inputs: Inputs | Corpus,
+    out: str | Path,
+    encoder: str,
+    training: Training,
+    settings: Settings = Settings(),
+    hardware: Hardware = Hardware(),
+    *,
+    slide_mpp: float | None = None,
+    kind: InputKind = "auto",
+    masks: str | Path | None = None,
+    max_tiles: int | None = None,
+    keep: Keep | Collection[str] | None = None,
+    observer: TrainingObserver | None = None,
+) -> Run:
+    """Train on the tiles that `embed` would cut, or go on with the run in `out`. Under torchrun, call it in each."""
+    folder = RunFolder(out)
+    with ranks.joined(hardware.device) as device, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        observer = observer if observer and not ranks.rank() else TrainingObserver()
+        _check(training, hardware, device)
+        identity: dict[str, Any] = asdict(training)
+        folder.check(identity)
+        with ranks.first_rank_first():
+            start, views = load_start(encoder, training)
+            corpus = inputs if isinstance(inputs, Corpus) else open_corpus(
+                inputs, settings, slide_mpp=slide_mpp, kind=kind, masks=masks, max_tiles=max_tiles, keep=keep,
+                cache=folder.root / TILES, skip=[folder.root], observer=observer,
+            )  # fmt: skip
+        identity |= {"encoder": start.architecture, "weights": start.weights_hash}
+        identity |= {"mpp": corpus.settings.mpp, "tile": corpus.settings.tile, "tiles": len(corpus)}
+        folder.check(identity := identity | {"data": corpus.digest})
+        course, state = Course(training, len(corpus), hardware.search), folder.load()
+        if not ranks.agree((identity, state.done)):
+            raise SlidewiseError("The processes see different data or checkpoints: they need one shared file system.")
+
+        if not state.done or state.done < course.steps:
+            spatial = training.positives * (training.positives_from == "spatial")
+            with recycled_memory(), Feed(
+                corpus, views, mean=start.mean, std=start.std, batch=training.batch, seed=training.seed,
+                rank=ranks.rank(), world=ranks.world(), device=device, dtype=choose_dtype(hardware.precision, device),
+                augment=hardware.augment, decoder=hardware.decoder, neighbours=spatial,
+            ) as feed:  # fmt: skip
+                trainer = Trainer(build_method(start, course), device, hardware)
+                snapshots = _Snapshots(folder, start, trainer, corpus)
+                if not ranks.rank():
+                    folder.begin(identity, _facts(start, trainer, feed), [asdict(seen) for seen in corpus.sources])
+                if state.trainer:
+                    trainer.load_state_dict(state.trainer)
+                    state.trainer = None
+                elif not ranks.rank():
+                    snapshots.write(0)
+                for note in (*feed.notes, _opening(start, trainer, feed, state.done)):
+                    observer.note(note)
+                Loop(trainer, feed, folder, state, snapshots.write, observer, hardware.checkpoint_s).run()
+            if state.done < course.steps:
+                raise StoppedError("Training was stopped. The same call goes on from its checkpoint.")
+    specs = {epoch: f"{parse_spec(encoder).name}@{folder.snapshot(epoch)}" for epoch in training.snapshots}
+    collapsed = collapse(state.history, training.epochs, METHODS[training.method].chance)
+    return Run(folder.root, specs, state.history, len(corpus), corpus.failed, state.damaged, collapsed)
+
+
+def _check(training: Training, hardware: Hardware, device: torch.device) -> None:
+    """What can be refused before the slides are searched for tissue."""
+    choose_dtype(hardware.precision, device)
+    if training.batch % ranks.world() or training.batch < LEAST_SHARE * ranks.world():
+        raise SlidewiseError(
+            f"--batch {training.batch} must give each of the {ranks.world()} processes the same number of tiles, "
+            f"and at least {LEAST_SHARE}."
+        )
+    if training.method == "srcl" and hardware.search == "faiss" and (problem := faiss_problem(device)):
+        raise SlidewiseError(f"FAISS cannot be used: {problem}. It comes with the `cpu` or the `gpu` extra.")
+
+
+class _Snapshots:
+    def __init__(self, folder: RunFolder, start: Encoder, trainer: Trainer, corpus: Corpus) -> None:
+        self.folder, self.start, self.trainer = folder, start, trainer
+        if (count := len(start.seen.marks) + sum(len(seen.patches) or 1 for seen in corpus.sources)) > MAX_MARKS:
+            raise SlidewiseError(f"A snapshot can list {MAX_MARKS:,} slides and patch files, and there are {count:,}.")
+        slides = {seen.fingerprint[:MARK_DIGITS] for seen in corpus.sources if not seen.patches}
+        patients = frozenset(seen.patient for seen in corpus.sources if seen.patient)
+        self.seen = start.seen | Seen(frozenset(slides | corpus.patch_fingerprints()), patients)
+
+    def write(self, epoch: int) -> None:
+        module, method = self.trainer.method.encoder, self.trainer.course.training.method
+        backbone = module.backbone if isinstance(module, ClassAndMean) else module
+        seen = self.seen if epoch else self.start.seen
+        write_snapshot(self.folder.snapshot(epoch), backbone, self.start.preset, seen, method=method, epoch=epoch)
+
+
+def _facts(start: Encoder, trainer: Trainer, feed: Feed) -> dict[str, Any]:
+    """Of the latest start; they are no part of the run's identity."""
+    return {
+        "start": start.spec,
+        "peak_lr": trainer.course.training.peak_lr,
+        "device": feed.device.type,
+        "processes": ranks.world(),
+        "precision": str(trainer.dtype).removeprefix("torch."),
+        **feed.backends,
+        "left_out": feed.corpus.failed,
+        "versions": {name: version(name) for name in ("slidewise", "torch", "timm")},
+    }
+
+
+def _opening(start: Encoder, trainer: Trainer, feed: Feed, done: int) -> str:
+    course = trainer.course
+    where = f"{ranks.world()} x {feed.device.type}" if ranks.world() > 1 else feed.device.type
+    return (
+        f"{'Resuming' if done else 'Training'} {course.training.method} from {start.name} on {course.tiles:,} tiles "
+        f"at {start.size} px: {course.steps - done:,} steps of {course.training.batch:,} on {where}."
+    )

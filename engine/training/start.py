@@ -1,0 +1,44 @@
+"""The encoder that a run starts from, built to take every size of view."""
+
+from dataclasses import replace
+
+import timm
+import torch
+
+from slidewise.engine.encoders.load import Encoder, load_encoder
+from slidewise.engine.encoders.presets import Preset
+from slidewise.engine.errors import SlidewiseError, cause
+from slidewise.engine.training.data.recipes import View
+from slidewise.engine.training.methods import METHODS
+from slidewise.engine.training.settings import Training, views_of
+
+INTERPOLATED = {"dynamic_img_size": True, "dynamic_img_pad": True}
+# By timm's module: the options with which a transformer takes other sizes than its own.
+ANY_SIZE = {
+    "swin_transformer": {"strict_img_size": False},
+    **dict.fromkeys(("vision_transformer", "deit", "eva"), INTERPOLATED),
+}
+
+
+def load_start(spec: str, training: Training) -> tuple[Encoder, list[View]]:
+    """Its size is that of the global views, so that its snapshots embed at the size they were trained at."""
+
+    def views(size: int) -> list[View]:
+        return views_of(training.method, size, training.stain, training.recipe)
+
+    def amend(preset: Preset) -> Preset:
+        size, options = training.size or preset.size, dict(preset.options)
+        family = timm.models.model_entrypoint(preset.architecture.partition(".")[0]).__module__.rpartition(".")[2]
+        if any(view.size != preset.size for view in views(size)):
+            options |= ANY_SIZE.get(family, {})
+        if family in ANY_SIZE and (rate := METHODS[training.method].drop_path):
+            options["drop_path_rate"] = rate
+        return replace(preset, size=size, options=options, width=0)
+
+    encoder = load_encoder(spec, amend)
+    for size in {view.size for view in views(encoder.size)} - {encoder.size}:
+        try:
+            encoder.module(torch.zeros(1, 3, size, size))
+        except (AssertionError, RuntimeError) as error:
+            raise SlidewiseError(f"{spec} cannot take {training.method}'s {size} px crops: {cause(error)}") from error
+    return encoder, views(encoder.size)

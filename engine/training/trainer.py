@@ -1,0 +1,83 @@
+"""One step of training: a method, its optimiser and its precision, on one device or on each of several."""
+
+import copy
+from typing import Any
+
+import torch
+from timm.layers import convert_sync_batchnorm
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from slidewise.engine.encoders.load import Encoder
+from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.training import ranks
+from slidewise.engine.training.branches import Branch
+from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.fast import accelerate
+from slidewise.engine.training.methods import METHODS
+from slidewise.engine.training.methods.base import Course, Method
+from slidewise.engine.training.optimisers import make_optimiser, schedule
+from slidewise.engine.training.settings import Hardware, Precision
+
+
+def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    if device.type == "cpu" and precision == "float16":
+        raise SlidewiseError("--precision float16 needs a GPU.")
+    if precision != "auto":
+        return getattr(torch, precision)
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def build_method(encoder: Encoder, course: Course) -> Method:
+    """On the CPU, with the same heads in every process."""
+    torch.manual_seed(course.training.seed)
+    backbone = copy.deepcopy(encoder.module).requires_grad_(True)
+    return METHODS[course.training.method](backbone, encoder.width, course).train()
+
+
+class Trainer:
+    def __init__(self, method: Method, device: torch.device, hardware: Hardware = Hardware()) -> None:
+        self.method, self.course, self.dtype = method, method.course, choose_dtype(hardware.precision, device)
+        on_gpu, several = device.type == "cuda", ranks.world() > 1
+        if on_gpu and several and method.shares_norm:
+            convert_sync_batchnorm(method)
+        accelerate(method.to(device))
+        for branch in (module for module in method.children() if isinstance(module, Branch)):
+            branch.dtype = self.dtype
+            if on_gpu and hardware.compile:
+                branch.backbone.compile(dynamic=False)
+        self.model: nn.Module = DistributedDataParallel(method, broadcast_buffers=False) if several else method
+        self.optimiser = make_optimiser(method, self.course.training, method.steady_parameters())
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.lr = 0.0
+
+    def step(self, batch: Batch, step: int) -> dict[str, Tensor]:
+        """The loss and the other gauges, still on the device: nothing here waits for it."""
+        # Dropped paths and shuffles depend on the step alone, so a checkpoint needs no generator's state.
+        torch.manual_seed(hash((self.course.training.seed, step, ranks.rank())))
+        self.lr = schedule(self.optimiser, self.course.training, step, self.course.epoch_steps)
+        self.optimiser.zero_grad()
+        loss = self.model(batch, step)
+        self.scaler.scale(loss).backward()
+        self.scaler.unscale_(self.optimiser)
+        self.method.before_update(step)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.method.after_update(step)
+        return {"loss": loss.detach(), "spread": self.method.online.spread, **self.method.gauges}
+
+    def is_finite(self) -> bool:
+        values = [tensor for tensor in self.method.state_dict().values() if tensor.is_floating_point()]
+        return bool(torch.stack(torch._foreach_norm(values)).isfinite().all())
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"method": self.method, "optimiser": self.optimiser, "scaler": self.scaler}
+        return {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.method.load_state_dict(state["method"])
+        self.optimiser.load_state_dict(state["optimiser"])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
