@@ -60,10 +60,14 @@ class Archive:
         return self._answer(lambda view: _tile_at(view, slide, x, y))
 
     def at(self, slide: str, x: float, y: float, k: int = K, exclude: Exclude | None = None) -> list[Hit]:
-        """The tiles most like the one that covers level-0 pixel x, y, which itself is among them unless left out."""
-        return self._answer(
-            lambda view: _nearest(view, _tile_at(view, slide, x, y)[1], k, slide, exclude, exclude or "tile")
-        )
+        """The tiles most like the one that covers level-0 pixel x, y, which itself comes first unless left out."""
+
+        def nearest(view: View) -> list[Hit]:
+            own, vector = _tile_at(view, slide, x, y)
+            hits = _nearest(view, vector, k, slide, exclude, exclude or "tile")
+            return hits if exclude else [own, *(hit for hit in hits if (hit.slide, hit.row) != (slide, own.row))][:k]
+
+        return self._answer(nearest)
 
     def like_vector(
         self, vector: np.ndarray, k: int = K, exclude: Exclude | None = None, slide: str | None = None

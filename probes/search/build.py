@@ -30,6 +30,7 @@ from slidewise.probes.settings import Compute
 
 MAX_GROWTH = 4  # in tiles, or in the effort that the recall takes, before the quantiser is trained again
 CHECKPOINT_S = 120
+SAVED_TILES_A_SECOND = 100_000  # a large index is slow to write, so its checkpoints are further apart
 
 
 @dataclass(frozen=True)
@@ -176,7 +177,7 @@ class Build:
         for _ in add_slides(index, self.catalogue, missing, self.device):
             self.added += 1
             self.progress(f"Adding: {self.added:,}/{len(missing):,} slides.")
-            if time.monotonic() - saved > max(CHECKPOINT_S, index.faiss.ntotal / 1e5):  # a large one is slow to write
+            if time.monotonic() - saved > max(CHECKPOINT_S, index.faiss.ntotal / SAVED_TILES_A_SECOND):
                 write_index(self.checkpoint, index)
                 saved = time.monotonic()
         if before and before.asked_recall != manifest.asked_recall:

@@ -39,7 +39,7 @@ def lists_needed(ivf: Any, query: np.ndarray, allowed: np.ndarray, effort: Effor
     for count, number in enumerate(ivf.quantizer.search(query[None], ivf.nlist)[1][0].tolist(), 1):
         if size := lists.list_size(number):
             tiles = faiss.rev_swig_ptr(lists.get_ids(number), size)
-            left -= np.count_nonzero(allowed[tiles >> 3] >> (tiles & 7) & 1)
+            left -= int(np.count_nonzero(allowed[tiles >> 3] >> (tiles & 7) & 1))
         if left <= 0:
             return count
     return ivf.nlist

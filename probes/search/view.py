@@ -14,7 +14,7 @@ from slidewise.probes.search.rows import cosines, gather, slide_cosines
 from slidewise.probes.search.settings import Exclude, K
 from slidewise.probes.search.shortlist import shortlist, without
 
-LEAST_EFFORT = Effort(4096, 32)
+LEAST_EFFORT = Effort(4096, 128)
 GATHERED_ROWS = 256
 
 
