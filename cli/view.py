@@ -1,6 +1,5 @@
 """The command that shows a store in a browser: view."""
 
-from contextlib import suppress
 from pathlib import Path
 from threading import Event
 from typing import Annotated
@@ -9,7 +8,6 @@ from typer import Option
 
 from slidewise import viewer
 from slidewise.cli import options
-from slidewise.cli.main import Signalled
 
 
 def view(
@@ -25,7 +23,7 @@ def view(
 
     Example: slidewise view store/ --model probe/
     """
-    with suppress(Signalled), viewer.serve(store, encoder, model or (), port) as address:
+    with viewer.serve(store, encoder, model or (), port) as address:
         print(f"Open {address}\nKeep the address to yourself: it is the key to the slides. Ctrl-C stops.", flush=True)
         Event().wait()
 

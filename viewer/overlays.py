@@ -1,6 +1,6 @@
 """The numbers behind the overlays: a row for each tile of a slide, which the page turns into colours."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.layout import as_utf8
 from slidewise.probes.search.rows import cosines, unit
 from slidewise.viewer.cache import Cache
@@ -37,8 +38,7 @@ class Overlays:
     @property
     def models(self) -> list[dict[str, Any]]:
         return [
-            {"name": Path(run).name or run, "task": model.task, "columns": model.columns, "classes": model.classes}
-            for run, model in self._models
+            {"name": Path(run).name or run, "task": model.task, "columns": model.columns} for run, model in self._models
         ]
 
     def components(self, entry: Entry) -> Values:
@@ -70,10 +70,20 @@ class Overlays:
             raise UnknownError("The viewer was started without that --model.")
 
         def compute() -> Values:
-            scored = self._models[number][1].apply(entry.features)
-            return Values(scored.tiles, {"slide": None if scored.slide is None else scored.slide.tolist()})
+            model, slide = self._models[number][1], entry.features
+            return Values(model.score(slide), {"notes": list(caveats(model, slide))})
 
         return self._values.get((entry.key, "model", number), compute)
+
+
+def caveats(model: "TileModel", slide: SlideFeatures) -> Iterator[str]:
+    yield from model.doubts(slide)
+    if slide.provenance["fingerprint"] in model.seen:
+        yield "The model was trained on this slide."
+    if model.uniform:
+        yield "Mean pooling gives every tile the same weight."
+    elif model.pools_patients:
+        yield "The model pools a patient's slides. This is its attention on this slide alone."
 
 
 def load_model(run: str | Path, catalog: Catalog) -> "TileModel":

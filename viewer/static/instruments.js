@@ -71,6 +71,7 @@ export class Navigator {
 
   drawViewport() {
     const [bounds, [width, height]] = [this.stage.map.getBounds(), this.stage.slide.size];
+    byId("navigator").classList.toggle("needless", bounds.contains([[0, 0], [height, width]]));
     const share = (value, of) => `${100 * Math.min(Math.max(value / of, 0), 1)}%`;
     Object.assign(byId("viewport").style, {
       left: share(bounds.getWest(), width),

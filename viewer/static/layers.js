@@ -6,9 +6,13 @@ import { GridLayer, latLngBounds } from "./leaflet.js";
 
 const OVERLAY_PX = 256;
 const MIN_OUTLINED_PX = 10;
-const OUTLINE = [0, 70, 30];
+const OUTLINE = [0, 70, 30, 255];
 
 const everywhere = (slide) => ({ bounds: latLngBounds([0, 0], slide.size.toReversed()), minZoom: -30 });
+
+/** Between two tiles the line is drawn once, by the lower or right one. */
+const isEdge = (owners, at, side) =>
+  owners[at - 1] !== owners[at] || owners[at - side] !== owners[at] || owners[at + 1] < 0 || owners[at + side] < 0;
 
 /** Fires "picture" with the server's facts about each, and "problem" with a message. */
 export class SlideLayer extends GridLayer {
@@ -65,7 +69,7 @@ export class SlideLayer extends GridLayer {
   }
 }
 
-/** `colours` is a Uint8ClampedArray of R, G, B for each tile. It is drawn anew at each zoom, so edges stay sharp. */
+/** `colours` is a Uint8ClampedArray of R, G, B, A for each tile. It is drawn anew at each zoom, to keep edges sharp. */
 export class OverlayLayer extends GridLayer {
   constructor(slide, tiles, colours, outlined) {
     super({ ...everywhere(slide), tileSize: OVERLAY_PX, zIndex: 2, className: "overlay", updateWhenZooming: false });
@@ -84,10 +88,8 @@ export class OverlayLayer extends GridLayer {
       for (let at = y * side + 1; at <= y * side + OVERLAY_PX; at++, out += 4) {
         const owner = owners[at];
         if (owner < 0) continue;
-        const edge =
-          outlined && (owners[at - 1] !== owner || owners[at - side] !== owner || (owners[at + 1] | owners[at + side]) < 0);
-        for (let band = 0; band < 3; band++) data[out + band] = edge ? OUTLINE[band] : colours[3 * owner + band];
-        data[out + 3] = outlined && !edge ? 80 : 255;
+        const edge = outlined && isEdge(owners, at, side);
+        for (let band = 0; band < 4; band++) data[out + band] = edge ? OUTLINE[band] : colours[4 * owner + band];
       }
     }
     const canvas = element("canvas", { width: OVERLAY_PX, height: OVERLAY_PX });

@@ -89,7 +89,8 @@ function paint() {
     const loaded = await overlays.get(key).load(stage.slide, place, signal);
     signal.throwIfAborted();
     stage.showOverlay((overlay = loaded), tiles, byId("opacity").valueAsNumber);
-    byId("legend").replaceChildren(...overlay.legend);
+    const notes = (overlay.notes ?? []).map((text) => element("p", { className: "quiet" }, text));
+    byId("legend").replaceChildren(...overlay.legend, ...notes);
   });
 }
 

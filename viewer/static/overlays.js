@@ -1,17 +1,18 @@
-// The overlays. Each one's `load(slide, place, signal)` gives `colour(row)`, `describe(row)` and the `legend`'s nodes.
+// The overlays. Each one's `load(slide, place, signal)` gives `colour(row)` as R, G, B and perhaps A,
+// `describe(row)`, the `legend`'s nodes, and perhaps `notes`.
 
 import { getNumbers } from "./api.js";
 import { element, whole } from "./dom.js";
 
-const TISSUE = [0, 170, 80];
-const RAMP = [[20, 12, 70], [40, 80, 150], [25, 150, 140], [120, 205, 80], [255, 235, 40]]; // ever lighter
-const CLASSES = [[0, 114, 178], [230, 159, 0], [0, 158, 115], [213, 60, 0], [86, 200, 233], [240, 228, 66], [50, 50, 50]];
+const TISSUE = [0, 170, 80, 90];
+// Ever lighter, and clearer at the low end, so that the tissue shows where there is nothing to point out.
+const RAMP = [[20, 12, 70, 70], [40, 80, 150, 130], [25, 150, 140, 210], [120, 205, 80, 255], [255, 235, 40, 255]];
+const CLASSES = [[0, 114, 178], [230, 159, 0], [0, 158, 115], [213, 60, 0], [86, 200, 233], [240, 228, 66]];
 const PRIMARIES = [[255, 0, 0], [0, 255, 0], [0, 0, 255]];
 const MOST_ATTENTION = 8; // times an even share, and its inverse at the other end
 
-const css = (colour) => `rgb(${colour.join(" ")})`;
+const css = ([red, green, blue, alpha = 255]) => `rgb(${red} ${green} ${blue} / ${alpha / 255})`;
 const percent = (share) => `${(100 * share).toFixed(0)}%`;
-const note = (text) => element("p", { className: "quiet" }, text);
 const fetchFor = (slide, route, more, signal) =>
   getNumbers(route, { slide: slide.id, version: slide.version, ...more }, signal);
 
@@ -31,7 +32,7 @@ function swatch(colour, label) {
 }
 
 function scale(title, ...marks) {
-  const background = `linear-gradient(to right, ${RAMP.map(css).join(", ")})`;
+  const background = `linear-gradient(to right, ${RAMP.map(css).join(", ")}), #fff`;
   const ends = element("div", { className: "ends quiet" }, ...marks.map((mark) => element("span", {}, mark)));
   return [element("p", {}, title), element("div", { className: "ramp", style: { background } }), ends];
 }
@@ -47,7 +48,8 @@ async function components(slide, place, signal) {
   return {
     colour: (row) => [0, 1, 2].map((band) => 255 * values[3 * row + band]),
     describe: () => "",
-    legend: [...keys, note("A colour means the same on every slide.")],
+    legend: keys,
+    notes: ["A colour means the same on every slide."],
   };
 }
 
@@ -61,36 +63,35 @@ async function similarity(slide, { from, qx, qy }, signal) {
 }
 
 const classes = (model, number) => async (slide, place, signal) => {
-  const { values, columns } = await fetchFor(slide, "model", { number }, signal);
+  const { values, columns, notes } = await fetchFor(slide, "model", { number }, signal);
   const of = (row) => values.subarray(row * columns, (row + 1) * columns);
   const best = (row) => of(row).indexOf(Math.max(...of(row)));
   return {
     colour: (row) => classColour(best(row)),
     describe: (row) => `${model.columns[best(row)]} ${percent(of(row)[best(row)])}`,
     legend: model.columns.map((name, index) => swatch(classColour(index), name)),
+    notes,
   };
 };
 
 const probability = (model, number, column) => async (slide, place, signal) => {
-  const { values, columns } = await fetchFor(slide, "model", { number }, signal);
+  const { values, columns, notes } = await fetchFor(slide, "model", { number }, signal);
   return {
     colour: (row) => ramp(values[row * columns + column]),
     describe: (row) => `${model.columns[column]} ${percent(values[row * columns + column])}`,
     legend: scale(`Probability of ${model.columns[column]}`, "0", "0.5", "1"),
+    notes,
   };
 };
 
 const attention = (model, number, column) => async (slide, place, signal) => {
-  const { values, columns, slide: shares } = await fetchFor(slide, "model", { number }, signal);
+  const { values, columns, notes } = await fetchFor(slide, "model", { number }, signal);
   const times = (row) => values[row * columns + column] * slide.tiles;
-  const called = shares?.map((share, index) => `${model.classes[index]} ${percent(share)}`).join(", ");
   return {
     colour: (row) => ramp(0.5 + Math.log(times(row)) / Math.log(MOST_ATTENTION) / 2),
     describe: (row) => `${times(row).toPrecision(2)}× an even share`,
-    legend: [
-      ...scale("Attention, against an even share", `1/${MOST_ATTENTION}`, "1", `${MOST_ATTENTION}×`),
-      ...(called ? [note(`The model, which may have been trained on this slide, says ${called}.`)] : []),
-    ],
+    legend: scale("Attention, against an even share", `1/${MOST_ATTENTION}`, "1", `${MOST_ATTENTION}×`),
+    notes,
   };
 };
 

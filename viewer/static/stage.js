@@ -117,8 +117,8 @@ export class Stage {
     this.#overlay?.remove();
     this.#overlay = null;
     if (!overlay) return;
-    const colours = new Uint8ClampedArray(3 * tiles.count);
-    for (let row = 0; row < tiles.count; row++) colours.set(overlay.colour(row), 3 * row);
+    const colours = new Uint8ClampedArray(4 * tiles.count).fill(255);
+    for (let row = 0; row < tiles.count; row++) colours.set(overlay.colour(row), 4 * row);
     this.#overlay = new OverlayLayer(this.slide, tiles, colours, overlay.outlined).setOpacity(opacity).addTo(this.map);
   }
 
