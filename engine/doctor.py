@@ -1,7 +1,7 @@
 """Try every installed back end against the plain reference, on a synthetic slide, without any download."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +22,15 @@ from slidewise.engine.settings import Device, Runtime
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.stored import CodedLevel
 from slidewise.engine.slides.svs import CODECS, write_svs
+from slidewise.engine.training.data.augmenters import (
+    TRIAL_TILES,
+    DaliAugmenter,
+    TritonAugmenter,
+    has_dali,
+    view_mismatch,
+)
+from slidewise.engine.training.data.recipes import recipe
+from slidewise.kernels.filters import InputFormat
 
 ENCODERS = ("resnet50@random", "ctranspath@random")
 SIDE_PX, MPP = 1680, 0.25
@@ -47,6 +56,7 @@ def run_checks() -> Iterator[Check]:
         devices: list[Device] = ["cpu", "cuda"] if gpus else ["cpu"]
         for name in devices:
             yield from check_pipeline(slides["jpeg-rgb"], Path(folder, name), name)
+    yield from check_augmenters(device)
 
 
 def check_decoders(codec: str, path: Path, device: torch.device) -> Iterator[Check]:
@@ -68,6 +78,20 @@ def check_decoders(codec: str, path: Path, device: torch.device) -> Iterator[Che
                 continue
             problem = pixel_mismatch(decoder(path, level, 0, device, cpu), chunks)
             yield Check(label, "unused" if problem else "ok", problem or "matches the CPU decoder")
+
+
+def check_augmenters(device: torch.device) -> Iterator[Check]:
+    """Against the Numba kernels, on a view that has every step."""
+    view = replace(recipe("Y", 64)[1], turns=True, stain=0.05, hsv=(0.1, 0.1))
+    affine = InputFormat(view.size, "bilinear", (0.5, 0.5, 0.5), (0.25, 0.25, 0.25)).affine
+    for kind in (DaliAugmenter, TritonAugmenter) if device.type == "cuda" else (DaliAugmenter,):
+        label, optional = f"{kind.name} views on the {'GPU' if device.type == 'cuda' else 'CPU'}", kind is DaliAugmenter
+        if optional and not has_dali():
+            yield Check(label, "absent", "it comes with the gpu extra")
+        elif problem := view_mismatch(kind(affine, torch.float32, device, TRIAL_TILES), [view]):
+            yield Check(label, "unused" if optional else "FAILED", problem)
+        else:
+            yield Check(label, "ok", "matches the CPU kernels")
 
 
 def check_pipeline(slide: Path, out: Path, device: Device) -> Iterator[Check]:

@@ -10,9 +10,9 @@ from slidewise.kernels import augment_table as at
 
 FAST = {"nnan", "ninf", "nsz", "arcp", "contract"}
 kernel = njit(nogil=True, cache=True, fastmath=FAST, error_model="numpy")
+inlined = njit(inline="always")
 ZERO, ONE, TWO, FOUR, SIX, TINY = np.float32([0, 1, 2, 4, 6, 1e-12])
 RED, GREEN, BLUE = np.float32(at.LUMA)
-LANES = 64
 # Series for log2(m) in (m - 1) / (m + 1), and for 2**f. Both are good to a hundredth of a grey level.
 LOG = tuple(np.float32(2 / np.log(2) / np.array([1, 3, 5, 7])))
 EXP = tuple(np.float32(np.cumprod(np.log(2) / np.arange(1, 7))))
@@ -33,18 +33,12 @@ def blend(planes: np.ndarray, own: float, grey: float, shift: float) -> None:
         red[i], green[i], blue[i] = clamp(own * r + base), clamp(own * g + base), clamp(own * b + base)
 
 
-@kernel
+@njit(nogil=True, cache=True, fastmath=FAST | {"reassoc"})
 def mean_grey(planes: np.ndarray) -> float:
-    """Summed in fixed lanes, so that the result does not depend on the processor's vectors."""
-    total = 0.0
-    for channel in range(3):
-        plane, sums = planes[channel], np.zeros(LANES, np.float32)
-        whole = len(plane) // LANES * LANES
-        for row in plane[:whole].reshape(-1, LANES):
-            for i in range(LANES):
-                sums[i] += row[i]
-        total += at.LUMA[channel] * (sums.astype(np.float64).sum() + plane[whole:].sum())
-    return float32(total / planes.shape[1])
+    total, red, green, blue = ZERO, planes[0], planes[1], planes[2]
+    for i in range(len(red)):
+        total += RED * red[i] + GREEN * green[i] + BLUE * blue[i]
+    return total / float32(len(red))
 
 
 @kernel
@@ -69,7 +63,7 @@ def shift_hsv(planes: np.ndarray, turns: float, gain: float) -> None:
         blue[i] = value - chroma * hue_share(sector)
 
 
-@kernel
+@inlined
 def to_density(value: float) -> float:
     """log2((255 * value + 1) / 256), from the float's bits, since a call to libm would not vectorise."""
     bits = np.float32(value * float32(255) + ONE).view(np.int32)
@@ -79,7 +73,7 @@ def to_density(value: float) -> float:
     return float32(int32((bits >> 23) - 135)) + t * (LOG[0] + u * (LOG[1] + u * (LOG[2] + u * LOG[3])))
 
 
-@kernel
+@inlined
 def from_density(density: float) -> float:
     density = min(max(density, float32(-8)), ZERO)
     whole = np.floor(density)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from nvidia.dali import fn, math, pipeline_def, types
+from nvidia.dali.plugin.pytorch import feed_ndarray
 from torch import Tensor
 
 from slidewise.kernels import augment_table as at
@@ -109,14 +110,16 @@ class DaliViews:
         )
         self.pipeline.build()
 
-    def __call__(self, tiles: Sequence[Tensor], table: np.ndarray, dtype: torch.dtype = torch.float32) -> Tensor:
+    def __call__(self, tiles: Tensor | Sequence[Tensor], table: np.ndarray) -> Tensor:
         """n tiles (H, W, 3) uint8 on the device, and (n, COLUMNS) parameters -> (n, 3, S, S), channels last."""
         stream = torch.cuda.current_stream() if self.on_gpu else None
+        out = torch.empty(len(tiles), self.size, self.size, 3, device=self.device)
         with self._lock:
-            self.pipeline.feed_input("tiles", list(tiles), cuda_stream=stream)
+            # Given any torch tensor, DALI asks for a CUDA stream.
+            self.pipeline.feed_input("tiles", tiles if self.on_gpu else [t.numpy() for t in tiles], cuda_stream=stream)
             self.pipeline.feed_input("table", table)
             (views,) = self.pipeline.run(stream)
-            out = torch.stack([torch.from_dlpack(views[row]) for row in range(len(tiles))]).to(dtype)
+            feed_ndarray(views.as_tensor(), out, stream)
             if stream:
                 stream.synchronize()  # before DALI has its buffer back
         return out.permute(0, 3, 1, 2)

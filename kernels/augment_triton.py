@@ -33,7 +33,7 @@ def clamp(value: T) -> T:
 
 @triton.jit
 def luma(r: T, g: T, b: T) -> T:
-    return RED * r + GREEN * g + BLUE * b
+    return r * RED + g * GREEN + b * BLUE
 
 
 @triton.jit
@@ -146,7 +146,7 @@ def smooth(line: T, place: T, stride: T, sigma: T, inside: T, SIZE: tl.constexpr
     """A Gaussian along the lines that start at `line`, mirrored at their ends."""
     value = tl.load(line + place * stride, inside, 0.0)
     total, distance = tl.full((), 1.0, tl.float32), tl.full((), 1, tl.int32)
-    while distance <= tl.ceil(BLUR_REACH * sigma).to(tl.int32):
+    while distance <= tl.ceil(sigma * BLUR_REACH).to(tl.int32):
         weight = tl.exp(-0.5 * distance * distance / (sigma * sigma))
         before, after = tl.abs(place - distance), SIZE - 1 - tl.abs(SIZE - 1 - place - distance)
         value += weight * (tl.load(line + before * stride, inside, 0.0) + tl.load(line + after * stride, inside, 0.0))
@@ -169,7 +169,8 @@ def finish_kernel(table: T, image: T, affine: T, out: T, SIZE: tl.constexpr, BLO
     row, inside, start = table + view * COLUMNS, place < 3 * SIZE * SIZE, view * (3 * SIZE * SIZE)
     channel, x, y = place % 3, place // 3 % SIZE, place // (3 * SIZE)
     value = smooth(image + start + channel * (SIZE * SIZE) + x, y, SIZE, tl.load(row + SIGMA), inside, SIZE)
-    value = tl.where((tl.load(row + SOLARISE) > 0) & (value >= SOLARISE_FROM), 1 - value, value)
+    if tl.load(row + SOLARISE) > 0:
+        value = tl.where(value >= SOLARISE_FROM, 1 - value, value)
     value = 255 * value * tl.load(affine + channel) + tl.load(affine + 3 + channel)
     tl.store(out + start + place, value.to(out.dtype.element_ty), inside)
 

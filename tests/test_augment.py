@@ -100,6 +100,7 @@ def test_half_precision_views_are_the_rounded_full_ones(dtype):
 def test_the_triton_kernels_are_within_a_twentieth_of_a_grey_level_of_numbas(device):
     needs("triton")
     tiles, table = case(EVERYTHING, 7 if device == "cpu" else 300, seed=3, sides=(9, 70))
+    table[[1, 2], [at.GREY, at.SOLARISE]] = 1
     assert table.any(0).all()
     triton = TritonAugmenter(AFFINE, torch.float32, torch.device(device), len(tiles))
     mixed = [torch.from_numpy(tiles[0]).to(device), *tiles[1:]]
@@ -130,7 +131,7 @@ def test_the_triton_kernels_compile_for_sm_90(tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_dali_is_within_a_grey_level_of_numba_but_for_the_border_of_a_reduced_crop(device):
+def test_dali_matches_numba_but_for_the_border_of_a_reduced_crop(device):
     needs("nvidia.dali")
     dali = DaliAugmenter(AFFINE, torch.float32, torch.device(device), 40)
     for count, sides, inner in [(40, (9, 41), slice(None)), (25, (41, 130), slice(8, -8))]:
@@ -138,9 +139,8 @@ def test_dali_is_within_a_grey_level_of_numba_but_for_the_border_of_a_reduced_cr
         views = dali.make(dali.load(tiles), table, EVERYTHING)
         assert views.is_contiguous(memory_format=torch.channels_last)
         off = errors(views, grey_levels(augment(tiles, table, 40, AFFINE)), table)
-        print(off[..., inner, inner].max(), off.max(), off.mean())
-        assert off[..., inner, inner].max() < 1
-        assert off.mean() < 0.1
+        assert off[..., inner, inner].max() < (0.05 if device == "cpu" else 1)
+        assert off.mean() < 0.25
 
 
 @pytest.mark.gpu

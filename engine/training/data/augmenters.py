@@ -64,7 +64,12 @@ class DaliAugmenter(TritonAugmenter):
     name = "dali"
     pipelines: dict[tuple, Any] = field(default_factory=dict)
 
-    def make(self, loaded: list[Tensor], table: np.ndarray, view: View) -> Tensor:
+    def load(self, tiles: Sequence[Pixels]) -> Any:
+        """DALI takes one tensor far more quickly than a list of them."""
+        loaded = super().load(tiles)
+        return torch.stack(loaded) if len({tile.shape for tile in loaded}) == 1 else loaded
+
+    def make(self, loaded: Any, table: np.ndarray, view: View) -> Tensor:
         from slidewise.kernels.augment_dali import DaliViews, Steps
 
         # A view's pipeline holds only the steps that it can have.
@@ -72,7 +77,7 @@ class DaliAugmenter(TritonAugmenter):
         key = (view.size, Steps(*map(bool, chances)))
         if key not in self.pipelines:
             self.pipelines[key] = DaliViews(*key, self.affine, self.device, self.largest)
-        return self.pipelines[key](loaded, table, self.dtype)
+        return self.pipelines[key](loaded, table).to(self.dtype)
 
 
 def choose_augmenter(

@@ -11,7 +11,7 @@ import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.inputs.collect import Inputs, collect
-from slidewise.engine.inputs.fingerprint import PATCH_WINDOWS, sample_hash
+from slidewise.engine.inputs.fingerprint import patch_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.inputs.splits import PART_NAMES
 from slidewise.engine.paths import user_path
@@ -85,14 +85,6 @@ class Corpus:
         """Of every patch that is trained on, to be compared with `patch_fingerprint` of any file."""
         files = (file for member in self.members if member.source.patches for file in member.source.files)
         return set(filter(None, map(patch_fingerprint, files)))
-
-
-def patch_fingerprint(path: Path) -> str | None:
-    """Recognises a patch under any name, in any folder. None where it cannot be read."""
-    try:
-        return sample_hash(path, PATCH_WINDOWS).hex()[:16]
-    except OSError:
-        return None
 
 
 def open_corpus(

@@ -1,7 +1,7 @@
 """Batches of views, made ahead of the training step by a pool of threads."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -85,8 +85,8 @@ class Feed:
         self.damaged: dict[str, str] = {}  # by name, why each tile that could not be read could not
         self.substituted = 0  # times that another tile took the place of one
 
-        largest = len(self.places) * max(1, neighbours)
-        self._augmenter, self.notes = choose_augmenter(augment, self.views, mean, std, dtype, device, largest)
+        largest, tried = len(self.places) * max(1, neighbours), self.views + [plain(views[0].size)] * bool(neighbours)
+        self._augmenter, self.notes = choose_augmenter(augment, tried, mean, std, dtype, device, largest)
         self._reader = Reader(corpus, decoder, device)
         threads = threads or min(usable_cores(), MAX_THREADS)
         self._pool = ThreadPoolExecutor(threads, "feed", self._prepare_thread)
@@ -113,7 +113,7 @@ class Feed:
         names = sorted({*reader.decoders.copy().values(), *(["cpu"] if reader.refusals else [])})
         return {"decoder": " and ".join(names) or "cpu", "augment": self._augmenter.name}
 
-    def batches(self, epoch: int, start: int = 0) -> Iterator[Batch]:
+    def batches(self, epoch: int, start: int = 0) -> Generator[Batch, None, None]:
         """The steps of one epoch, from `start` on."""
         with closing(self._start(epoch, start)) as started:
             resumed = time.perf_counter()
@@ -134,16 +134,17 @@ class Feed:
             torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
 
     def _try_decoder(self, asked: DecoderName) -> None:
-        """A slide that the library cannot decode goes to the CPU decoder, but it is an error if the first few all do."""
+        """A slide that a library cannot decode goes to the CPU decoder. The user hears if the first few all do."""
         reader, firsts = self._reader, np.cumsum([0, *(seen.tiles for seen in self.corpus.sources)])
         slides = (first for first, seen in zip(firsts, self.corpus.sources, strict=False) if not seen.patches)
         for first in islice(slides, TRIED_SLIDES if reader.libraries else 0):
             reader.run(first)
             if reader.decoders:
                 return
-        if asked in LIBRARY_DECODERS and reader.refusals:
-            slide, problem = next(iter(reader.refusals.items()))
-            raise SlidewiseError(f"--decoder {asked} cannot be used on {slide}: {problem}.")
+        for slide, problem in islice(reader.refusals.items(), 1):
+            if asked in LIBRARY_DECODERS:
+                raise SlidewiseError(f"--decoder {asked} cannot be used on {slide}: {problem}.")
+            self.notes.append(f"Slides like {slide} are decoded on the CPU. A GPU decoder was tried: {problem}.")
 
     def _start(self, epoch: int, start: int) -> Generator[Future, None, None]:
         """The pool takes its work in order, so the reading that a batch waits for has always started before it."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.settings import check_range
 
 RecipeName = Literal["A", "M", "Y", "H"]
 Augment = Literal["auto", "dali", "torch"]
@@ -29,7 +30,7 @@ class View:
     """Brightness, contrast, saturation and hue, as torchvision's ColorJitter takes them; applied in random order."""
     jitter_p: float = 0.0
     hsv: tuple[float, float] = (0.0, 0.0)
-    """Greatest shifts of HSV hue (in turns) and saturation."""
+    """Greatest shift of HSV hue, in turns, and of saturation, as a share of its own value: glass stays white."""
     grey_p: float = 0.0
     blur_p: float = 0.0
     sigma: tuple[float, float] = (0.1, 2.0)
@@ -50,6 +51,20 @@ class View:
             values = getattr(self, name)
             if len(values) != len(limits) or not all(0 <= v <= top for v, top in zip(values, limits, strict=True)):
                 raise SlidewiseError(f"A view's {name} must be from 0 to {limits}, not {values}.")
+
+
+@dataclass(frozen=True)
+class Gallery:
+    """How many sample views to show."""
+
+    rows: int = 6
+    draws: int = 3  # of each tile's views
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_range("rows", self.rows, 1, 64)
+        check_range("draws", self.draws, 1, 16)
+        check_range("seed", self.seed, 0)
 
 
 def plain(size: int) -> View:
