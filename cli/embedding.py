@@ -9,8 +9,8 @@ from typer import Exit, Option
 
 from slidewise import engine
 from slidewise.cli import options
-from slidewise.cli.options import SPEED, TILES
-from slidewise.engine.settings import DEFAULT_ENCODER, DecoderName, Runtime, Settings
+from slidewise.cli.options import SPEED
+from slidewise.engine.settings import DEFAULT_ENCODER, DecoderName, Precision, Runtime, Settings
 
 
 def embed(
@@ -22,12 +22,14 @@ def embed(
     overlap: options.Overlap = Settings.overlap,
     min_tissue: options.MinTissue = Settings.min_tissue,
     masks: options.Masks = None,
-    icc: Annotated[
-        bool, Option("--icc", help="Convert to sRGB by each file's profile.", rich_help_panel=TILES)
-    ] = Settings.icc,
+    icc: options.Icc = Settings.icc,
     slide_mpp: options.SlideMpp = None,
     kind: options.Kind = "auto",
     dtype: options.Dtype = Settings.dtype,
+    precision: Annotated[
+        Precision,
+        Option(help="bfloat16 and int8 are faster on a CPU, lossy, and record their error.", rich_help_panel=SPEED),
+    ] = Settings.precision,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Redo slides whose file, mask or scale has changed.")
     ] = False,
@@ -52,7 +54,7 @@ def embed(
     """
     from slidewise.cli.display import Display, print_report
 
-    settings = Settings(mpp, tile, overlap, min_tissue, icc, dtype)
+    settings = Settings(mpp, tile, overlap, min_tissue, icc, dtype, precision)
     runtime = Runtime(device, decoder, batch, threads, compile, timeout)
     with Display() as display:
         report = engine.embed(
@@ -66,6 +68,8 @@ def embed(
             observer=display,
         )
     print_report(report)
+    for name, agreement in report.agreement.items():
+        print(f"{name} in {precision}: {agreement}.")
     raise Exit(bool(report.failed))
 
 

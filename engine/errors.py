@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 
@@ -32,9 +33,12 @@ def cause(error: BaseException) -> str:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def accessing(verb: str, path: Path) -> Iterator[None]:
     """Even `Path.exists` raises, below a folder that is out of reach."""
     try:
         yield
     except OSError as error:
-        raise SlidewiseError(f"Cannot read {path}: {cause(error)}.") from error
+        raise SlidewiseError(f"Cannot {verb} {path}: {cause(error)}.") from error
+
+
+reading, writing = partial(accessing, "read"), partial(accessing, "write")

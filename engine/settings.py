@@ -2,8 +2,9 @@
 
 import math
 import os
-from dataclasses import dataclass
-from typing import Literal, get_args
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self, get_args
 
 from slidewise.engine.errors import SlidewiseError
 
@@ -15,6 +16,8 @@ DecoderName = Literal["auto", "cucim", "nvimgcodec", "cpu"]
 InputKind = Literal["auto", "slides", "patches"]
 ExportFormat = Literal["clam", "stamp", "parquet"]
 FeatureType = Literal["float32", "float16"]
+Precision = Literal["float32", "bfloat16", "int8"]
+FAITHFUL: Precision = "float32"  # within the fidelity bound, which a GPU keeps in float16. The others are lossy
 
 
 def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
@@ -52,6 +55,7 @@ class Settings:
     min_tissue: float = 0.25  # the share of a tile that must be tissue
     icc: bool = False  # convert to sRGB through the file's profile
     dtype: FeatureType = "float32"
+    precision: Precision = FAITHFUL  # of the encoder's arithmetic; the lossy ones run on a CPU
 
     def __post_init__(self) -> None:
         check_range("mpp", self.mpp, *MICROSCOPE_MPP)
@@ -59,7 +63,13 @@ class Settings:
         check_range("overlap", self.overlap, 0, self.tile - 1)
         check_range("min_tissue", self.min_tissue, 0, 1)
         check_choice("dtype", self.dtype, FeatureType)
+        check_choice("precision", self.precision, Precision)
         make_plain(self, mpp=float, tile=int, overlap=int, min_tissue=float, icc=bool)
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        """The settings that made a feature file, from its `provenance["settings"]`."""
+        return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,15 @@ class Tiling:
 
 
 def tile_slide(
-    slide: Slide, scale: Scale, overview: Overview, settings: Settings, mask_file: Path | None = None
+    slide: Slide,
+    scale: Scale,
+    overview: Overview,
+    settings: Settings,
+    mask_file: Path | None = None,
+    level: int | None = None,
 ) -> Tiling:
-    level = choose_level(slide, scale, settings.mpp)
+    """`level` is `choose_level`'s answer, where the caller has it from reading the overview."""
+    level = choose_level(slide, scale, settings.mpp) if level is None else level
     doubts = tuple(slide.doubts)
     if mask_file is None:
         tissue = find_tissue(overview.pixels, overview.mpp)

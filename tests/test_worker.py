@@ -1,13 +1,18 @@
 """Which decoder a GPU's worker restarts with. A stand-in plays the process, since no GPU decoder runs here."""
 
 from concurrent.futures import Future
+from pathlib import Path
 
 import pytest
 
-from slidewise.engine import Runtime, SlidewiseError
+from slidewise.engine import Runtime, Settings, SlidewiseError
+from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline import worker
+from slidewise.engine.pipeline.dispatch import dispatch
 from slidewise.engine.pipeline.process import ProcessDiedError
-from slidewise.engine.pipeline.task import Loaded
+from slidewise.engine.pipeline.progress import Progress
+from slidewise.engine.pipeline.report import Observer, Report
+from slidewise.engine.pipeline.task import Loaded, Outcome, Request, Task
 
 
 class GpuProcess:
@@ -44,6 +49,25 @@ def reader(monkeypatch):
 def test_the_cpu_decoder_takes_over_from_a_library_that_crashes(reader):
     read = reader("auto")
     assert [read(), read("auto"), read()] == ["auto", "cpu", "cpu"]
+
+
+def test_the_user_hears_of_the_switch_once(monkeypatch):
+    class CrashingProcess(GpuProcess):
+        def submit(self, method, *arguments, on_progress=None):
+            if method != "embed" or self.decoder == "auto":
+                return super().submit(method, *([["auto"]] if method == "embed" else arguments))
+            (future := Future()).set_result(Outcome("done"))
+            return future
+
+    monkeypatch.setattr(worker, "Process", CrashingProcess)
+    local, observer, notes = worker.LocalWorker(["encoder"], Runtime(), 1), Observer(), []
+    observer.note = notes.append
+    tasks = [Task(Source(name, Path(__file__)), Request(Settings()), None, [], "", None) for name in "abc"]
+    progress = Progress(tasks, Report(None, "cuda"), observer)
+    for event in dispatch(tasks, [local], local.load()):
+        progress.add(event)
+    (note,) = notes
+    assert "crashed (SIGSEGV). That worker uses the CPU decoder from now on" in note
 
 
 @pytest.mark.parametrize(("asked", "crashing"), [("auto", ["auto", "cpu"]), ("cucim", ["cucim"])])

@@ -3,6 +3,7 @@
 The arithmetic stays float32. The network is not compiled, so this takes a fraction of a second and needs no toolchain.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -89,33 +90,38 @@ def is_plain_resnet(net: ResNet) -> bool:
     return plain_stem and all(type(part) in layers for stage in stages for part in stage.modules())
 
 
-def pack_layers(net: nn.Module, shapes: Shapes) -> None:
+def pack_layers(net: nn.Module, shapes: Shapes, linear: Callable[..., nn.Module] = PackedLinear) -> None:
     """Replace, in place, each layer that `shapes` saw being called."""
     for name, layer in net.named_children():
-        pack_layers(layer, shapes)
+        pack_layers(layer, shapes, linear)
         if type(layer) is nn.Linear and layer in shapes:
-            setattr(net, name, PackedLinear(layer, shapes.pop(layer)))
+            setattr(net, name, linear(layer, shapes.pop(layer)))
         elif type(layer) is nn.Conv2d and layer in shapes and layer.padding_mode == "zeros":
             setattr(net, name, PackedConv(layer, shapes.pop(layer)))
         elif type(layer) is WindowAttention:
             setattr(net, name, FrozenWindowAttention(layer))
-        elif type(layer) is Mlp and isinstance(layer.fc1, PackedLinear) and type(layer.act) in (nn.GELU, GELU):
+        elif type(layer) is Mlp and hasattr(layer.fc1, "activation") and type(layer.act) in (nn.GELU, GELU):
             layer.fc1.activation = ("gelu", [], getattr(layer.act, "approximate", "none"))
             layer.act = nn.Identity()
 
 
-def rewrite(net: nn.Module, example: Tensor, batch: int) -> nn.Module:
-    """Use `net` up to make one for batches of `batch` tiles like `example` (1, 3, S, S)."""
+def input_shapes(net: nn.Module, example: Tensor, batch: int) -> Shapes:
     shapes: Shapes = {}
 
     def note_shape(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         shapes[layer] = [batch * len(inputs[0]), *inputs[0].shape[1:]]
 
-    layers = (layer for layer in fold_batch_norms(net).modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    layers = (layer for layer in net.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
     hooks = [layer.register_forward_pre_hook(note_shape) for layer in layers]
     net(example)
     while hooks:
         hooks.pop().remove()
+    return shapes
+
+
+def rewrite(net: nn.Module, example: Tensor, batch: int) -> nn.Module:
+    """Use `net` up to make one for batches of `batch` tiles like `example` (1, 3, S, S)."""
+    shapes = input_shapes(fold_batch_norms(net), example, batch)
     if type(net) is ResNet and is_plain_resnet(net):
         return FusedResNet(net, shapes)
     pack_layers(net, shapes)

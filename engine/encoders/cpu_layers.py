@@ -1,4 +1,4 @@
-"""Convolutions and linear layers for one CPU core, in float32, with weights laid out once and activations fused."""
+"""Convolutions and linear layers for one CPU core, with weights laid out once and activations fused."""
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +12,13 @@ MIN_WINOGRAD_PX = 12
 class PackedConv(nn.Module):
     """A convolution with its ReLU, and the residual sum where one is given, in one pass over the output."""
 
-    def __init__(self, conv: nn.Conv2d, shape: list[int], relu: bool = False) -> None:
+    def __init__(
+        self, conv: nn.Conv2d, shape: list[int], relu: bool = False, dtype: torch.dtype = torch.float32
+    ) -> None:
         super().__init__()
         self.geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
-        self.packed = onednn._reorder_convolution_weight(conv.weight.detach(), *self.geometry, shape)
-        self.bias = None if conv.bias is None else conv.bias.detach()
+        self.packed = onednn._reorder_convolution_weight(conv.weight.detach().to(dtype), *self.geometry, shape)
+        self.bias = None if conv.bias is None else conv.bias.detach().to(dtype)
         self.activation = "relu" if relu else "none"
 
     def forward(self, x: Tensor) -> Tensor:
@@ -69,9 +71,9 @@ def conv_with_relu(conv: nn.Conv2d, shape: list[int]) -> PackedConv | WinogradCo
 class PackedLinear(nn.Module):
     """A linear layer through oneDNN, which is twice as fast as torch's default on AMD processors."""
 
-    def __init__(self, linear: nn.Linear, shape: list[int]) -> None:
+    def __init__(self, linear: nn.Linear, shape: list[int], dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.packed = onednn._reorder_linear_weight(linear.weight.detach(), torch.Size(shape[:-1]).numel())
+        self.packed = onednn._reorder_linear_weight(linear.weight.detach().to(dtype), torch.Size(shape[:-1]).numel())
         self.bias = None if linear.bias is None else linear.bias.detach()
         self.activation: tuple[str, list, str] = ("none", [], "")
 

@@ -11,6 +11,7 @@ from slidewise.engine.inputs.folders import Finder
 from slidewise.engine.inputs.manifest import absolute, read_manifest
 from slidewise.engine.inputs.source import Source, id_problem
 from slidewise.engine.masks import MASK_SUFFIXES
+from slidewise.engine.paths import user_path
 from slidewise.engine.settings import InputKind, check_choice
 from slidewise.engine.tables import TABLE_SUFFIXES
 
@@ -28,7 +29,7 @@ def collect(
 ) -> Collected:
     """Slides, folders of slides or patches, and manifests."""
     check_choice("kind", kind, InputKind)
-    masks = None if masks is None else Path(masks).expanduser()
+    masks = None if masks is None else user_path(masks)
     if masks is not None and not os.path.isdir(masks):  # noqa: PTH112 - pathlib raises where access is denied
         raise SlidewiseError(f"The folder of masks {masks} does not exist, or is out of reach.")
     finder = Finder(kind, skip, masks)

@@ -15,6 +15,7 @@ SLIDE_SUFFIXES = (
     *(".isyntax", ".i2syntax", ".vsi", ".kfb", ".sdpc", ".mds", ".mdsx", ".lif", ".nd2", ".jp2", ".zvi", ".zarr"),
 )
 SUFFIX = re.compile(rf"(?<=[^/])(\.ome)?({'|'.join(map(re.escape, SLIDE_SUFFIXES))})$", re.IGNORECASE)
+STORE_SUFFIX = re.compile(r"\.(h5|json|jpg)/")
 MAX_NAME_BYTES = 200  # leaves room for a temporary file's suffix within a file system's 255
 
 
@@ -55,6 +56,11 @@ def part_of(slide_id: str) -> str | None:
 def without_suffix(name: str) -> str:
     """Only the format's suffix goes: `case.1.HE.ome.tif` is `case.1.HE`."""
     return SUFFIX.sub("", name)
+
+
+def ids_in_the_way(slide_id: str) -> list[str]:
+    """Those with a file in a store where this one needs a folder: `x` for `x.json/y`."""
+    return [slide_id[: found.start()] for found in STORE_SUFFIX.finditer(slide_id)]
 
 
 def id_problem(slide_id: str) -> str | None:

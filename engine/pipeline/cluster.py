@@ -16,7 +16,7 @@ from slidewise.engine.pipeline.host import Host, view_of
 from slidewise.engine.pipeline.membership import Membership
 from slidewise.engine.pipeline.task import Loaded, OnProgress, Outcome, Task
 from slidewise.engine.pipeline.worker import Worker, WorkerLostError
-from slidewise.engine.settings import Runtime
+from slidewise.engine.settings import FAITHFUL, Precision, Runtime
 from slidewise.engine.store.atomic import temporary_beside
 
 POLL_S, PROGRESS_S, CLOSE_S = 0.1, 1.0, 5.0
@@ -87,8 +87,8 @@ class ClusterWorker:
         loaded, self._placed = self._call("load"), True
         return loaded
 
-    def start(self) -> None:
-        self._call("start")
+    def start(self, precision: Precision = FAITHFUL) -> None:
+        self._call("start", precision)
 
     def embed(self, task: Task, on_progress: OnProgress) -> Outcome:
         self._check_store(task.store.root)

@@ -34,6 +34,11 @@ class Crew:
             self.close()  # so that the next call tries afresh
             raise
 
+    def switch(self, runtime: Runtime) -> None:
+        if runtime != self.runtime:
+            self.close()
+            self.runtime = runtime
+
     def spread(self, gpus: int) -> None:
         """The first worker keeps the first GPU; each other one gets a worker, and the cores are shared out."""
         if self.ray is not None or len(self.workers) >= gpus:

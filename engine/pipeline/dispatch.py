@@ -39,7 +39,7 @@ def dispatch(tasks: Sequence[Task], workers: Sequence[Worker], expected: Loaded)
         try:
             if worker.load().encoders != expected.encoders:
                 raise SlidewiseError("The workers have loaded different weights for the same encoder.")
-            worker.start()
+            worker.start(tasks[0].request.settings.precision)
             events.put(Event())
             while True:
                 with changed:

@@ -8,7 +8,7 @@ from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.task import Loaded, Outcome, Task
 from slidewise.engine.pipeline.worker import LocalWorker
-from slidewise.engine.settings import Runtime
+from slidewise.engine.settings import Precision, Runtime
 
 
 class Host:
@@ -19,8 +19,8 @@ class Host:
     def load(self) -> Loaded:
         return self._worker.load()
 
-    def start(self) -> None:
-        self._worker.start()
+    def start(self, precision: Precision) -> None:
+        self._worker.start(precision)
 
     def embed(self, task: Task) -> Outcome:
         try:

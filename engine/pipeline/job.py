@@ -7,14 +7,17 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.metadata import version
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from slidewise.engine.encoders.agreement import DOUBTFUL_COSINE, Agreement, sampled_tiles
 from slidewise.engine.encoders.load import Encoder
+from slidewise.engine.encoders.snapshots import Seen
 from slidewise.engine.encoders.spec import absolute_spec
 from slidewise.engine.errors import SlideError, writing
+from slidewise.engine.inputs.fingerprint import patch_fingerprint
 from slidewise.engine.overlay import draw_overlay
 from slidewise.engine.overview import read_overview
 from slidewise.engine.pipeline.batches import Batch, ahead, patch_batches, slide_batches
@@ -172,6 +175,7 @@ class Job:
                 "encoder": name,
                 "spec": absolute_spec(encoder.spec),
                 "weights_hash": encoder.weights_hash,
+                **({"trained_on": seen} if (seen := self.trained_on(encoder.seen, kept)) else {}),
                 "settings": identity,
                 "precision": " and ".join(sorted(self.precisions[name])),
                 **({"cosine_to_float32": asdict(self.agreement[name])} if name in self.agreement else {}),
@@ -185,6 +189,14 @@ class Job:
                 "provenance": json.dumps(provenance),
             }
             writer.publish(dataset, places[kept], place_attributes, attributes | about_encoder)
+
+    def trained_on(self, seen: Seen, kept: np.ndarray) -> bool | list[int]:
+        """Whether the encoder's training saw this slide or its patient; of patches, which rows it saw."""
+        source = self.task.source
+        if whole := seen.holds(self.task.fingerprint, source.patient):
+            return whole
+        files = compress(source.files, kept) if source.patches and seen.marks else ()
+        return [row for row, file in enumerate(files) if seen.holds(patch_fingerprint(file) or "")]
 
     def remove_replaced(self) -> None:
         """A slide that was replaced by one without tissue keeps no features."""

@@ -35,11 +35,13 @@ class Plan:
             self.store.check_settings(name, identity)
         self._ledger, self._originals = Ledger(self.store), Originals()
         self._waiting: list[tuple[Record, Original]] = []  # copies of sources that this run has yet to try
+        self._clashes: dict[str, str] = {}
 
     def register(self, sources: list[Source]) -> None:
         """Make the records list these inputs, those of other shards too, so that `status` accounts for all."""
         ledger = self._ledger
-        ledger.enrol(sources, list(self.encoders))
+        self._clashes = ledger.clashes(sources, list(self.encoders))
+        ledger.enrol([self._unless_it_clashes(source) for source in sources], list(self.encoders))
         for record in ledger.mended():
             ledger.remove(record.id)
         for record in ledger.surplus_parts(moved_too=self.request.overwrite):
@@ -49,6 +51,7 @@ class Plan:
                 self._set(replace(record, fingerprint="").failed(f"its folder now holds fewer patches; {OVERWRITE}"))
 
     def add(self, source: Source) -> None:
+        source = self._unless_it_clashes(source)
         try:
             if source.problem:
                 raise SlideError(source.problem)
@@ -73,6 +76,11 @@ class Plan:
 
     def settle_copies(self) -> list[Record]:
         return [self._settle_copy(record, original) for record, original in self._waiting]
+
+    def _unless_it_clashes(self, source: Source) -> Source:
+        if not (clash := self._clashes.get(source.id)):
+            return source
+        return replace(source, id=source.spare_id, problem=f"{clash}; rename it, or give it a slide_id in a manifest")
 
     def _decide(self, task: Task, record: Record) -> None:
         missing, stale, current = self._compare(task)

@@ -30,6 +30,11 @@ class Progress:
             self.report.tiles += event.outcome.tiles
             for stage, seconds in event.outcome.seconds.items():
                 self.report.stage_seconds[stage] += seconds
+            for name, found in event.outcome.agreement.items():
+                earlier = self.report.agreement.get(name)
+                self.report.agreement[name] = earlier + found if earlier else found
+            if event.outcome.note:
+                self.observer.note(event.outcome.note)
         elif event.task:
             self._under_way[event.task.source.id] = event.tiles
         tiles = self.report.tiles + sum(done for done, _ in self._under_way.values())

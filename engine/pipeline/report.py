@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from slidewise.engine.encoders.agreement import Agreement
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
 
@@ -32,6 +33,7 @@ class Report:
     start_up_s: float = 0  # imports, loading and tuning the encoders, and comparing the inputs with the store
     seconds: float = 0  # from opening the first slide to closing the last file
     stage_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # summed over threads
+    agreement: dict[str, Agreement] = field(default_factory=dict)  # of a lossy precision with float32, by encoder
 
     @property
     def failed(self) -> list[Record]:

@@ -5,15 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from slidewise.engine.encoders.load import Encoder
+from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.pipeline.batches import Batch, ahead
 from slidewise.engine.pipeline.decoders import Decoder
 from slidewise.engine.pipeline.stopwatch import Stopwatch
+from slidewise.engine.settings import FAITHFUL, Precision
 from slidewise.kernels.filters import InputFormat
 
 
@@ -22,6 +24,7 @@ class Encoded:
     readable: np.ndarray  # (n,) bool: False for a tile that touches a broken chunk
     features: dict[str, np.ndarray]  # by encoder, (readable.sum(), D) float32
     precision: dict[str, str]
+    cosines: dict[str, list[float]] = field(default_factory=dict)  # to float32, of the sampled tiles in this batch
 
 
 @dataclass
@@ -32,6 +35,8 @@ class Work:
     decoder: Decoder
     encoders: list[str]
     stopwatch: Stopwatch
+    precision: Precision = FAITHFUL
+    sampled: frozenset[int] = frozenset()  # the tiles on which a lossy precision measures its error
 
 
 class Runner(ABC):
@@ -47,6 +52,11 @@ class Runner(ABC):
 
     def prepare_thread(self) -> None:
         torch.set_grad_enabled(False)
+
+    def prepare(self, precision: Precision) -> None:
+        """Get ready for work in `precision`, unless that has been done."""
+        if precision != FAITHFUL:
+            raise SlidewiseError(f"{precision} runs only on a CPU.")
 
     @abstractmethod
     def start(self, work: Work, submit: Callable[..., Future]) -> Iterator[Callable[[], Encoded]]:
@@ -77,6 +87,7 @@ class Runner(ABC):
 
         def in_turn(submit: Callable[..., Future]) -> Generator[Callable[[], Encoded], None, None]:
             with self._turn:
+                self.prepare(work.precision)
                 yield from self.start(work, submit)
 
         with self.submitting() as submit, closing(in_turn(submit)) as started:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.task import Loaded, OnProgress, Outcome, Request, Task
-from slidewise.engine.settings import Runtime
+from slidewise.engine.settings import Precision, Runtime
 from slidewise.engine.survey import Survey, survey
 
 if TYPE_CHECKING:
@@ -49,10 +49,18 @@ class Service:
             self.runner = CpuRunner(encoders, threads, runtime.batch)
         self.chooser = DecoderChooser(runtime.decoder, self.runner)
 
+    def prepare(self, precision: Precision, _: OnProgress) -> None:
+        self.runner.prepare(precision)
+
     def embed(self, task: Task, on_progress: OnProgress) -> Outcome:
         from slidewise.engine.pipeline.job import Job
 
         return Job(task, self.encoders, self.runner, self.chooser, on_progress).run()
+
+    def places(self, source: Source, request: Request, on_progress: OnProgress) -> object:
+        from slidewise.engine.training.data.places import find_places
+
+        return find_places(source, request.settings, request.slide_mpp, lambda: on_progress(0, 0))
 
     def survey(self, source: Source, request: Request, _: OnProgress) -> Survey:
         return survey(source, request.settings, request.slide_mpp)

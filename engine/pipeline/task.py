@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from slidewise.engine.encoders.agreement import Agreement
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.settings import MICROSCOPE_MPP, Settings, check_range, make_plain
+from slidewise.engine.settings import FAITHFUL, MICROSCOPE_MPP, Settings, check_range, make_plain
 from slidewise.engine.store.records import Record, Status
 from slidewise.engine.store.store import Store
 from slidewise.engine.tissue import RULE_VERSION
 
+LOSSY_VERSION = 1  # raise it with any change to the calibration, or to which layers are lossy
 OnProgress = Callable[[int, int], None]  # the tiles of one slide that are done, and their total
 
 
@@ -36,8 +38,11 @@ class Request:
         make_plain(self, slide_mpp=float)
 
     def identity(self, encoder: dict[str, Any]) -> dict[str, Any]:
-        """What all the files in one encoder's folder have in common."""
-        return {**encoder, **asdict(self.settings), "tissue": "masks" if self.own_masks else f"rule {RULE_VERSION}"}
+        """What all the files in one encoder's folder have in common. Only a lossy precision is named."""
+        settings = asdict(self.settings) | {"lossy_version": LOSSY_VERSION}
+        if self.settings.precision == FAITHFUL:
+            del settings["precision"], settings["lossy_version"]
+        return {**encoder, **settings, "tissue": "masks" if self.own_masks else f"rule {RULE_VERSION}"}
 
 
 @dataclass(frozen=True)
@@ -71,3 +76,5 @@ class Outcome:
     doubts: list[str] = field(default_factory=list)
     mpp_source: str | None = None
     seconds: dict[str, float] = field(default_factory=dict)  # by stage, summed over threads
+    agreement: dict[str, Agreement] = field(default_factory=dict)  # by encoder, in a lossy precision
+    note: str | None = None  # what the user should hear of the worker

@@ -11,7 +11,7 @@ from slidewise.engine.pipeline.control import control_task
 from slidewise.engine.pipeline.gate import Gate
 from slidewise.engine.pipeline.process import Process, ProcessDiedError
 from slidewise.engine.pipeline.task import Loaded, OnProgress, Outcome, Task
-from slidewise.engine.settings import Runtime
+from slidewise.engine.settings import FAITHFUL, Precision, Runtime
 
 
 class WorkerLostError(SlidewiseError):
@@ -24,7 +24,7 @@ class Worker(Protocol):
     threads: int
 
     def load(self) -> Loaded: ...
-    def start(self) -> None: ...
+    def start(self, precision: Precision = FAITHFUL) -> None: ...
     def embed(self, task: Task, on_progress: OnProgress) -> Outcome: ...
     def close(self) -> None: ...
 
@@ -40,6 +40,7 @@ class LocalWorker:
         self._closed = self._started = False
         self._unfit: str | None = None
         self._loaded: Loaded | None = None
+        self._switches: dict[str, str] = {}  # the slide that made it give up the GPU decoders, and how
         self._spawn()
 
     def load(self) -> Loaded:
@@ -55,33 +56,44 @@ class LocalWorker:
             self._loaded = loaded
             return loaded
 
-    def start(self) -> None:
+    def start(self, precision: Precision = FAITHFUL) -> None:
         with self._starting:
             self.load()
             if not self._started:
                 with self._losing_the_worker("preparing the encoders"):
                     self._process.submit("start", self.threads).result()
                 self._started = True
+            if precision != FAITHFUL:  # after a restart, the first slide does this
+                with self._losing_the_worker(f"preparing the encoders for {precision}"):
+                    self._process.submit("prepare", precision).result()
 
     def embed(self, task: Task, on_progress: OnProgress) -> Outcome:
         try:
-            return self.isolated("embed", task, on_progress=on_progress, control=task)
+            outcome = self.isolated("embed", task, on_progress=on_progress, control=task)
         except SlideError as error:
             return Outcome("failed", str(error))
+        if death := self._switches.pop(task.source.id, None):
+            blame = f"With a GPU decoder, the process that read {task.source.id} {death}"
+            return replace(outcome, note=f"{blame}. That worker uses the CPU decoder from now on, which may be slower.")
+        return outcome
 
     def isolated(self, method: str, *arguments: object, on_progress: OnProgress, control: Task | None = None) -> Any:
         """Several slides share the process. When it dies, each of them is tried again with nothing beside it."""
+        death = ""
         for alone in (False, True):
             with self._gate.enter(alone):
                 usual = self.runtime
                 for runtime in self._runtimes_to_try() if alone else [usual]:
                     self.runtime = runtime  # it takes effect as the process restarts, and stays if the slide is done
                     try:
-                        return self._ready().submit(method, *arguments, on_progress=on_progress).result()
+                        result = self._ready().submit(method, *arguments, on_progress=on_progress).result()
+                        if control and runtime != usual:
+                            self._switches[control.source.id] = death
+                        return result
                     except ProcessDiedError as error:
                         if self._closed:
                             raise WorkerLostError("The worker was stopped.") from error
-                        death = error
+                        death = str(error)
                 self.runtime = usual
                 if alone and control:
                     self._check_fitness(control)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from slidewise.engine.errors import SlidewiseError, cause
+from slidewise.engine.errors import writing
 
 TEMPORARY = re.compile(r"\.(?P<final>.+)\.(?P<writer>[\w-]+-\d{1,9})\.tmp", re.DOTALL)
 
@@ -16,14 +16,6 @@ TEMPORARY = re.compile(r"\.(?P<final>.+)\.(?P<writer>[\w-]+-\d{1,9})\.tmp", re.D
 def writer_name(pid: int | None = None) -> str:
     host = re.sub(r"[^\w-]", "-", socket.gethostname().partition(".")[0])[-24:]
     return f"{host}-{pid or os.getpid()}"
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SlidewiseError(f"Cannot write {path}: {cause(error)}.") from error
 
 
 @contextmanager

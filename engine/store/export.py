@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.paths import user_path
 from slidewise.engine.settings import ExportFormat, check_choice
 from slidewise.engine.store.atomic import atomic_file, writing
 from slidewise.engine.store.features import SlideFeatures
@@ -20,7 +21,7 @@ ROWS_A_GROUP = 8192
 def export(store: Store | str | Path, to: ExportFormat, out: str | Path, encoder: str | None = None) -> int:
     """Export one encoder's features into the new or empty folder `out`. Returns the number of slides."""
     check_choice("to", to, ExportFormat)
-    store, out = store if isinstance(store, Store) else Store(store), Path(out).expanduser()
+    store, out = store if isinstance(store, Store) else Store(store), user_path(out)
     encoder = store.choose_encoder(encoder)
     with writing(out):
         taken = out.exists() and (not out.is_dir() or any(out.iterdir()))

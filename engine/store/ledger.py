@@ -5,10 +5,9 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from slidewise.engine.errors import SlideError, SlidewiseError
+from slidewise.engine.errors import SlideError, SlidewiseError, writing
 from slidewise.engine.inputs.fingerprint import fingerprint
-from slidewise.engine.inputs.source import Source, part_of
-from slidewise.engine.store.atomic import writing
+from slidewise.engine.inputs.source import Source, ids_in_the_way, part_of
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record, write_record
 from slidewise.engine.store.store import Store
@@ -37,6 +36,20 @@ class Ledger:
             for file in (*features, self.store.overlay_path(slide_id), self.store.record_path(slide_id)):
                 file.unlink(missing_ok=True)
         del self.records[slide_id]
+
+    def clashes(self, sources: list[Source], encoders: list[str]) -> dict[str, str]:
+        """The new ids whose files would take a folder's name, or whose folder a file's, each with the reason."""
+        found, store, known = {}, self.store, {*self.records, *self.stored}
+        for slide_id in sorted({source.id for source in sources} - known):  # `x` comes before `x.json/y`
+            paths = [store.record_path(slide_id), store.overlay_path(slide_id)]
+            paths += (store.features_path(encoder, slide_id) for encoder in encoders)
+            if other := next((other for other in ids_in_the_way(slide_id) if other in known), None):
+                found[slide_id] = f"its folder in the store would have the name of a file of the slide {other}"
+            elif folder := next(filter(os.path.isdir, paths), None):
+                found[slide_id] = f"one of its files in the store would have the name of the folder {folder}"
+            else:
+                known.add(slide_id)
+        return found
 
     def enrol(self, sources: list[Source], encoders: list[str]) -> None:
         """Give a record to each source that has none."""

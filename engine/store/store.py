@@ -10,6 +10,8 @@ from typing import Any
 
 from slidewise.engine.errors import SlidewiseError, reading
 from slidewise.engine.inputs.source import id_problem
+from slidewise.engine.paths import user_path
+from slidewise.engine.settings import FAITHFUL
 from slidewise.engine.store.atomic import has_ended, temporary_files
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import OVERWRITE, Record, read_record
@@ -22,7 +24,7 @@ class Store:
     """Opens nothing until it is asked. `encoder` may be left out where the store has only one."""
 
     def __init__(self, root: str | Path) -> None:
-        self.root = Path(root).expanduser().absolute()
+        self.root = user_path(root).absolute()
         with reading(self.root):
             if not (self.root / RECORDS).is_dir() and not self.encoders:
                 why = "" if self.root.exists() else ": it does not exist"
@@ -166,7 +168,7 @@ class Store:
 def create_store(root: str | Path) -> Store:
     try:
         for folder in (RECORDS, OVERLAYS):
-            (Path(root).expanduser() / folder).mkdir(parents=True, exist_ok=True)
+            (user_path(root) / folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SlidewiseError(f"Cannot create the store {root}: {error.strerror}.") from error
     return Store(root)
@@ -184,5 +186,8 @@ def names_below(folder: Path, suffix: str) -> Iterator[str]:
 
 def settings_difference(stored: dict[str, Any], asked: dict[str, Any]) -> str:
     """Empty where there is none."""
+    stored, asked = ({"precision": FAITHFUL} | settings for settings in (stored, asked))
+    if stored["precision"] != asked["precision"]:  # which says it all
+        stored, asked = (settings | {"lossy_version": None} for settings in (stored, asked))
     differing = (key for key in {**stored, **asked} if stored.get(key) != asked.get(key))
     return "; ".join(f"{key} is {stored.get(key)}, not {asked.get(key)}" for key in differing)

@@ -1,0 +1,20 @@
+"""A folder as a user typed it."""
+
+import errno
+import os
+from pathlib import Path
+
+from slidewise.engine.errors import SlidewiseError
+
+
+def user_path(given: str | Path) -> Path:
+    """With `~` expanded, and safe to resolve. It need not exist."""
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 - pathlib raises for a folder named ~old
+    if str(path).startswith("~") and not os.path.lexists(home := path.parts[0]):
+        raise SlidewiseError(f"Cannot use {given}: {home} is neither a user's home folder nor a folder here.")
+    try:
+        path.stat()
+    except OSError as error:  # any other cause is named by whatever then reads or writes there
+        if error.errno == errno.ELOOP:
+            raise SlidewiseError(f"Cannot use {given}: it leads through a loop of symbolic links.") from error
+    return path
