@@ -1,3 +1,95 @@
-"""Commands."""
+"""The commands that train a whole encoder for a task: finetune classify, detect and segment."""
 
-COMMANDS = ()
+import inspect
+from dataclasses import fields
+from typing import Annotated, Any
+
+from typer import Argument, Option, Typer
+
+from slidewise.cli.options import SPEED
+from slidewise.cli.probe import panel
+from slidewise.engine.settings import DEFAULT_ENCODER, Device
+from slidewise.probes.dense.settings import BoxForm, Classify, Detect, Segment, Tuning
+
+DATA, SPLIT, TRAINING, SCORING = "Data", "Split", "Training", "Scoring"
+Texts = list[str] | None
+
+# The option for each field of the settings, whose defaults they take.
+OPTIONS: dict[str, Any] = {
+    "labels": Annotated[Texts, panel(DATA, "A table of images: patient_id, split, mpp or label.", metavar="TABLE")],
+    "label_column": Annotated[str | None, panel(DATA, "The column of classes.", show_default="label")],
+    "annotations": Annotated[str | None, panel(DATA, "A COCO file that is not in DATA.", metavar="FILE")],
+    "boxes": Annotated[BoxForm, panel(DATA, "corners: x1, y1, x2, y2, as MIDOG's. coco: x, y, width, height.")],
+    "categories": Annotated[
+        Texts, panel(DATA, "A category to detect. Repeat it.", "--category", show_default="all but look-alikes")
+    ],
+    "keep_empty": Annotated[bool, panel(DATA, "Use images without any box, as having no object.", "--keep-empty")],
+    "foreground": Annotated[
+        Texts, panel(DATA, "A value in the masks, or a colour as #rrggbb. Repeat it.", show_default="all but zero")
+    ],
+    "slide_mpp": Annotated[float | None, panel(DATA, "Microns per pixel of images that state no believable scale.")],
+    "mpp": Annotated[float | None, panel(DATA, "Microns per pixel for the model.", show_default="the images'")],
+    "test": Annotated[Texts, panel(SPLIT, "The test images, as in 'case1*'. Repeat it.", metavar="PATTERN")],
+    "val": Annotated[Texts, panel(SPLIT, "The validation images, likewise.", metavar="PATTERN")],
+    "split_file": Annotated[str | None, panel(SPLIT, "A split file in CLAM's form.", metavar="FILE")],
+    "group": Annotated[str | None, panel(SPLIT, "Finds the patient in a name, as in '(case\\d+)'.", metavar="REGEX")],
+    "held_out": Annotated[float, panel(SPLIT, "The share drawn for test or val, where nothing supplies it.")],
+    "steps": Annotated[int, panel(TRAINING, "Of the optimiser.")],
+    "batch": Annotated[int, panel(TRAINING, "Crops or patches a step.")],
+    "crop": Annotated[int, panel(TRAINING, "A crop's side, in pixels at --mpp: a multiple of 32.")],
+    "lr": Annotated[float, panel(TRAINING, "The peak learning rate of the new layers.")],
+    "encoder_lr": Annotated[float, panel(TRAINING, "That of the encoder.")],
+    "weight_decay": Annotated[float, panel(TRAINING, "AdamW's.")],
+    "validations": Annotated[int, panel(TRAINING, "How often to score the val images. The best weights are kept.")],
+    "seed": Annotated[int, panel(TRAINING, "Of every random choice.")],
+    "radius_um": Annotated[float, panel(SCORING, "How near a detection's centre must be to the true one.")],
+    "radius_px": Annotated[float | None, panel(SCORING, "The same in the images' own pixels, in its place.")],
+    "examples": Annotated[int, panel(SCORING, "Test images to picture; 0 shows no tissue.")],
+    "device": Annotated[Device, panel(SPEED, "auto takes a GPU if there is one.")],
+}
+
+app = Typer(name="finetune", no_args_is_help=True, help="Train a whole encoder to classify, detect or segment.")
+
+
+def run(
+    settings: Tuning,
+    data: Annotated[str, Argument(help="The folder of labelled images.")],
+    out: Annotated[str, Option(metavar="RUN", help="The folder for the model and its report.")],
+    encoder: Annotated[str, Option(help="NAME or NAME@WEIGHTS.")] = DEFAULT_ENCODER,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace another run in --out.")] = False,
+) -> None:
+    from slidewise.cli.display import err, print_table, printable
+    from slidewise.probes.dense.finetuning import finetune
+    from slidewise.probes.report.summary import score_text
+
+    result = finetune(
+        settings.name, data, encoder, out, settings, overwrite=overwrite, note=lambda text: err.print(printable(text))
+    )
+    headers, lines = result.grid()
+    print_table(headers, ([*names, *map(score_text, cells)] for names, cells in lines.items()))
+    print(printable(f"Open {result.report}"))
+
+
+def command(kind: type[Tuning], summary: str, example: str) -> None:
+    """Register `run` with an option for each setting. Typer reads options from a signature, so one is assembled."""
+    defaults = {field.name: None if field.default == () else field.default for field in fields(kind)}
+
+    def invoke(**given: Any) -> None:
+        run(kind(**{name: given.pop(name) for name in defaults}), **given)
+
+    own = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults[name], annotation=option)
+        for name, option in OPTIONS.items()
+        if name in defaults
+    ]
+    invoke.__signature__ = inspect.Signature([*list(inspect.signature(run).parameters.values())[1:], *own])  # type: ignore[attr-defined]
+    invoke.__annotations__ = {}
+    example = f"slidewise finetune {kind.name} {example} --encoder resnet18 --out run/"
+    app.command(kind.name, help=f"{summary} Run it again to resume.\n\nExample: {example}")(invoke)
+
+
+command(Classify, "A patch classifier, from a folder for each class.", "patches/")
+command(Detect, "Faster R-CNN, from COCO or MIDOG JSON, or from images/ and masks/.", "midog/")
+command(Segment, "A U-Net, from images/ and masks/.", "glands/ --slide-mpp 0.62")
+
+COMMANDS = (app,)

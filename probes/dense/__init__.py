@@ -1,1 +1,1 @@
-"""Fine-tuning."""
+"""Fine-tune an encoder to classify, detect or segment (`finetuning`), and apply the model (`predicting`)."""

@@ -11,6 +11,7 @@ from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.settings import Runtime
 from slidewise.engine.store.store import Store
 from slidewise.probes.backends import choose_device
+from slidewise.probes.dense.settings import SETTINGS
 from slidewise.probes.predict.features import check_encoder, given_store, spec_for, tiling_for
 from slidewise.probes.predict.folder import STORE, Folder, Predictions
 from slidewise.probes.predict.outputs import Writer
@@ -37,6 +38,12 @@ def predict(
     given = [inputs.root] if isinstance(inputs, Store) else [inputs] if isinstance(inputs, str | Path) else [*inputs]
     saved, out = load_model(run, encoder), user_path(out)
     store = inputs if isinstance(inputs, Store) else given_store(given)
+    if saved.task in SETTINGS:
+        from slidewise.probes.dense.predicting import predict_dense  # only these models need torchvision's detector
+
+        if store:
+            raise SlidewiseError(f"{store.root} is a store, and a model of `finetune` reads pixels: give the slides.")
+        return predict_dense(saved, given, out, reading, runtime, observer)
     folder = Folder(out, saved, store.root if store else None)
     model = TileModel(saved, choose_device(Compute(runtime.device)))
     if store is None:

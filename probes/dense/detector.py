@@ -1,0 +1,61 @@
+"""torchvision's Faster R-CNN (Ren et al. 2015), with a feature pyramid (Lin et al. 2017) on the encoder."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.faster_rcnn import FasterRCNN, FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
+
+from slidewise.probes.dense.pyramid import STRIDES, Pyramid
+
+WIDTH, POOLED_PX, HEAD_WIDTH = 128, 7, 512
+REGIONS = 64  # sampled from each training crop
+LEAST_SCORE = 0.05
+SAME_OBJECT_IOU = 0.3
+PIXELS_A_PROPOSAL = 100  # limits grow with the input, so that a large window loses nothing that a small one finds
+
+
+class Features(nn.Module):
+    out_channels = WIDTH
+
+    def __init__(self, pyramid: Pyramid) -> None:
+        super().__init__()
+        self.pyramid, self.fpn = pyramid, FeaturePyramidNetwork(pyramid.widths, WIDTH)
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        return self.fpn(dict(zip(map(str, STRIDES), self.pyramid(images), strict=True)))
+
+
+class SameSize(GeneralizedRCNNTransform):
+    """torchvision resizes every image to 800 px, which would change its microns per pixel."""
+
+    def resize(self, image: Tensor, target: Any = None) -> tuple[Tensor, Any]:
+        return image, target
+
+
+class Detector(FasterRCNN):
+    """`anchor_px` is the side of the smallest anchors. Images come normalised."""
+
+    def __init__(self, encoder: nn.Module, name: str, classes: int, anchor_px: float) -> None:
+        sizes = tuple((anchor_px * 2**level, anchor_px * 2 ** (level + 0.5)) for level in range(len(STRIDES)))
+        super().__init__(
+            Features(Pyramid(encoder, name, finest=STRIDES[0])),
+            rpn_anchor_generator=AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * len(STRIDES)),
+            box_roi_pool=MultiScaleRoIAlign(list(map(str, STRIDES)), POOLED_PX, sampling_ratio=1),
+            box_head=TwoMLPHead(WIDTH * POOLED_PX**2, HEAD_WIDTH),
+            box_predictor=FastRCNNPredictor(HEAD_WIDTH, classes + 1),
+            box_batch_size_per_image=REGIONS,
+            box_score_thresh=LEAST_SCORE,
+            box_nms_thresh=SAME_OBJECT_IOU,
+        )
+        self.transform = SameSize(1, 1, [0.0] * 3, [1.0] * 3)
+
+    def forward(self, images: Tensor, targets: list[dict[str, Tensor]] | None = None) -> Any:
+        most = max(images[0, 0].numel() // PIXELS_A_PROPOSAL, 2 * REGIONS)
+        self.rpn._pre_nms_top_n = dict.fromkeys(("training", "testing"), 3 * most)
+        self.rpn._post_nms_top_n = dict.fromkeys(("training", "testing"), most)
+        self.rpn.score_thresh = 0.0 if self.training else LEAST_SCORE
+        self.roi_heads.detections_per_img = most
+        return super().forward(list(images), targets)

@@ -1,0 +1,182 @@
+"""Find a task's images in a folder, each with its class, its mask or its boxes."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from slidewise.engine.errors import SlidewiseError, reading
+from slidewise.engine.inputs.collect import collect
+from slidewise.engine.inputs.source import Source, without_suffix
+from slidewise.engine.scale import Scale
+from slidewise.probes.dataset import PART_NAMES, some
+from slidewise.probes.dense.coco import FORMS, Listed, choose_classes, read_coco
+from slidewise.probes.dense.settings import Detect
+from slidewise.probes.labels import Names
+
+IMAGES, MASKS = "images", "masks"
+MASK_ENDING = re.compile(r"[ _.-](mask|masks|anno|label|labels|seg|gt)$", re.IGNORECASE)
+IN_NAME = re.compile(rf"((?i:{'|'.join(PART_NAMES)}))[A-Z]?(?![A-Za-z])")  # train_1, testA_1, val2017; not testis
+
+
+@dataclass(frozen=True)
+class Boxes:
+    corners: np.ndarray  # (N, 4) x1, y1, x2, y2 in level-0 pixels
+    classes: np.ndarray  # (N,) numbered from 0; -1 for a look-alike, which is background
+    scores: np.ndarray  # (N,)
+
+    def __len__(self) -> int:
+        return len(self.corners)
+
+    def __getitem__(self, rows: np.ndarray) -> "Boxes":
+        return Boxes(self.corners[rows], self.classes[rows], self.scores[rows])
+
+    @property
+    def centres(self) -> np.ndarray:
+        return (self.corners[:, :2] + self.corners[:, 2:]) / 2
+
+
+@dataclass(frozen=True)
+class Example:
+    """Its fields are filled in as they become known."""
+
+    source: Source  # whose id is its path below the data's folder
+    part: str | None = None  # train, val or test
+    group: str = ""  # what is kept on one side of the split
+    label: str | None = None
+    mask: Path | None = None
+    boxes: Boxes | None = None
+    size: tuple[int, int] = (0, 0)
+    scale: Scale | None = None
+    fingerprint: str = ""
+
+    @property
+    def id(self) -> str:
+        return self.source.id
+
+
+@dataclass
+class Found:
+    examples: list[Example]
+    classes: tuple[str, ...]
+    notes: list[str] = field(default_factory=list)  # how the data was read
+    warnings: list[str] = field(default_factory=list)
+
+    def part(self, name: str) -> list[Example]:
+        return [example for example in self.examples if example.part == name]
+
+
+def named_part(path: str) -> str | None:
+    """The nearest folder called train, val or test, or else a file name that starts so."""
+    *folders, name = PurePosixPath(path).parts
+    for text, match in (*((folder, IN_NAME.fullmatch) for folder in reversed(folders)), (name, IN_NAME.match)):
+        if found := match(re.sub(r"\d+$", "", text)):
+            return PART_NAMES[found[1].lower()]
+    return None
+
+
+def patches_in(root: Path, out: Path) -> Found:
+    """A patch's class is its folder, as for `embed`."""
+    sources = collect(root, "patches", skip=[out]).sources
+    if not (names := [name for source in sources for name in source.patches]):
+        raise SlidewiseError(f"{root} holds no patch images. `finetune classify` takes a folder for each class.")
+    examples = []
+    for name in names:
+        folder = PurePosixPath(name).parent.name
+        label = None if folder.lower() in ("", *PART_NAMES) else folder
+        examples.append(Example(Source(name, sources[0].origin / name), named_part(name), label=label))  # type: ignore[operator]
+    others = [source.id for source in sources if not source.patches]
+    return Found(examples, (), warnings=[f"Left out, as they are no patch images: {some(others)}."] if others else [])
+
+
+def images_in(root: Path, out: Path) -> list[Source]:
+    sources = collect(root, "slides", skip=[out]).sources
+    if broken := next((source for source in sources if source.problem), None):
+        raise SlidewiseError(f"{broken.path} cannot be used: {broken.problem}.")
+    return sources
+
+
+def has_masks(sources: list[Source]) -> bool:
+    return any(_place(source, MASKS) for source in sources)
+
+
+def _place(source: Source, folder: str) -> str | None:
+    """Its id less `folder`, if it lies in one so named: train/images/a and images/train/a are both train/a."""
+    *folders, name = source.id.split("/")
+    rest = [each for each in folders if each.lower() != folder]
+    return "/".join([*rest, name]) if len(rest) < len(folders) else None
+
+
+def with_masks(root: Path, sources: list[Source], name: str) -> Found:
+    images = {place: source for source in sources if (place := _place(source, IMAGES))}
+    masks = defaultdict(list)
+    for source in sources:
+        if place := _place(source, MASKS):
+            masks[place if place in images else MASK_ENDING.sub("", place)].append(source.path)
+    if not images.keys() & masks.keys():
+        raise SlidewiseError(
+            f"{root} must hold {IMAGES}/ and {MASKS}/, where a mask has its image's name. "
+            f"Images: {some(images) or 'none'}. Masks: {some(masks) or 'none'}."
+        )
+    if twice := next((place for place in images if len(masks.get(place, ())) > 1), None):
+        raise SlidewiseError(f"The image {twice} has several masks: {some(masks[twice])}.")
+    paired = [replace(source, id=place) for place, source in images.items() if place in masks]
+    found = Found([Example(source, named_part(source.id), mask=masks[source.id][0]) for source in paired], (name,))
+    for left, what in ((images.keys() - masks, "Images without a mask"), (masks.keys() - images, "Masks of no image")):
+        if left:
+            found.warnings.append(f"{what} are left out ({len(left):,}): {some(sorted(left))}.")
+    return found
+
+
+def coco_files(root: Path) -> list[Path]:
+    """In the folder or one below it, as in databases/, annotations/ or train/."""
+    with reading(root):
+        files = sorted(path for pattern in ("[!.]*.json", "[!.]*/[!.]*.json") for path in root.glob(pattern))
+        return [path for path in files if not os.path.isdir(path) and _mentions_boxes(path)]  # noqa: PTH112
+
+
+def _mentions_boxes(path: Path) -> bool:
+    with path.open("rb") as file:
+        return any(b"bbox" in block.replace(b"\0", b"") for block in iter(lambda: file.read(1 << 24), b""))
+
+
+def with_boxes(root: Path, sources: list[Source], files: list[Path], settings: Detect) -> Found:
+    found, listed = Found([], ()), list[Listed]()
+    for path in files:
+        images, form = read_coco(path, settings.boxes)
+        listed += images
+        found.notes.append(f"The boxes of {path.name} are read as {FORMS[form]}.")
+    counts = Counter(name for image in listed for name in image.categories)
+    found.classes = choose_classes(sorted(counts), settings.categories)
+    if others := [f"{name} ({count:,})" for name, count in counts.items() if name not in found.classes]:
+        found.notes.append(f"These boxes count as background: {some(others)}.")
+
+    by_id = {source.id: source for source in sources if not _place(source, MASKS)}
+    names, taken, absent, empty = Names(by_id), set(), [], []
+    for image in listed:
+        beside = f"{image.file.parent.name}/{without_suffix(image.name)}"
+        if (key := beside if beside in by_id else names.find(image.name, str(image.file), is_path=True)) is None:
+            absent.append(image.name)
+        elif key in taken:
+            raise SlidewiseError(f"{key} is listed twice in {some(files)}. Name one file with --annotations.")
+        elif not image.categories and not settings.keep_empty:
+            empty.append(key)
+        else:
+            taken.add(key)
+            codes = [found.classes.index(name) if name in found.classes else -1 for name in image.categories]
+            boxes = Boxes(image.boxes, np.array(codes, int), np.ones(len(codes)))
+            part = named_part(key) or named_part(image.file.stem.removeprefix("instances_")) if files[1:] else None
+            found.examples.append(Example(by_id[key], part or named_part(key), boxes=boxes, size=image.size))
+    if not found.examples:
+        raise SlidewiseError(f"No annotated image of {some(files)} is in {root}. Not found: {some(absent) or 'none'}.")
+    if absent:
+        found.warnings.append(f"{len(absent):,} listed images are not in {root}, and are left out: {some(absent)}.")
+    if empty:
+        found.warnings.append(
+            f"{len(empty):,} images have no box at all, and are left out as unlabelled: {some(empty)}. "
+            "--keep-empty takes them for images without any object."
+        )
+    return found

@@ -1,0 +1,160 @@
+"""The one call behind `slidewise finetune`."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from slidewise.engine.encoders.load import load_encoder
+from slidewise.engine.encoders.presets import Preset
+from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen
+from slidewise.engine.encoders.spec import parse_spec
+from slidewise.engine.errors import SlideError, SlidewiseError, reading
+from slidewise.engine.inputs.fingerprint import mask_fingerprint
+from slidewise.engine.paths import user_path
+from slidewise.engine.settings import check_choice
+from slidewise.engine.store.store import settings_difference
+from slidewise.probes.backends import choose_device
+from slidewise.probes.dataset import some
+from slidewise.probes.dense import examples
+from slidewise.probes.dense.checkpoint import CHECKPOINT, Checkpoint, Progress, Validation
+from slidewise.probes.dense.classifying import Classifying
+from slidewise.probes.dense.detecting import Detecting
+from slidewise.probes.dense.examples import Found
+from slidewise.probes.dense.loop import train
+from slidewise.probes.dense.model import Blueprint, Model
+from slidewise.probes.dense.parts import divide
+from slidewise.probes.dense.report import FILES, Finetuned, write_report
+from slidewise.probes.dense.segmenting import Segmenting
+from slidewise.probes.dense.settings import SETTINGS, Classify, Detect, Segment, TaskName, Tuning
+from slidewise.probes.dense.task import FOREGROUND, Task
+from slidewise.probes.report.files import check_folder
+from slidewise.probes.saved import SavedModel, load_model, saved_encoders
+from slidewise.probes.settings import Compute
+
+# These change no weight, or do so only through the data, whose digest is compared in their place.
+INCIDENTAL = ("device", "examples", "labels", "split_file", "annotations", "test", "val", "group", "boxes")
+
+
+def finetune(
+    task: TaskName,
+    data: str | Path,
+    encoder: str,
+    out: str | Path,
+    settings: Tuning | None = None,
+    *,
+    overwrite: bool = False,
+    note: Callable[[str], None] = lambda _: None,
+) -> Finetuned:
+    """Train the encoder with the task's head, score the test images, and write the model and its report in `out`.
+
+    The same call resumes an interrupted run, and scores a finished one again without training.
+    """
+    check_choice("task", task, TaskName)
+    settings, out = settings or SETTINGS[task](), user_path(out)
+    if not isinstance(settings, SETTINGS[task]):
+        raise SlidewiseError(f"The task {task} takes {SETTINGS[task].__name__} settings.")
+    device, reported = choose_device(Compute(settings.device)), check_folder(out, FILES)
+    parse_spec(encoder)
+    found = _find(user_path(data), out, settings)
+    split = divide(found, settings)
+    start = load_encoder(encoder)
+    preset = replace(start.preset, width=start.width)
+    found.warnings += _overlap(found, start.seen)
+    job = _prepare(found, settings, preset)
+    run = {key: value for key, value in asdict(settings).items() if key not in INCIDENTAL}
+    run |= {"task": task, "encoder": start.name, "data": _digest(found)}
+    checkpoint = Checkpoint(out / CHECKPOINT, json.loads(json.dumps(run)))
+    check_folder(out, [SavedModel(task, start.name, (), {}).file])
+
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.manual_seed(settings.seed)
+        model = Model(Blueprint(task, found.classes, preset, **job.shape), start.module).on(device)
+        finished = _claim(checkpoint, start.name, bool(reported), overwrite)
+        for line in (*found.notes, split, *found.warnings):
+            note(line)
+        try:
+            if finished:
+                note("This run has finished training, and is only scored again.")
+                model = Model.rebuild(finished).on(device)
+                progress = Progress(history=[Validation(**each) for each in finished.details["history"]])
+            else:
+                progress = train(model, job, settings, checkpoint, note)
+            verdict = job.judge(model, found.part("test"), pictures=settings.examples)
+        except SlideError as error:
+            raise SlidewiseError(f"Training diverged: {error}. Lower --lr and --encoder-lr.") from error
+    seen = "".join([each.fingerprint[:MARK_DIGITS] for each in found.examples if each.part != "test"][:MAX_MARKS])
+    saved = model.saved(start.name, run=checkpoint.run, history=list(map(asdict, progress.history)), seen=seen)
+    result = write_report(out, job, verdict, progress, saved, split)
+    checkpoint.remove()
+    return result
+
+
+def _find(data: Path, out: Path, settings: Tuning) -> Found:
+    with reading(data):
+        if not data.exists():
+            raise SlidewiseError(f"{data} does not exist.")
+        is_folder = data.is_dir()
+    if isinstance(settings, Detect) and not is_folder and data.suffix.lower() == ".json":
+        folders = [data.absolute().parent, data.absolute().parent.parent]
+        root = next((each for each in folders if os.path.isdir(each / examples.IMAGES)), folders[0])  # noqa: PTH112
+        return examples.with_boxes(root, examples.images_in(root, out), [data], settings)
+    if not is_folder:
+        raise SlidewiseError(f"{data} is not a folder of images.")
+    if isinstance(settings, Classify):
+        return examples.patches_in(data, out)
+    sources = examples.images_in(data, out)
+    if isinstance(settings, Detect):
+        files = [user_path(settings.annotations)] if settings.annotations else examples.coco_files(data)
+        if files:
+            return examples.with_boxes(data, sources, files, settings)
+        if not examples.has_masks(sources):
+            raise SlidewiseError(f"{data} holds neither COCO JSON nor masks/. Name the JSON file with --annotations.")
+    return examples.with_masks(data, sources, "object" if isinstance(settings, Detect) else FOREGROUND)
+
+
+def _prepare(found: Found, settings: Tuning, preset: Preset) -> Task:
+    if isinstance(settings, Detect):
+        return Detecting(found, settings)
+    if isinstance(settings, Segment):
+        return Segmenting(found, settings)
+    assert isinstance(settings, Classify)
+    return Classifying(found, settings, preset)
+
+
+def _overlap(found: Found, seen: Seen) -> list[str]:
+    known = [example.id for example in found.part("test") if seen.holds(example.fingerprint, example.group)]
+    text = f"The encoder was trained on {len(known):,} test images or their patients, so its scores may be optimistic"
+    return [f"{text}: {some(known)}."] if known else []
+
+
+def _digest(found: Found) -> str:
+    digest = hashlib.sha256(repr(found.classes).encode())
+    for each in found.examples:
+        facts = (each.fingerprint, each.part, each.label, each.scale, each.source.mpp, mask_fingerprint(each.mask))
+        digest.update(repr(facts).encode())
+        if each.boxes is not None:
+            digest.update(each.boxes.corners.tobytes() + each.boxes.classes.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _claim(checkpoint: Checkpoint, encoder: str, reported: bool, overwrite: bool) -> SavedModel | None:
+    """Refuse a folder that holds other work. Returns this run's model, if it has finished."""
+    out, finished = checkpoint.path.parent, None
+    earlier: dict[str, Any] | None = checkpoint.stored_run()
+    if earlier is None and reported:
+        names = saved_encoders(out)
+        finished = load_model(out, encoder if encoder in names else names[0]) if names else None
+        earlier = finished.details.get("run", {}) if finished else {}
+    if earlier in (None, checkpoint.run):
+        return finished
+    if not overwrite:
+        what = f"another run, whose {settings_difference(earlier, checkpoint.run)}" if earlier else "another report"
+        raise SlidewiseError(f"{out} holds {what}. Choose another --out, or replace it with --overwrite.")
+    checkpoint.remove()
+    return None

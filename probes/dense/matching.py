@@ -1,0 +1,67 @@
+"""MIDOG's score: centres are paired one to one within a radius, and the counts are pooled over the images."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import maximum_bipartite_matching
+from scipy.spatial import KDTree
+
+from slidewise.probes.dense.examples import Boxes
+from slidewise.probes.intervals import Estimate
+
+THRESHOLDS = np.arange(5, 100) / 100
+RESAMPLES = 2000
+METRICS = ("f1", "precision", "recall")
+
+
+class Pairing:
+    """One image's detections against its truth. `radius` is in level-0 pixels, along x and y."""
+
+    def __init__(self, found: Boxes, truth: Boxes, radius: np.ndarray) -> None:
+        self.found, self.truth = found, truth
+        trees = [KDTree(boxes.centres / radius) for boxes in (found, truth)]
+        near = trees[0].sparse_distance_matrix(trees[1], 1 + 1e-9, output_type="ndarray")
+        near = near[found.classes[near["i"]] == truth.classes[near["j"]]]
+        self._links = sparse.csr_array((np.ones(len(near), bool), (near["i"], near["j"])), (len(found), len(truth)))
+
+    def partners(self, threshold: float) -> tuple[Boxes, np.ndarray]:
+        """The detections that score so much, and for each its row of the truth, or -1. As many pairs as can be."""
+        rows = np.flatnonzero(self.found.scores >= threshold)
+        return self.found[rows], maximum_bipartite_matching(self._links[rows], perm_type="column")
+
+    def counts(self, threshold: float, only: int | None = None) -> tuple[int, int, int]:
+        """True positives, false positives and false negatives, of all classes or of one."""
+        found, partners = self.partners(threshold)
+        ours, theirs = ((boxes.classes == only) | (only is None) for boxes in (found, self.truth))
+        right = int((ours & (partners >= 0)).sum())
+        return right, int(ours.sum()) - right, int(theirs.sum()) - right
+
+
+def rates(counts: np.ndarray) -> np.ndarray:
+    """(..., 3) counts -> (..., 3) F1, precision and recall; 0 where there is nothing to count."""
+    right, extra, missed = np.moveaxis(counts, -1, 0)
+    return np.stack([right / np.maximum(right + wrong, 0.5) for wrong in ((extra + missed) / 2, extra, missed)], -1)
+
+
+def best_threshold(pairings: Sequence[Pairing]) -> float:
+    """The middle one of those with the highest F1."""
+    f1 = rates(np.array([[each.counts(threshold) for each in pairings] for threshold in THRESHOLDS]).sum(1))[:, 0]
+    best = THRESHOLDS[f1 == f1.max()]
+    return float(best[len(best) // 2])
+
+
+def pooled(counts: np.ndarray, groups: Sequence[str], unit: str) -> dict[str, Estimate]:
+    """From each image's counts, with bootstrap intervals over the groups."""
+    codes = np.unique(groups, return_inverse=True)[1]
+    sums = np.stack([np.bincount(codes, column) for column in counts.T], 1)
+    means, count = rates(sums.sum(0)).tolist(), len(sums)
+    if count < 2:
+        return {metric: Estimate(mean) for metric, mean in zip(METRICS, means, strict=True)}
+    rng = np.random.default_rng(0)
+    draws = np.array([sums[rng.integers(count, size=count)].sum(0) for _ in range(RESAMPLES)])
+    bounds = np.percentile(rates(draws), (2.5, 97.5), axis=0).T.tolist()
+    return {
+        metric: Estimate(mean, None, (low, high), count, f"{unit}s")
+        for metric, mean, (low, high) in zip(METRICS, means, bounds, strict=True)
+    }

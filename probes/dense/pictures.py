@@ -1,0 +1,69 @@
+"""Predictions drawn over a small picture of their image or slide."""
+
+import io
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import shapely
+from matplotlib.font_manager import findfont
+from PIL import Image, ImageDraw, ImageFont
+from scipy import ndimage
+
+from slidewise.engine.overview import one_by_one, reduce_level
+from slidewise.engine.slides.base import Slide
+from slidewise.probes.report.figures import short
+
+Colour = tuple[int, int, int]
+MAX_SIDE_PX, LEAST_SIDE_PX = 1600, 400
+KEY_LINE_PX, KEY_ENTRIES = 20, 12
+GREEN, YELLOW, BLUE, BLACK = (0, 200, 80), (255, 220, 0), (0, 120, 255), (0, 0, 0)
+
+
+class Picture:
+    """`extent` is the level-0 size that `pixels` show. All that is drawn is given in level-0 pixels."""
+
+    def __init__(self, pixels: np.ndarray, extent: Iterable[float], side: int = MAX_SIDE_PX) -> None:
+        whole = np.array(list(extent), float)
+        size = np.maximum(1, whole / whole.max() * np.clip(whole.max(), min(LEAST_SIDE_PX, side), side)).round()
+        self.image = Image.fromarray(pixels).resize((int(size[0]), int(size[1])), Image.Resampling.BICUBIC)
+        self.zoom, self._marks = size / whole, Image.new("RGBA", self.image.size)
+        self._pen = ImageDraw.Draw(self._marks)
+
+    @classmethod
+    def of(cls, slide: Slide, side: int = MAX_SIDE_PX) -> "Picture":
+        base = slide.levels[0]
+        level = [base, *(level for level in slide.levels if max(level.width, level.height) >= side)][-1]
+        by = max(1, max(level.width, level.height) // side)
+        return cls(reduce_level(level, by, by, one_by_one)[0], (base.width, base.height), side)
+
+    def boxes(self, corners: np.ndarray, colour: Colour, fill: bool = False) -> None:
+        for box in (corners * np.tile(self.zoom, 2)).round().tolist():
+            if fill:
+                self._pen.rectangle(box, fill=(*colour, 110))
+            else:
+                self._pen.rectangle(box, outline=colour, width=2 if box[2] - box[0] > 8 else 1)
+
+    def polygon(self, polygon: shapely.Polygon, colour: Colour) -> None:
+        for ring in shapely.get_rings(polygon):
+            self._pen.line((shapely.get_coordinates(ring) * self.zoom).ravel().tolist(), colour, 2)
+
+    def mask(self, mask: np.ndarray, colour: Colour, outline: bool = False) -> None:
+        """`mask` is (H, W) bool over the whole image, at any size."""
+        small = np.asarray(Image.fromarray(mask).resize(self.image.size))
+        if outline:
+            small = small & ~ndimage.binary_erosion(small, iterations=2, border_value=1)
+        self._marks.paste((*colour, 255 if outline else 100), mask=Image.fromarray(small))
+
+    def jpeg(self, key: Sequence[tuple[str, Colour]] = ()) -> bytes:
+        """`key` names colours, below the picture."""
+        key, (width, height) = key[:KEY_ENTRIES], self.image.size
+        whole = Image.new("RGB", (width, height + KEY_LINE_PX * len(key)), "white")
+        whole.paste(self.image)
+        whole.paste(self._marks, (0, 0), self._marks)
+        pen, font = ImageDraw.Draw(whole), ImageFont.truetype(findfont("DejaVu Sans"), 13)
+        for line, (name, colour) in enumerate(key):
+            top = height + KEY_LINE_PX * line + 3
+            pen.rectangle((4, top, 17, top + 13), colour)
+            pen.text((24, top - 1), short(name), "black", font)
+        whole.save(out := io.BytesIO(), "JPEG", quality=85)
+        return out.getvalue()

@@ -1,0 +1,144 @@
+"""A fine-tuning run's folder: results.json, results.csv, the tables of images, the model and the page."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from slidewise.probes.dense.checkpoint import Progress
+from slidewise.probes.dense.task import Task, Verdict
+from slidewise.probes.report import figures, summary
+from slidewise.probes.report.files import COLUMNS, FIGURES, PAGE, RESULTS, TABLE, csv_bytes, publish
+from slidewise.probes.report.markup import Html, image, page, table, tag
+from slidewise.probes.report.sections import Figures
+from slidewise.probes.results import Row
+from slidewise.probes.saved import SavedModel
+
+SPLIT, TESTED = "split.csv", "test.csv"
+FILES = (RESULTS, TABLE, PAGE, SPLIT, TESTED)
+TITLES = {"classify": "Fine-tuned classifier", "detect": "Fine-tuned detector", "segment": "Fine-tuned segmenter"}
+METRICS = {
+    "classify": ("accuracy", "precision", "recall", "f1", "auc"),
+    "detect": ("f1", "precision", "recall"),
+    "segment": ("dice",),
+}
+PATCHES_A_ROW, LISTED_IMAGES, FEW_GROUPS = 6, 200, 10
+
+
+@dataclass(frozen=True)
+class Finetuned:
+    task: str
+    encoder: str  # its name, as in the rows
+    metric: str  # the headline: accuracy, f1 or dice
+    rows: list[Row]  # on the test images
+    each: dict[str, float]  # each test image's own score, for paired comparisons of encoders
+    groups: dict[str, str]  # each test image's patient, or its own id
+    split: str  # in words
+    warnings: list[str]
+    report: Path
+    model: Path
+
+    def mean(self, metric: str | None = None, label: str | None = None) -> float:
+        return {(row.metric, row.label): row.value.mean for row in self.rows}[metric or self.metric, label]
+
+    def grid(self, by_class: bool = False) -> summary.Grid:
+        return summary.grid([row for row in self.rows if (row.label is not None) == by_class], METRICS[self.task])
+
+
+def write_report(
+    out: Path, task: Task, verdict: Verdict, progress: Progress, model: SavedModel, split: str
+) -> Finetuned:
+    found, tested = task.found, task.found.part("test")
+    rows = [Row(model.encoder, metric, value, label=label) for (metric, label), value in verdict.scores.items()]
+    each = {example.id: score for example, score in zip(tested, verdict.each, strict=True)}
+    groups = {example.id: example.group for example in tested}
+    result = Finetuned(
+        model.task, model.encoder, task.metric, rows, each, groups, split, found.warnings, out / PAGE, out / model.file
+    )
+    drawn = Figures()
+    html = page(f"{TITLES[model.task]}: {model.encoder}", *_content(result, task, verdict, progress, model, drawn))
+    listed = [{"probe": model.task, **row.as_dict()} for row in rows]
+    flat = (row | dict(zip(("ci95_low", "ci95_high"), row.get("ci95", ()), strict=False)) for row in listed)
+    files = {f"{FIGURES}/{name}": content for name, content in drawn.items()} | {
+        model.file: model.as_bytes(),
+        SPLIT: csv_bytes(("image", "split", "patient_id"), ((e.id, e.part, e.group) for e in found.examples)),
+        TESTED: csv_bytes(("image", *verdict.columns), _lines(result, verdict)),
+        TABLE: csv_bytes(COLUMNS, ([row.get(key) for key in COLUMNS] for row in flat)),
+        PAGE: html,
+    }
+    about = {"method": task.method, "settings": model.details["run"], "mpp": task.shape["mpp"], **verdict.details}
+    about |= {"chosen": asdict(progress.chosen), "validation": model.details["history"]}
+    document = {"split": {"statement": split}, "notes": found.notes, "warnings": found.warnings}
+    publish(out, document | {"classes": found.classes, "probes": {model.task: about}, "rows": listed}, files)
+    return result
+
+
+def _lines(result: Finetuned, verdict: Verdict) -> list[list[object]]:
+    return [
+        [name, *(round(cell, 4) if isinstance(cell, float) else cell for cell in line)]
+        for name, line in zip(result.each, verdict.lines, strict=True)
+    ]
+
+
+def _content(
+    result: Finetuned, task: Task, verdict: Verdict, progress: Progress, model: SavedModel, drawn: Figures
+) -> Iterator[Html]:
+    yield tag("p", result.split, style="split")
+    yield from (tag("p", text, style="warning") for text in result.warnings)
+    yield tag("p", " ".join([task.method, *task.found.notes]))
+
+    yield tag("h2", "Test scores")
+    yield _scores(result.grid())
+    headline = verdict.scores[task.metric, None]
+    remarks = [f"Small figures are 95% intervals over {headline.n} {headline.over}, for this one training run."]
+    remarks = remarks * bool(headline.ci95) + ["With so few, they are rough."] * (1 < (headline.n or 0) < FEW_GROUPS)
+    if (trivial := verdict.details.get("dice_of_all_foreground")) is not None:
+        remarks.append(f"Calling every pixel foreground scores {trivial:.3f}.")
+    if "threshold" in verdict.details:
+        remarks.append(f"The score threshold is {verdict.details['threshold']:.2f}.")
+    yield tag("p", " ".join(remarks))
+    if any(row.label is not None for row in result.rows):
+        yield _scores(result.grid(by_class=True))
+    if counts := verdict.details.get("confusion"):
+        yield drawn.add("confusion", figures.confusion_matrix, np.array(counts), model.classes, model.encoder)
+    else:
+        headers = ["Image", *(summary.title(name).replace("_", " ") for name in verdict.columns)]
+        listing = table(headers, _lines(result, verdict)[:LISTED_IMAGES])
+        yield tag("details", tag("summary", f"By image (all are in {TESTED})"), listing)
+
+    yield tag("h2", "Training")
+    yield tag("p", f"The weights are those of step {progress.chosen.step:,}, which did best on the val images.")
+    yield tag("figure", drawn.add("training", _curves, progress, summary.title(task.metric)))
+    settings = ((key, value) for key, value in model.details["run"].items() if value not in (None, []))
+    yield tag("details", tag("summary", "Settings"), table(("Setting", "Value"), settings))
+
+    if verdict.pictures:
+        yield tag("h2", "Predictions")
+        yield tag("p", f"Test images from the worst to the best, evenly spaced in rank. {task.legend}")
+    shown = [tag("figure", image(jpeg, "jpeg", text), tag("figcaption", text)) for text, jpeg in verdict.pictures]
+    if result.task == "classify":
+        shown = [tag("div", *shown[n : n + PATCHES_A_ROW], style="strip") for n in range(0, len(shown), PATCHES_A_ROW)]
+    yield from shown
+
+
+def _scores(grid: summary.Grid) -> Html:
+    def cell(row: Row | None) -> Html:
+        bounds = np.clip(row.value.ci95, 0, 1) if row and row.value.ci95 else None
+        small = [] if bounds is None else [tag("small", f"{bounds[0]:.3f} to {bounds[1]:.3f}")]
+        return tag("span", summary.score_text(row), *small)
+
+    return table(grid[0], ([*names, *map(cell, cells)] for names, cells in grid[1].items()))
+
+
+def _curves(progress: Progress, metric: str) -> Figure:
+    figure, steps = Figure((7.6, 2.6), layout="constrained"), [each.step for each in progress.history]
+    for axes, key, name in zip(
+        figure.subplots(1, 2), ("loss", "score"), ("Training loss", f"Val {metric}"), strict=True
+    ):
+        axes.plot(steps, [getattr(each, key) for each in progress.history], "o-", ms=4, color=figures.COLOURS[0])
+        axes.axvline(progress.chosen.step, color=figures.COLOURS[1], linewidth=1, linestyle=":")
+        axes.set(xlabel="Step", ylabel=name, xlim=(0, None))
+        axes.grid(axis="y", color="#e6e9ec")
+    return figure
