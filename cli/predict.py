@@ -1,5 +1,6 @@
 """The command that applies a saved model."""
 
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,8 @@ from slidewise.cli import options
 from slidewise.cli.options import SPEED, TILES
 from slidewise.engine.settings import Runtime
 from slidewise.probes.predict.settings import Reading
+
+SHOWN_FAILURES = 5  # the table has them all
 
 
 def predict(
@@ -45,6 +48,8 @@ def predict(
         )
     for text in found.warnings:
         err.print(printable(text), style="yellow")
+    for name, reason in islice(found.failed.items(), SHOWN_FAILURES):
+        err.print(printable(f"Not done: {name}: {reason}"), style="red")
     failed = f", {len(found.failed):,} not done" * bool(found.failed)
     print(printable(f"{found.done:,} done{failed}: {found.table}"))
     raise Exit(bool(found.failed))

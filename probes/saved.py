@@ -54,7 +54,12 @@ class SavedModel:
 
     def as_bytes(self) -> bytes:
         """The file's content, for a report that publishes it with its other files."""
-        about = {"format_version": FORMAT_VERSION, "task": self.task, "encoder": self.encoder, "classes": self.classes}
+        about: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "task": self.task,
+            "encoder": self.encoder,
+            "classes": self.classes,
+        }
         about |= {"details": self.details, "fitted_on": self.fitted_on and asdict(self.fitted_on)}
         tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}
         return save(tensors, {HEADER_KEY: json.dumps(about, allow_nan=False)})

@@ -16,7 +16,9 @@ from slidewise.probes.dataset import MAX_CLASSES, Column, Dataset, some
 from slidewise.probes.labels import Facts, Labels, read_labels
 from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.settings import BagKind
+from slidewise.probes.overlap import trained_rows
 from slidewise.probes.saved import FittedOn
+from slidewise.probes.splits import with_their_patients
 from slidewise.probes.stored import merged_patients
 
 
@@ -62,7 +64,7 @@ def gather(
                 recorded[name] = record.patient if record else None
                 pieces[encoder][name] += [piece] * bool(len(piece))
 
-    read = [read_labels(tables, recorded, (), label_column, file) for file in split_files or [None]]
+    read = [read_labels(tables, recorded, (), label_column, file) for file in [*split_files] or (None,)]
     facts = {name: read[0].of(name, patient) for name, patient in sorted(recorded.items())}
     notes = list(dict.fromkeys(note for labels in read for note in labels.notes))
     names = _usable(read[0], facts, pieces, records, notes)
@@ -81,14 +83,17 @@ def gather(
         encoder: [Bag(bag, [piece for row in rows for piece in own[names[row]]]) for bag, rows in members.items()]
         for encoder, own in pieces.items()
     }
+    seen = {encoder: np.array([any(map(_was_seen, bag.pieces)) for bag in own]) for encoder, own in bags.items()}
+    patients = patients.take(np.array([rows[0] for rows in members.values()]))
     dataset = Dataset(
         dict.fromkeys(encoders, np.empty((len(members), 0))),
         column(read[0], "label"),
-        patients.take(np.array([rows[0] for rows in members.values()])),
+        patients,
         Column.of(members),
         Column(np.full(len(members), -1)),
         notes=tuple(notes),
         made_by={encoder: FittedOn.of(*(bag.pieces[0].file for bag in own)) for encoder, own in bags.items()},
+        trained_on=with_their_patients(seen, patients),
     )
     if not 2 <= len(classes := dataset.labels.names) <= MAX_CLASSES:
         raise SlidewiseError(
@@ -98,6 +103,10 @@ def gather(
     sources = [str(file) for file in split_files] or ["the column split"]
     supplied = {name: column(each, "split") for name, each in zip(sources, read, strict=True) if each.has_split}
     return Cohort(store, dataset, bags, kind, supplied)
+
+
+def _was_seen(piece: Piece) -> bool:
+    return bool(trained_rows(piece.file)[slice(None) if piece.rows is None else piece.rows].any())
 
 
 def _usable(

@@ -12,6 +12,7 @@ from slidewise.probes import splits
 from slidewise.probes.dataset import Column, Dataset, some
 from slidewise.probes.mil.cohort import Cohort
 from slidewise.probes.mil.settings import Mil
+from slidewise.probes.overlap import overlap_warnings
 from slidewise.probes.splits import Design, Split, Unit
 
 FEW_VALIDATION_BAGS = 10
@@ -57,6 +58,7 @@ def make_folds(cohort: Cohort, settings: Mil) -> tuple[Design, list[Fold]]:
     rng = np.random.default_rng(settings.seed)
     folds = [f if len(f.val) else _with_validation(f, data.labels.codes, groups, settings, rng) for f in folds]
     cautions += _check_classes(folds, data.labels, unit)
+    cautions += overlap_warnings(data, np.unique(np.concatenate([fold.test for fold in folds])), f"{cohort.kind}s")
     of_patients = f" of {groups.max() + 1:,} patients" * (unit == "patient" and cohort.kind == "slide")
     statement = (
         f"{how} over {len(data):,} {cohort.kind}s{of_patients}. "

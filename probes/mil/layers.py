@@ -18,7 +18,7 @@ class _Product(torch.autograd.Function):
         return found if bias is None else found.add_(bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), (of_rows, _, of_bias) = context.saved_tensors, context.needs_input_grad
         return (
             products(gradient, weight.T) if of_rows else None,
@@ -32,6 +32,13 @@ class Dense(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input) if input.is_cuda else _Product.apply(input, self.weight, self.bias)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Of two stacks of matrices, (B, n, k) and (B, k, m)."""
+    if left.is_cuda:
+        return left @ right
+    return torch.stack([_Product.apply(one, other.T, None) for one, other in zip(left, right, strict=True)])
 
 
 def dropout(values: Tensor, noise: Generator | None) -> Tensor:

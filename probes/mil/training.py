@@ -128,7 +128,7 @@ def train_folds(
     threads, stop = torch.get_num_threads(), threading.Event()
     cores = min(threads, usable_cores())
     streams = 1 if feed.device.type == "cuda" else max(1, min(cores, len(folds), room))
-    pool = ThreadPoolExecutor(streams, initializer=_prepare_thread, initargs=[cores // streams])
+    pool = ThreadPoolExecutor(streams, initializer=_prepare_thread, initargs=(cores // streams,))
     try:
         running = {pool.submit(trainer.run_epoch, stop): number for number, trainer in enumerate(trainers)}
         while running:

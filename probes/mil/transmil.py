@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from slidewise.probes.mil.layers import Dense
+from slidewise.probes.mil.layers import Dense, matmul
 from slidewise.probes.mil.network import HIDDEN, Network, Output, cross_entropy
 from slidewise.probes.mil.settings import Mil
 
@@ -15,12 +15,12 @@ SCALE = (HIDDEN // HEADS) ** -0.5
 
 
 def pseudo_inverse(matrices: Tensor) -> Tensor:
-    """Of (..., n, n) rows that sum to 1, by the iteration of Xiong et al. 2021."""
+    """Of (B, n, n) rows that sum to 1, by the iteration of Xiong et al. 2021."""
     eye = torch.eye(matrices.shape[-1], device=matrices.device)
     inverse = matrices.mT / matrices.sum(-2).max()
     for _ in range(INVERSE_STEPS):
-        near = matrices @ inverse
-        inverse = inverse @ (13 * eye - near @ (15 * eye - near @ (7 * eye - near))) / 4
+        near = matmul(matrices, inverse)
+        inverse = matmul(inverse, 13 / 4 * eye - matmul(near, 15 / 4 * eye - matmul(near, 7 / 4 * eye - near / 4)))
     return inverse
 
 
@@ -31,7 +31,8 @@ def nystrom(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     few_queries, few_keys = (each.unflatten(2, (LANDMARKS, -1)).mean(3) for each in (queries, keys))
     summary = attend(few_queries, keys, values)
     with torch.autocast(queries.device.type, enabled=False):  # the iteration needs float32
-        summary = pseudo_inverse((SCALE * few_queries.float() @ few_keys.float().mT).softmax(-1)) @ summary.float()
+        among_few = (SCALE * few_queries[0].float() @ few_keys[0].float().mT).softmax(-1)
+        summary = pseudo_inverse(among_few) @ summary.float()
     return attend(queries, few_keys, summary.to(values.dtype))
 
 

@@ -3,7 +3,7 @@
 import io
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +46,7 @@ def _read(origin: Origin, corners: dict[int, list[int]]) -> dict[int, bytes]:
         return {row: _jpeg(read_tile(slide, x, y, origin.tile_level0)) for row, (x, y) in corners.items()}
 
 
-def open_recorded(record: Record) -> Slide:
+def open_recorded(record: Record) -> AbstractContextManager[Slide]:
     """The slide that a store's record speaks of. Raises SlideError if it has moved or changed."""
     source = Source(record.id, Path(record.source), tuple(map(Path, record.companions)))
     if fingerprint(source) != record.fingerprint:
