@@ -26,7 +26,7 @@ from slidewise.engine.store.records import Record, write_record
 from slidewise.engine.store.store import create_store
 from slidewise.engine.store.writer import FeatureWriter
 
-CHUNK, PERIOD = 256, 8  # the picture repeats every PERIOD stored tiles
+CHUNK, PERIOD = 256, 7  # the picture repeats every PERIOD stored tiles
 MPP, TILE_PX, WIDTH = 0.25, 512, 768
 OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 # In the page: the time from now, or from the start of navigation, until a condition holds and a frame is drawn.
@@ -36,7 +36,8 @@ UNTIL = """async () => {{
   await new Promise(requestAnimationFrame);
   return (performance.now() - began) / 1000;
 }}"""
-DRAWN = "document.querySelector('#map[aria-busy=false] .leaflet-tile-loaded')"
+DRAWN = """document.querySelector('#map[aria-busy=false] .leaflet-tile-loaded')
+  && [...document.querySelectorAll('.leaflet-tile')].every((square) => square.style.opacity == 1)"""  # and faded in
 
 
 def write_slide(path: Path, side: int, factors: Sequence[int]) -> Path:

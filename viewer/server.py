@@ -17,7 +17,6 @@ from slidewise.viewer.catalog import Catalog
 from slidewise.viewer.guard import Guard
 
 HOST = "127.0.0.1"
-PARTING_S = 2
 
 
 @contextmanager
@@ -36,7 +35,6 @@ def serve(
         ws="none",
         proxy_headers=False,
         server_header=False,
-        timeout_graceful_shutdown=PARTING_S,
     )
     server = uvicorn.Server(config)
     with listen(port or 0) as listener:

@@ -2,6 +2,7 @@
 
 export const byId = (id) => document.getElementById(id);
 export const whole = (number) => Math.round(number).toLocaleString("en");
+export const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 export function element(tag, properties = {}, ...children) {
   const { style, ...rest } = properties;

@@ -1,6 +1,6 @@
 // The list of slides. Only the rows in sight exist, so its length does not matter.
 
-import { byId, element, whole } from "./dom.js";
+import { byId, counted, element, whole } from "./dom.js";
 
 const ROW_PX = 44;
 const STATUSES = ["done", "empty", "failed", "pending"];
@@ -24,7 +24,7 @@ export class SlideList {
     }
     this.box.addEventListener("click", (event) => {
       const row = event.target.closest(".row");
-      if (row) onOpen(this.#shown[row.ariaPosInSet - 1].id);
+      if (row) this.#choose(row.ariaPosInSet - 1);
     });
     for (const control of [this.box, this.filter]) control.addEventListener("keydown", (event) => this.#key(event));
   }
@@ -32,7 +32,7 @@ export class SlideList {
   /** Each row is [id, status, tiles, patient, note]; all but the id may be missing while they are being read. */
   fill(rows) {
     this.#all = rows.map(([id, status, tiles, patient, note]) => {
-      const state = status === "done" ? `${whole(tiles)} tiles` : (status ?? "checking…");
+      const state = status === "done" ? counted(tiles, "tile") : (status ?? "checking…");
       const detail = [state, patient, note].filter(Boolean).join(" · ");
       return { id, status, note, detail, text: [id, status, patient, note].join("\n").toLowerCase() };
     });
@@ -64,7 +64,7 @@ export class SlideList {
     this.#shown = this.#all.filter(matches);
     this.#active = this.#shown.findIndex((slide) => slide.id === this.#open);
     byId("rows").style.height = `${this.#shown.length * ROW_PX}px`;
-    byId("count").textContent = `${whole(this.#shown.length)} of ${whole(this.#all.length)} slides`;
+    byId("count").textContent = counted(this.#shown.length, "slide");
     this.#draw();
   }
 
@@ -76,13 +76,17 @@ export class SlideList {
       this.box.focus();
       this.#activate(Math.min(Math.max(this.#active + by, 0), this.#shown.length - 1));
     } else if (event.key === "Enter" && this.#shown.length) {
-      this.onOpen(this.#shown[Math.max(this.#active, 0)].id);
-      byId("map").focus();
+      this.#choose(Math.max(this.#active, 0));
     } else {
       return;
     }
     event.preventDefault();
     event.stopPropagation();
+  }
+
+  #choose(index) {
+    this.onOpen(this.#shown[index].id);
+    byId("map").focus();
   }
 
   #activate(index) {

@@ -1,7 +1,7 @@
 // Make the page show the place in the address, and turn what the user does into changes of that place.
 
 import { getJson, getNumbers, Latest } from "./api.js";
-import { byId, element, paragraphs, whole } from "./dom.js";
+import { byId, counted, element, paragraphs, whole } from "./dom.js";
 import { Hits } from "./hits.js";
 import { bindKeys } from "./keys.js";
 import { SlideList } from "./list.js";
@@ -66,7 +66,7 @@ async function open(place, signal) {
     slide.patient,
     slide.size && `${slide.size.map(whole).join(" × ")} px`,
     slide.mpp && `${[...new Set(slide.mpp.map((mpp) => +mpp.toPrecision(3)))].join(" × ")} µm/px`,
-    slide.tile && `${whole(slide.tiles)} tiles`,
+    slide.tile && counted(slide.tiles, "tile"),
   ];
   byId("facts").textContent = facts.filter(Boolean).join(" · ");
   if (slide.size) stage.open(slide, place);

@@ -2,7 +2,7 @@
 // `describe(row)`, the `legend`'s nodes, and perhaps `notes`.
 
 import { getNumbers } from "./api.js";
-import { element, whole } from "./dom.js";
+import { counted, element } from "./dom.js";
 
 const TISSUE = [0, 170, 80, 90];
 // Ever lighter, and clearer at the low end, so that the tissue shows where there is nothing to point out.
@@ -38,7 +38,7 @@ function scale(title, ...marks) {
 }
 
 async function tissue(slide) {
-  const legend = [swatch(TISSUE, `${whole(slide.tiles)} tiles were embedded`)];
+  const legend = [swatch(TISSUE.slice(0, 3), `${counted(slide.tiles, "tile")} embedded`)];
   return { colour: () => TISSUE, describe: () => "", legend, outlined: true };
 }
 

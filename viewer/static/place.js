@@ -14,10 +14,11 @@ export const NO_VIEW = { x: null, y: null, z: null, hx: null, hy: null };
 export function currentPlace() {
   const given = new URLSearchParams(location.hash.slice(1));
   const number = (text) => (text && Math.abs(text) < 1e7 ? Number(text) : null);
-  return Object.fromEntries([
+  const place = Object.fromEntries([
     ...TEXTS.map((key) => [key, given.get(key) || null]),
     ...NUMBERS.map((key) => [key, number(given.get(key))]),
   ]);
+  return [place.qx, place.qy].every(Number.isInteger) ? place : { ...place, from: null };
 }
 
 export const link = (changes) => `#${parameters({ ...currentPlace(), ...changes })}`;
