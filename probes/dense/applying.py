@@ -135,7 +135,7 @@ class Application:
             Image.fromarray(mask * np.uint8(255)).save(png := io.BytesIO(), "PNG")
             write_atomically(self.paths[SEGMENTATIONS], png.getvalue())
             cells = iter(kept)
-        um2, lines = self.scale and float(np.prod(self.scale.mpp)), list[tuple[Any, ...]]()
+        um2, lines = float(np.prod(self.scale.mpp)) if self.scale else None, list[tuple[Any, ...]]()
 
         def shapes() -> Iterator[Shape]:
             for region in regions(cells):

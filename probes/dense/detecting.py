@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from slidewise.engine.errors import SlidewiseError
@@ -89,7 +90,8 @@ class Detecting(Task):
         return turned(self.images.crop(example, x, y, side), way), target
 
     def loss(self, model: Model, images: Tensor, targets: list[Any]) -> Tensor:
-        return sum(model(images, [{key: model.put(value) for key, value in each.items()} for each in targets]).values())
+        losses = model(images, [{key: model.put(value) for key, value in each.items()} for each in targets])
+        return torch.stack(list(losses.values())).sum()
 
     def _pair(self, model: Model, example: Example) -> Pairing:
         with self.images.canvas(example) as canvas:

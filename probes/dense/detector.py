@@ -8,7 +8,7 @@ from torchvision.models.detection.faster_rcnn import FasterRCNN, FastRCNNPredict
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 
-from slidewise.probes.dense.pyramid import STRIDES, Pyramid
+from slidewise.probes.dense.pyramid import STRIDES, Pyramid, mixed_precision
 
 WIDTH, POOLED_PX, HEAD_WIDTH = 128, 7, 512
 REGIONS = 64  # sampled from each training crop
@@ -25,7 +25,9 @@ class Features(nn.Module):
         self.pyramid, self.fpn = pyramid, FeaturePyramidNetwork(pyramid.widths, WIDTH)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        return self.fpn(dict(zip(map(str, STRIDES), self.pyramid(images), strict=True)))
+        with mixed_precision(self, images):
+            maps = self.fpn(dict(zip(map(str, STRIDES), self.pyramid(images), strict=True)))
+        return {name: level.float() for name, level in maps.items()}  # anchors and boxes take the maps' type
 
 
 class SameSize(GeneralizedRCNNTransform):

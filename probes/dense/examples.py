@@ -11,10 +11,11 @@ import numpy as np
 from slidewise.engine.errors import SlidewiseError, reading
 from slidewise.engine.inputs.collect import collect
 from slidewise.engine.inputs.source import Source, without_suffix
+from slidewise.engine.paths import user_path
 from slidewise.engine.scale import Scale
 from slidewise.probes.dataset import PART_NAMES, some
 from slidewise.probes.dense.coco import FORMS, Listed, choose_classes, read_coco
-from slidewise.probes.dense.settings import Detect
+from slidewise.probes.dense.settings import Classify, Detect, Tuning
 from slidewise.probes.labels import Names
 
 IMAGES, MASKS = "images", "masks"
@@ -69,6 +70,30 @@ class Found:
         return [example for example in self.examples if example.part == name]
 
 
+def find_examples(data: Path, out: Path, settings: Tuning) -> Found:
+    """`out` is passed over, should it lie among the images."""
+    with reading(data):
+        if not data.exists():
+            raise SlidewiseError(f"{data} does not exist.")
+        is_folder = data.is_dir()
+    if isinstance(settings, Detect) and not is_folder and data.suffix.lower() == ".json":
+        folders = [data.absolute().parent, data.absolute().parent.parent]
+        root = next((each for each in folders if os.path.isdir(each / IMAGES)), folders[0])  # noqa: PTH112
+        return with_boxes(root, images_in(root, out), [data], settings)
+    if not is_folder:
+        raise SlidewiseError(f"{data} is not a folder of images.")
+    if isinstance(settings, Classify):
+        return patches_in(data, out)
+    sources = images_in(data, out)
+    if isinstance(settings, Detect):
+        files = [user_path(settings.annotations)] if settings.annotations else coco_files(data)
+        if files:
+            return with_boxes(data, sources, files, settings)
+        if not has_masks(sources):
+            raise SlidewiseError(f"{data} holds neither COCO JSON nor masks/. Name the JSON file with --annotations.")
+    return with_masks(data, sources, "object" if isinstance(settings, Detect) else "foreground")
+
+
 def named_part(path: str) -> str | None:
     """The nearest folder called train, val or test, or else a file name that starts so."""
     *folders, name = PurePosixPath(path).parts
@@ -87,7 +112,7 @@ def patches_in(root: Path, out: Path) -> Found:
     for name in names:
         folder = PurePosixPath(name).parent.name
         label = None if folder.lower() in ("", *PART_NAMES) else folder
-        examples.append(Example(Source(name, sources[0].origin / name), named_part(name), label=label))  # type: ignore[operator]
+        examples.append(Example(Source(name, root / name), named_part(name), label=label))
     others = [source.id for source in sources if not source.patches]
     return Found(examples, (), warnings=[f"Left out, as they are no patch images: {some(others)}."] if others else [])
 
@@ -168,7 +193,7 @@ def with_boxes(root: Path, sources: list[Source], files: list[Path], settings: D
             taken.add(key)
             codes = [found.classes.index(name) if name in found.classes else -1 for name in image.categories]
             boxes = Boxes(image.boxes, np.array(codes, int), np.ones(len(codes)))
-            part = named_part(key) or named_part(image.file.stem.removeprefix("instances_")) if files[1:] else None
+            part = named_part(image.file.stem.removeprefix("instances_")) if files[1:] else None
             found.examples.append(Example(by_id[key], part or named_part(key), boxes=boxes, size=image.size))
     if not found.examples:
         raise SlidewiseError(f"No annotated image of {some(files)} is in {root}. Not found: {some(absent) or 'none'}.")

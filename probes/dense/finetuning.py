@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,25 +13,24 @@ from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen
 from slidewise.engine.encoders.spec import parse_spec
-from slidewise.engine.errors import SlideError, SlidewiseError, reading
+from slidewise.engine.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.fingerprint import mask_fingerprint
 from slidewise.engine.paths import user_path
 from slidewise.engine.settings import check_choice
 from slidewise.engine.store.store import settings_difference
 from slidewise.probes.backends import choose_device
 from slidewise.probes.dataset import some
-from slidewise.probes.dense import examples
 from slidewise.probes.dense.checkpoint import CHECKPOINT, Checkpoint, Progress, Validation
 from slidewise.probes.dense.classifying import Classifying
 from slidewise.probes.dense.detecting import Detecting
-from slidewise.probes.dense.examples import Found
+from slidewise.probes.dense.examples import Found, find_examples
 from slidewise.probes.dense.loop import train
 from slidewise.probes.dense.model import Blueprint, Model
 from slidewise.probes.dense.parts import divide
 from slidewise.probes.dense.report import FILES, Finetuned, write_report
 from slidewise.probes.dense.segmenting import Segmenting
 from slidewise.probes.dense.settings import SETTINGS, Classify, Detect, Segment, TaskName, Tuning
-from slidewise.probes.dense.task import FOREGROUND, Task
+from slidewise.probes.dense.task import Task
 from slidewise.probes.report.files import check_folder
 from slidewise.probes.saved import SavedModel, load_model, saved_encoders
 from slidewise.probes.settings import Compute
@@ -61,7 +59,7 @@ def finetune(
         raise SlidewiseError(f"The task {task} takes {SETTINGS[task].__name__} settings.")
     device, reported = choose_device(Compute(settings.device)), check_folder(out, FILES)
     parse_spec(encoder)
-    found = _find(user_path(data), out, settings)
+    found = find_examples(user_path(data), out, settings)
     split = divide(found, settings)
     start = load_encoder(encoder)
     preset = replace(start.preset, width=start.width)
@@ -88,34 +86,13 @@ def finetune(
             verdict = job.judge(model, found.part("test"), pictures=settings.examples)
         except SlideError as error:
             raise SlidewiseError(f"Training diverged: {error}. Lower --lr and --encoder-lr.") from error
+        except torch.OutOfMemoryError as error:
+            raise SlidewiseError("The GPU's memory is full: lower --batch.") from error
     seen = "".join([each.fingerprint[:MARK_DIGITS] for each in found.examples if each.part != "test"][:MAX_MARKS])
     saved = model.saved(start.name, run=checkpoint.run, history=list(map(asdict, progress.history)), seen=seen)
     result = write_report(out, job, verdict, progress, saved, split)
     checkpoint.remove()
     return result
-
-
-def _find(data: Path, out: Path, settings: Tuning) -> Found:
-    with reading(data):
-        if not data.exists():
-            raise SlidewiseError(f"{data} does not exist.")
-        is_folder = data.is_dir()
-    if isinstance(settings, Detect) and not is_folder and data.suffix.lower() == ".json":
-        folders = [data.absolute().parent, data.absolute().parent.parent]
-        root = next((each for each in folders if os.path.isdir(each / examples.IMAGES)), folders[0])  # noqa: PTH112
-        return examples.with_boxes(root, examples.images_in(root, out), [data], settings)
-    if not is_folder:
-        raise SlidewiseError(f"{data} is not a folder of images.")
-    if isinstance(settings, Classify):
-        return examples.patches_in(data, out)
-    sources = examples.images_in(data, out)
-    if isinstance(settings, Detect):
-        files = [user_path(settings.annotations)] if settings.annotations else examples.coco_files(data)
-        if files:
-            return examples.with_boxes(data, sources, files, settings)
-        if not examples.has_masks(sources):
-            raise SlidewiseError(f"{data} holds neither COCO JSON nor masks/. Name the JSON file with --annotations.")
-    return examples.with_masks(data, sources, "object" if isinstance(settings, Detect) else FOREGROUND)
 
 
 def _prepare(found: Found, settings: Tuning, preset: Preset) -> Task:
@@ -134,8 +111,9 @@ def _overlap(found: Found, seen: Seen) -> list[str]:
 
 
 def _digest(found: Found) -> str:
+    """Of all that training reads. A test image that turns out damaged can be replaced without training again."""
     digest = hashlib.sha256(repr(found.classes).encode())
-    for each in found.examples:
+    for each in (*found.part("train"), *found.part("val")):
         facts = (each.fingerprint, each.part, each.label, each.scale, each.source.mpp, mask_fingerprint(each.mask))
         digest.update(repr(facts).encode())
         if each.boxes is not None:

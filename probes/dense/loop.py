@@ -71,7 +71,7 @@ def train(model: Model, task: Task, settings: Tuning, checkpoint: Checkpoint, no
             if due:
                 line += f", val {title(task.metric)} {_validate(model, task, progress, mean):.3f}"
                 progress.loss = losses.zero_().item()
-            if due or now - saved > SAVE_EVERY_S:
+            if (due and progress.step < settings.steps) or now - saved > SAVE_EVERY_S:
                 checkpoint.write(model, optimiser, progress)
                 saved = now
             left = (now - began) / (progress.step - first) * (settings.steps - progress.step)

@@ -1,10 +1,11 @@
 """Masks as people save them: 0/1, 0/255, instance labels, palettes, colours, transparency, and JPEG."""
 
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageSequence
 from scipy import ndimage
 
 from slidewise.engine.errors import SlidewiseError, cause
@@ -25,8 +26,9 @@ def read_mask(path: Path, size: tuple[int, int], foreground: Sequence[str] = ())
                 raise ValueError(f"it has {image.width} x {image.height} px, and its image {size[0]} x {size[1]}")
             if image.width * image.height > MAX_IMAGE_PX:
                 raise ValueError(f"it has {image.width:,} x {image.height:,} px, and the limit is {MAX_IMAGE_PX:,}")
-            if getattr(image, "n_frames", 1) > 1 and image.format != "TIFF":
+            if sum(frame.size == size for frame in islice(ImageSequence.Iterator(image), 2)) > 1:  # not a pyramid
                 raise ValueError("it holds several pictures")
+            image.seek(0)
             return _labels(image, foreground)
     except READ_ERRORS as error:
         raise SlidewiseError(f"The mask {path} cannot be used: {cause(error)}.") from error

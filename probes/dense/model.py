@@ -12,6 +12,7 @@ from slidewise.engine.encoders.networks import add_pooling, build_backbone
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.errors import SlidewiseError, cause
 from slidewise.probes.dense.detector import Detector
+from slidewise.probes.dense.pyramid import mixed_precision
 from slidewise.probes.dense.settings import TaskName
 from slidewise.probes.dense.unet import UNet
 from slidewise.probes.saved import SavedModel
@@ -77,7 +78,8 @@ class Model(nn.Module):
         return self.put(pixels).permute(0, 3, 1, 2) / 255
 
     def forward(self, images: Tensor, *targets: Any) -> Any:
-        """Training on a GPU is in mixed precision. Predictions are float32, as bfloat16 would move boxes by pixels."""
-        mixed = self.training and images.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=mixed):
-            return self.network((images - self.mean) / self.std, *targets)
+        images = (images - self.mean) / self.std
+        if self.blueprint.task == "detect":  # which keeps its boxes out of mixed precision
+            return self.network(images, *targets)
+        with mixed_precision(self, images):
+            return self.network(images)

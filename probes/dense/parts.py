@@ -42,7 +42,7 @@ def divide(found: Found, settings: Tuning) -> str:
         names.setdefault(group, next((each[row] for each in columns if each.codes[row] >= 0), None) or example.id)
 
     parts = np.array([example.part or "train" for example in found.examples], object)
-    if leaking := sorted(np.flatnonzero(sum(np.bincount(groups, parts == part) > 0 for part in PARTS) > 1)):
+    if leaking := np.flatnonzero(sum(np.bincount(groups, parts == part) > 0 for part in PARTS) > 1).tolist():
         raise SlidewiseError(
             f"The supplied split leaks. On more than one side of it: {some([names[n] for n in leaking], 20)}. "
             + HOW_GROUPED

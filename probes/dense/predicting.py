@@ -3,13 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, Seen
@@ -21,16 +18,15 @@ from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.scale import choose_level, resolve_scale
 from slidewise.engine.settings import Runtime
 from slidewise.engine.slides.formats import open_slide
-from slidewise.engine.slides.images import read_patch
 from slidewise.engine.store.atomic import write_atomically, writing
 from slidewise.engine.training.fast import accelerate
 from slidewise.probes.backends import choose_device
 from slidewise.probes.dataset import some
-from slidewise.probes.dense.applying import FILES, Application, EmptyError, Tissue, Totals, shares
+from slidewise.probes.dense.applying import FILES, Application, EmptyError, Tissue, Totals
 from slidewise.probes.dense.canvas import Canvas
-from slidewise.probes.dense.classifying import probabilities
 from slidewise.probes.dense.model import Model
-from slidewise.probes.predict.folder import ABOUT, PATCHES, TABLE, Folder, Predictions
+from slidewise.probes.dense.patches import Entry, classify_patches
+from slidewise.probes.predict.folder import ABOUT, TABLE, Folder, Predictions
 from slidewise.probes.predict.settings import Reading
 from slidewise.probes.report.files import csv_bytes
 from slidewise.probes.saved import SavedModel
@@ -39,8 +35,6 @@ from slidewise.probes.settings import Compute
 FORMAT_VERSION = 1
 RECORDS = "records"
 COLUMNS = ("slide_id", "patient_id", "status", "reason", "seen_in_training")
-
-Entry = dict[str, Any]  # an input's record: COLUMNS, its totals and doubts, and what it was read from
 
 
 def predict_dense(
@@ -101,7 +95,7 @@ class _Job:
         plain, entries = {image.path for image in images}, []
         queue = [source for source in sources if not source.patches]
         if self.model.blueprint.task == "classify":
-            entries += self._classify_patches(images) if images else []
+            entries += classify_patches(self.model, images, self.seen, self.out, self.observer) if images else []
         else:
             queue = with_unique_ids(queue + images)
         for number, source in enumerate(queue):
@@ -166,29 +160,6 @@ class _Job:
 
     def _progress(self, share: float) -> None:
         self.observer.progress(0, self.number, self.total, (self.number + share) / self.total)
-
-    def _classify_patches(self, images: list[Source]) -> list[Entry]:
-        classes, read, entries, seen = self.model.blueprint.classes, [], list[Entry](), False
-
-        def patches() -> Iterator[np.ndarray]:
-            nonlocal seen
-            for number, image in enumerate(images):
-                self.observer.progress(number, 0, 1, number / len(images))
-                try:
-                    pixels, seen = read_patch(image.path), seen or self.seen.holds(fingerprint(image))
-                except SlideError as error:
-                    entries.append({"slide_id": str(image.path), "status": "failed", "reason": str(error)})
-                    self.observer.note(f"{image.path}: failed: {error}")
-                    continue
-                read.append(str(image.path))
-                yield pixels
-
-        chances = probabilities(self.model, patches()).astype(float).round(6)
-        best = chances.argmax(1)
-        lines = ([path, classes[code], *row] for path, code, row in zip(read, best, chances.tolist(), strict=True))
-        write_atomically(self.out / PATCHES, csv_bytes(("path", "predicted", *(f"p_{c}" for c in classes)), lines))
-        whole = {"slide_id": PATCHES, "status": "done", "seen_in_training": seen, "totals": shares(best, classes)}
-        return [whole] * bool(read) + entries
 
     def _finish(self, entries: list[Entry]) -> Predictions:
         """The table also keeps what earlier runs put in this folder."""

@@ -13,6 +13,12 @@ TRIAL_PX = (2 * STRIDE, 3 * STRIDE)
 SUITABLE = "Use a hierarchical encoder, such as resnet18, resnet50, swin-t or ctranspath."
 
 
+def mixed_precision(module: nn.Module, images: Tensor) -> torch.autocast:
+    """For training on a GPU. Predictions are float32 everywhere."""
+    mixed = module.training and images.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(images.device.type, torch.bfloat16, enabled=mixed)
+
+
 class Pyramid(nn.Module):
     """(B, 3, H, W) -> maps at `strides`, finest first. Each is normalised, as a Swin's stages differ widely in size."""
 

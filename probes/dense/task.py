@@ -11,8 +11,6 @@ from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.model import Model
 from slidewise.probes.intervals import Estimate
 
-FOREGROUND = "foreground"
-
 
 @dataclass
 class Verdict:
