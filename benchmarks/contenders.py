@@ -6,50 +6,58 @@ import resource
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from slidewise.engine import Embedder, Runtime, SlidewiseError
-from slidewise.engine.settings import usable_cores
+from slidewise.engine import Embedder, Runtime, Settings, SlidewiseError
+from slidewise.engine.settings import Precision, usable_cores
 
 TIMED_S = 4
 
 
-def slidewise(encoder: str, runs: dict[str, list[str]], stores: str, **runtime: Any) -> dict[str, Any]:
+def slidewise_runs(
+    encoder: str, runs: dict[str, list[str]], stores: str, precision: Precision = Settings.precision, **runtime: Any
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each run is timed from opening its first slide to closing its last file."""
-    results: dict[str, Any] = {}
     with Embedder(encoder, Runtime(**runtime)) as embedder:
         for name, slides in runs.items():
             try:
-                report = embedder.embed(slides, out := tempfile.mkdtemp(dir=stores))
+                report = embedder.embed(slides, out := tempfile.mkdtemp(dir=stores), Settings(precision=precision))
                 if report.failed:
                     raise SlidewiseError(report.failed[0].reason)
             except SlidewiseError as error:
-                results[name] = {"error": str(error)}
+                yield name, {"error": str(error)}
                 continue
             first = next(iter(report.store))
-            results[name] = {
+            result = {
                 "rate": report.tiles_per_s,
                 "tiles": report.tiles,
                 "start_up_s": report.start_up_s,
                 "limit": report.limit,
                 "decoder": first.provenance["decoder"],
+                "precision": first.provenance["precision"],
+                "stage_seconds": {stage: round(seconds, 2) for stage, seconds in report.stage_seconds.items()},
                 "store": out,
             }
+            yield name, result
+
+
+def slidewise(encoder: str, runs: dict[str, list[str]], stores: str, **options: Any) -> dict[str, Any]:
+    results: dict[str, Any] = dict(slidewise_runs(encoder, runs, stores, **options))
     # Kilobytes on Linux. The two peaks need not coincide, so their sum is an upper bound.
     peaks = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return results | {"peak_gb": sum(peaks) * 1024 / 1e9}
 
 
-def repeat_rate(step: Callable[[], int], threads: int = 1) -> float:
+def repeat_rate(step: Callable[[], int], threads: int = 1, seconds: float = TIMED_S) -> float:
     """Units a second, over all threads, after a warm-up."""
 
     def stream(_: int) -> float:
         step()
         units, start = 0, time.perf_counter()
-        while time.perf_counter() - start < TIMED_S:
+        while time.perf_counter() - start < seconds:
             units += step()
         return units / (time.perf_counter() - start)
 
@@ -57,7 +65,7 @@ def repeat_rate(step: Callable[[], int], threads: int = 1) -> float:
         return sum(pool.map(stream, range(threads)))
 
 
-def encoder_alone(encoder: str, device: str) -> dict[str, float]:
+def encoder_alone(encoder: str, device: str, seconds: float = TIMED_S) -> dict[str, float]:
     """The tuned encoder on tensors that are already in place, and its floating-point operations a tile."""
     import torch
     from torch.utils.flop_counter import FlopCounterMode
@@ -76,17 +84,19 @@ def encoder_alone(encoder: str, device: str) -> dict[str, float]:
         from slidewise.engine.pipeline.cuda import BATCH as GPU_BATCH
 
         half, inputs = HalfEncoder(loaded, torch.device(device), GPU_BATCH, compile=True), tiles(GPU_BATCH).half()
-        rate = repeat_rate(lambda: sum(len(wait()[0]) for wait in [half.launch(inputs, False) for _ in range(8)]))
+        rate = repeat_rate(
+            lambda: sum(len(wait()[0]) for wait in [half.launch(inputs, False) for _ in range(8)]), 1, seconds
+        )
     else:
         from slidewise.engine.encoders.cpu import tune_for_cpu
         from slidewise.engine.pipeline.cpu import BATCH
 
         tuned, inputs = tune_for_cpu(loaded, BATCH), tiles(BATCH)
-        rate = repeat_rate(lambda: len(tuned(inputs)), usable_cores())
+        rate = repeat_rate(lambda: len(tuned(inputs)), usable_cores(), seconds)
     return {"rate": rate, "flops": counter.get_total_flops()}
 
 
-def matrix_product(device: str) -> dict[str, float]:
+def matrix_product(device: str, seconds: float = TIMED_S) -> dict[str, float]:
     """Operations a second by each library; the best of them is the limit."""
     import torch
 
@@ -101,14 +111,15 @@ def matrix_product(device: str) -> dict[str, float]:
             torch.cuda.synchronize()
             return 16 * 2 * len(square) ** 3
 
-        return {"cuBLAS, float16": repeat_rate(products_on_gpu)}
+        return {"cuBLAS, float16": repeat_rate(products_on_gpu, 1, seconds)}
     side = 2048
     square = torch.randn(side, side)
     products = {"MKL": lambda: square @ square, "OpenBLAS": lambda: square.numpy() @ square.numpy()}
     if torch.backends.mkldnn.is_available():
         packed = PackedLinear(torch.nn.Linear(side, side, bias=False), [side, side])
         products["oneDNN"] = lambda: packed(square)
-    return {name: repeat_rate(lambda f=f: len(f()) * 2 * side**2, usable_cores()) for name, f in products.items()}  # type: ignore[misc]
+    rates = {name: repeat_rate(lambda f=f: len(f()), usable_cores(), seconds) for name, f in products.items()}
+    return {name: rows * 2 * side**2 for name, rows in rates.items()}
 
 
 def reading(slide: str, store: str, plain: bool) -> float:

@@ -42,9 +42,8 @@ def read_stored(path: Path, _: Path) -> Callable[[], int]:
     runner = CpuRunner([encoder], threads=1)
     with open_slide(path) as slide:
         scale = resolve_scale(slide.scale, None, None)
-        grid = tile_slide(
-            slide, scale, read_overview(slide, scale, choose_level(slide, scale, Settings.mpp)), Settings()
-        ).grid
+        number = choose_level(slide, scale, Settings.mpp)
+        grid = tile_slide(slide, scale, read_overview(slide, scale, number), Settings(), level=number).grid
 
     def step() -> int:
         with open_slide(path) as slide:
