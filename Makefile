@@ -30,5 +30,5 @@ install: $(VENV)/installed-$(EXTRA)
 
 $(VENV)/installed-$(EXTRA): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable '.[$(EXTRA),dev]'
+	$(BIN)/pip install --editable '.[$(EXTRA),viewer,dev]'
 	touch $@

@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+RESUMING = {"demo", "embed", "finetune", "index", "predict", "study", "train"}
 ECHO_S = 1.0  # wrappers such as `timeout` deliver one signal twice
 
 
@@ -100,5 +101,6 @@ def main() -> None:
     except BaseException:  # an interrupted import may turn the signal into an error of its own
         if not stopper.number:
             raise
-        print("Stopped. Finished work is kept; the same command goes on from there.", file=sys.stderr)
+        kept = " Finished work is kept; the same command goes on from there."
+        print("Stopped." + kept * bool(RESUMING & {*sys.argv[1:2]}), file=sys.stderr)
         sys.exit(128 + stopper.number)

@@ -17,6 +17,12 @@ from slidewise.engine.training.settings import Hardware, Training
 RECIPE, SRCL = "Recipe", "SRCL"
 OWN = "the method's"
 
+DeviceOption = Annotated[Device, panel(SPEED, "auto takes a GPU if there is one; torchrun, several.")]
+PrecisionOption = Annotated[settings.Precision, panel(SPEED, "auto is mixed on a GPU.")]
+DecoderOption = Annotated[DecoderName, panel(SPEED, "auto takes a GPU's if it is right.")]
+AugmentOption = Annotated[Augment, panel(SPEED, "auto takes DALI on a GPU if it is right.")]
+CompileOption = Annotated[bool, panel(SPEED, "Compile the encoder on a GPU.")]
+
 
 def train(
     method: Annotated[settings.MethodName, Argument(metavar="METHOD", help=", ".join(settings.PUBLISHED))],
@@ -41,21 +47,19 @@ def train(
     kind: options.Kind = "auto",
     lr: Annotated[float | None, panel(RECIPE, "The peak learning rate.", show_default=f"{OWN}, by batch")] = None,
     warm_up: Annotated[float | None, panel(RECIPE, "Epochs in which the rate rises.", show_default=OWN)] = None,
-    recipe: Annotated[
-        RecipeName | None, panel(RECIPE, "Of the views; H is pathology's.", show_default=OWN)
-    ] = None,
+    recipe: Annotated[RecipeName | None, panel(RECIPE, "Of the views; H is pathology's.", show_default=OWN)] = None,
     stain: Annotated[float, panel(RECIPE, "Stain jitter: 0.05 is light, 0.2 strong.")] = Training.stain,
     positives: Annotated[int, panel(SRCL, "Extra positives for each tile (S).")] = Training.positives,
     positives_from: Annotated[
         settings.Positives, panel(SRCL, "The bank's nearest tiles, or those adjacent on the slide.")
     ] = Training.positives_from,
     mining_warm_up: Annotated[float | None, panel(SRCL, "Epochs without them.", show_default="5 in 100")] = None,
-    device: Annotated[Device, panel(SPEED, "auto takes a GPU if there is one; torchrun, several.")] = Hardware.device,
-    precision: Annotated[settings.Precision, panel(SPEED, "auto is mixed on a GPU.")] = Hardware.precision,
-    decoder: Annotated[DecoderName, panel(SPEED, "auto takes a GPU's if it is right.")] = Hardware.decoder,
-    augment: Annotated[Augment, panel(SPEED, "auto takes DALI on a GPU if it is right.")] = Hardware.augment,
+    device: DeviceOption = Hardware.device,
+    precision: PrecisionOption = Hardware.precision,
+    decoder: DecoderOption = Hardware.decoder,
+    augment: AugmentOption = Hardware.augment,
     search: Annotated[settings.SearchName, panel(SPEED, "Of SRCL's bank.")] = Hardware.search,
-    compile: Annotated[bool, panel(SPEED, "Compile the encoder on a GPU.")] = Hardware.compile,
+    compile: CompileOption = Hardware.compile,
     checkpoint_every: Annotated[float, panel(SPEED, "Seconds between checkpoints.")] = Hardware.checkpoint_s,
 ) -> None:
     """Train an encoder without labels, straight from slides or patches. Run it again to resume.

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from slidewise.probes.results import Result as Result
     from slidewise.probes.retrieval import retrieval_probe as retrieval_probe
     from slidewise.probes.stored import from_store as from_store
+    from slidewise.probes.study.run import run_study as run_study
     from slidewise.probes.svm import svm_probe as svm_probe
     from slidewise.probes.tsne import tsne_probe as tsne_probe
 
@@ -30,6 +31,7 @@ _MODULES = {
     "from_store": "stored",
     "linear_probe": "linear",
     "retrieval_probe": "retrieval",
+    "run_study": "study.run",
     "svm_probe": "svm",
     "tsne_probe": "tsne",
     "write_report": "report.files",

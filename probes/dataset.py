@@ -113,6 +113,7 @@ class Dataset:
     places: Places | None = None
     notes: tuple[str, ...] = ()
     made_by: Mapping[str, FittedOn] = field(default_factory=dict)  # by encoder, where the features are a store's
+    trained_on: Mapping[str, np.ndarray] = field(default_factory=dict)  # (N,) bool, for encoders that saw any row
 
     def __len__(self) -> int:
         return len(self.labels.codes)
@@ -129,6 +130,7 @@ class Dataset:
             self.places and Places(self.places.origins, self.places.table[rows]),
             self.notes,
             self.made_by,
+            {encoder: seen[rows] for encoder, seen in self.trained_on.items()},
         )
 
     def noting(self, *notes: str) -> "Dataset":

@@ -1,7 +1,7 @@
 """Splits that do not leak: a patient's tiles, or failing that a slide's, stay on one side."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,6 +10,7 @@ from scipy import sparse
 
 from slidewise.engine.errors import SlidewiseError
 from slidewise.probes.dataset import Column, Dataset, some
+from slidewise.probes.overlap import overlap_warnings
 from slidewise.probes.settings import Protocol
 
 Unit = Literal["patient", "slide", "tile"]
@@ -55,6 +56,14 @@ def group_rows(count: int, columns: Sequence[Column]) -> np.ndarray:
     return np.unique(linked(np.concatenate(rows), np.concatenate(nodes), size)[:count], return_inverse=True)[1]
 
 
+def with_their_patients(rows: Mapping[str, np.ndarray], *ids: Column) -> dict[str, np.ndarray]:
+    """Each (N,) bool that marks any row, widened to the rows that share a patient or a slide with a marked one."""
+    if not (marking := {name: marked for name, marked in rows.items() if marked.any()}):
+        return {}
+    groups = group_rows(len(ids[0].codes), ids)
+    return {name: np.bincount(groups, marked)[groups] > 0 for name, marked in marking.items()}
+
+
 def design(dataset: Dataset, protocol: Protocol) -> Design:
     patients, slides = dataset.patients, dataset.slides
     known: Unit = "patient" if patients.names else "slide" if slides.names else "tile"
@@ -75,10 +84,12 @@ def design(dataset: Dataset, protocol: Protocol) -> Design:
             f"The supplied split: {len(supplied.train):,} train tiles, and {len(supplied.test):,} "
             f"{dataset.parts[supplied.test[0]]} tiles that are scored."
         )
+        cautions += overlap_warnings(dataset, supplied.test)
         checked = f" No {unit} is on both sides." * (unit != "tile")
         return Design(unit, groups, supplied, statement + checked, tuple(cautions))
     if protocol.score_on == "val":
         raise SlidewiseError("--score-on val needs a supplied split with train and val, and --split auto.")
+    cautions += overlap_warnings(dataset, np.arange(len(dataset)))
     if protocol.split != "auto" and dataset.parts.names:
         cautions.append(f"The supplied split is ignored, as --split {protocol.split} asks.")
     if unit == "tile":

@@ -1,7 +1,7 @@
 """A store as a dataset: its encoders' rows aligned by slide and place, labelled, and read only when needed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
@@ -13,8 +13,9 @@ from slidewise.engine.store.store import Store
 from slidewise.probes.annotations import Annotations
 from slidewise.probes.dataset import PART_NAMES, Column, Dataset, Origin, Places, some
 from slidewise.probes.labels import Facts, Labels, check_spelling, read_labels
+from slidewise.probes.overlap import trained_rows
 from slidewise.probes.saved import FittedOn
-from slidewise.probes.splits import linked
+from slidewise.probes.splits import linked, with_their_patients
 
 OPEN_MAPS = 32
 FACTS = ("label", "patient", "slide", "split")
@@ -44,7 +45,7 @@ class StoredRows:
 
 
 @dataclass(frozen=True)
-class _Shared:
+class Tiles:
     """The tiles of one slide, or the patches of one part, that every encoder has."""
 
     origin: Origin
@@ -79,6 +80,26 @@ def from_store(
     store = store if isinstance(store, Store) else Store(store)
     chosen = choose_encoders(store, encoders)
     sources, notes = _align(store, chosen)
+    dataset = describe(sources, labels, annotations, label_column, split_file, notes)
+    features, made_by, trained_on = {}, {}, {}
+    for n, encoder in enumerate(chosen):
+        files, rows = [source.files[n] for source in sources], [source.rows[n] for source in sources]
+        features[encoder], made_by[encoder] = StoredRows(files, rows), FittedOn.of(*files)
+        trained_on[encoder] = np.concatenate([trained_rows(file)[own] for file, own in zip(files, rows, strict=True)])
+    trained_on = with_their_patients(trained_on, dataset.patients, dataset.slides)
+    dataset = replace(dataset, features=features, made_by=made_by, trained_on=trained_on)
+    return _labelled(dataset) if dataset.labels.names else dataset
+
+
+def describe(
+    sources: list[Tiles],
+    labels: str | Path | Sequence[str | Path],
+    annotations: Annotations | str | Path | None,
+    label_column: str | None,
+    split_file: str | Path | None,
+    notes: list[str],
+) -> Dataset:
+    """Every tile's class, patient, slide and split, as far as it has them, and no features."""
     slides = {source.origin.id: source.patient for source in sources if source.origin.patches is None}
     tables = read_labels(
         [Path(table).expanduser() for table in ([labels] if isinstance(labels, str | Path) else labels)],
@@ -96,24 +117,20 @@ def from_store(
         raise SlidewiseError("No table has a column named label or class: name the one to use with --label-column.")
 
     dataset = Dataset(
-        {
-            encoder: StoredRows([source.files[n] for source in sources], [source.rows[n] for source in sources])
-            for n, encoder in enumerate(chosen)
-        },
+        {},
         *_columns(sources, tables, annotate, notes),
         places=Places(
             [source.origin for source in sources],
             np.concatenate([np.insert(source.places, 0, n, 1) for n, source in enumerate(sources)]),
         ),
         notes=tuple(notes),
-        made_by={encoder: FittedOn.of(*(each.files[n] for each in sources)) for n, encoder in enumerate(chosen)},
     )
     if annotate:
         check_spelling(dataset.labels.names)
     if not dataset.labels.names and (annotate or tables.has_labels):
         lacking = "is covered enough by a region with a class" if annotate else "has a label in the tables"
-        raise SlidewiseError(" ".join([f"No tile of the store {lacking}.", *notes]))
-    return _labelled(dataset) if dataset.labels.names else dataset
+        raise SlidewiseError(" ".join([f"No tile {lacking}.", *notes]))
+    return dataset
 
 
 def choose_encoders(store: Store, encoders: str | Sequence[str] | None) -> list[str]:
@@ -122,7 +139,7 @@ def choose_encoders(store: Store, encoders: str | Sequence[str] | None) -> list[
     return list(dict.fromkeys(store.choose_encoder(encoder) for encoder in asked))
 
 
-def _align(store: Store, encoders: list[str]) -> tuple[list[_Shared], list[str]]:
+def _align(store: Store, encoders: list[str]) -> tuple[list[Tiles], list[str]]:
     stored = [{slide.id: slide for slide in store.slides(encoder)} for encoder in encoders]
     ids = sorted(set().union(*stored))
     shared = [_share(store, [each[name] for each in stored]) for name in ids if all(name in each for each in stored)]
@@ -136,7 +153,7 @@ def _align(store: Store, encoders: list[str]) -> tuple[list[_Shared], list[str]]
     return shared, notes
 
 
-def _share(store: Store, files: list[SlideFeatures]) -> _Shared:
+def _share(store: Store, files: list[SlideFeatures]) -> Tiles:
     name, attrs = files[0].id, [file.attrs for file in files]
     tiles = [(int(a.get("patch_size_level0", 0)), int(a.get("patch_height_level0", 0))) for a in attrs]
     if len(set(tiles)) > 1 or len({file.provenance["fingerprint"] for file in files}) > 1:
@@ -154,17 +171,17 @@ def _share(store: Store, files: list[SlideFeatures]) -> _Shared:
     origin = Origin(name, store.record(name), tiles[0], None if is_slide else common.tolist())
     y, x = np.divmod(common if is_slide else np.arange(len(common)), 1 << 32)
     size = int(attrs[0].get("level0_width", 0)), int(attrs[0].get("level0_height", 0))
-    return _Shared(origin, files, rows, np.stack([x, y], 1), size)
+    return Tiles(origin, files, rows, np.stack([x, y], 1), size)
 
 
-Annotator = Callable[[_Shared], list[str | None] | None]
+Annotator = Callable[[Tiles], list[str | None] | None]
 
 
 def _annotator(annotations: Annotations, slides: list[str], notes: list[str]) -> Annotator:
     files, unmatched = annotations.files(slides)
     notes += unmatched
 
-    def annotate(source: _Shared) -> list[str | None] | None:
+    def annotate(source: Tiles) -> list[str | None] | None:
         if (path := files.get(source.origin.id)) is None:
             return None
         classes, unclassed = annotations.label(path, source.places, source.origin.tile_level0, source.size)
@@ -176,7 +193,7 @@ def _annotator(annotations: Annotations, slides: list[str], notes: list[str]) ->
 
 
 def _columns(
-    sources: list[_Shared], tables: Labels, annotate: Annotator | None, notes: list[str]
+    sources: list[Tiles], tables: Labels, annotate: Annotator | None, notes: list[str]
 ) -> tuple[Column, Column, Column, Column]:
     """Facts are listed once for each patch and each class of a slide, and then spread over the rows."""
     facts: list[Facts] = []
@@ -199,7 +216,7 @@ def _columns(
     return labels.take(rows), merged_patients(patients, recorded).take(rows), slides.take(rows), parts.take(rows)
 
 
-def _table_classes(source: _Shared, tables: Labels, label: str | None, notes: list[str]) -> list[str | None]:
+def _table_classes(source: Tiles, tables: Labels, label: str | None, notes: list[str]) -> list[str | None]:
     if (tiles := tables.tiles.get(source.origin.id)) is None:
         return [label] * len(source.places)
     classes = [tiles.get((x, y)) for x, y in source.places.tolist()]

@@ -2,10 +2,12 @@ import importlib
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
+from ray_cluster import loopback_network
 
 from slidewise.engine import Embedder, Runtime
 from slidewise.engine.kidney import draw_kidney
@@ -62,3 +64,16 @@ def kidney():
     pixels = draw_kidney(1536, 1536, 0.5, seed=0).pixels
     pixels.setflags(write=False)
     return pixels
+
+
+def isolated_network():
+    with ExitStack() as stack:
+        try:
+            network = stack.enter_context(loopback_network())
+        except OSError as error:
+            pytest.skip(f"needs a loopback-only network namespace: {error}")
+        yield network
+
+
+empty_network = pytest.fixture(isolated_network)
+network = pytest.fixture(isolated_network, scope="module")

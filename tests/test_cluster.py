@@ -4,14 +4,13 @@ import json
 import shutil
 import signal
 import sys
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 import timm
 from archives import PATIENCE_S, Faults, differences, finished, write_archive
 from conftest import QUICK_ENCODER, command, needs
-from ray_cluster import ADDRESS, OWN_PROCESSES, loopback_network
+from ray_cluster import ADDRESS, OWN_PROCESSES
 from safetensors.torch import save_file
 
 from slidewise.engine import Runtime, SlidewiseError, embed
@@ -25,22 +24,9 @@ def archive(tmp_path_factory):
     return write_archive(tmp_path_factory.mktemp("archive"), SLIDES)
 
 
-def isolated_network():
-    needs("ray")
-    with ExitStack() as stack:
-        try:
-            network = stack.enter_context(loopback_network())
-        except OSError as error:
-            pytest.skip(f"needs a loopback-only network namespace: {error}")
-        yield network
-
-
-empty_network = pytest.fixture(isolated_network)
-network = pytest.fixture(isolated_network, scope="module")
-
-
 @pytest.fixture(scope="module")
 def cluster(network, tmp_path_factory):
+    needs("ray")
     faults, private = Faults(tmp_path_factory.mktemp("cluster") / "faults"), tmp_path_factory.mktemp("private")
     network.start_node("head", private, faults.variables, head=True)
     return SimpleNamespace(faults=faults, private=private)
@@ -132,6 +118,7 @@ print(json.dumps([said, [name for name in os.listdir("/proc") if name.isdigit()]
 
 
 def test_no_address_starts_a_cluster(empty_network, tmp_path):
+    needs("ray")
     malformed = ["local", "", "head", "ray://127.0.0.1:10001"]
     addresses = [*malformed, "auto", ADDRESS]
     said, processes = run_script(empty_network, NO_CLUSTER, *addresses, before=OWN_PROCESSES, cwd=tmp_path)

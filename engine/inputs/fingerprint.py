@@ -28,6 +28,14 @@ def fingerprint(source: Source) -> str:
     return digest.hexdigest()[:32]
 
 
+def patch_fingerprint(path: Path) -> str | None:
+    """Recognises a patch under any name, in any folder. None where it cannot be read."""
+    try:
+        return sample_hash(path, PATCH_WINDOWS).hex()[:16]
+    except OSError:
+        return None
+
+
 def sample_hash(path: Path, windows: int) -> bytes:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:

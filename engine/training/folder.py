@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from slidewise.engine.errors import SlidewiseError, reading, writing
+from slidewise.engine.paths import user_path
 from slidewise.engine.store.atomic import atomic_file, has_ended, temporary_files, write_atomically
 from slidewise.engine.store.store import settings_difference
 from slidewise.engine.training import curves
@@ -28,7 +29,7 @@ class Checkpoint:
 
 class RunFolder:
     def __init__(self, root: str | Path) -> None:
-        self.root = Path(root).expanduser().absolute()
+        self.root = user_path(root).absolute()
 
     def snapshot(self, epoch: int) -> Path:
         return self.root / SNAPSHOTS / f"epoch-{epoch:04d}.safetensors"

@@ -18,6 +18,7 @@ from slidewise.engine.settings import InputKind, Settings
 from slidewise.engine.training import ranks
 from slidewise.engine.training.data.corpus import Corpus, Keep, open_corpus
 from slidewise.engine.training.data.feed import Feed
+from slidewise.engine.training.data.recipes import View
 from slidewise.engine.training.fast import recycled_memory
 from slidewise.engine.training.folder import TILES, RunFolder
 from slidewise.engine.training.loop import Loop
@@ -52,16 +53,12 @@ def train(
     folder = RunFolder(out)
     with ranks.joined(hardware.device) as device, torch.random.fork_rng([device] if device.type == "cuda" else []):
         observer = observer if observer and not ranks.rank() else TrainingObserver()
-        _check(training, hardware, device)
-        identity: dict[str, Any] = asdict(training)
-        folder.check(identity)
         with ranks.first_rank_first():
-            start, views = load_start(encoder, training)
+            start, views, identity = check_run(out, encoder, training, hardware, device)
             corpus = inputs if isinstance(inputs, Corpus) else open_corpus(
                 inputs, settings, slide_mpp=slide_mpp, kind=kind, masks=masks, max_tiles=max_tiles, keep=keep,
                 cache=folder.root / TILES, skip=[folder.root], observer=observer,
             )  # fmt: skip
-        identity |= {"encoder": start.architecture, "weights": start.weights_hash}
         identity |= {"mpp": corpus.settings.mpp, "tile": corpus.settings.tile, "tiles": len(corpus)}
         folder.check(identity := identity | {"data": corpus.digest})
         course, state = Course(training, len(corpus), hardware.search), folder.load()
@@ -94,8 +91,10 @@ def train(
     return Run(folder.root, specs, state.history, len(corpus), corpus.failed, state.damaged, collapsed)
 
 
-def _check(training: Training, hardware: Hardware, device: torch.device) -> None:
-    """What can be refused before the slides are searched for tissue."""
+def check_run(
+    out: str | Path, encoder: str, training: Training, hardware: Hardware, device: torch.device
+) -> tuple[Encoder, list[View], dict[str, Any]]:
+    """Refuse what can be refused before the search for tissue. Returns the start, its views and the run's identity."""
     choose_dtype(hardware.precision, device)
     if training.batch % ranks.world() or training.batch < LEAST_SHARE * ranks.world():
         raise SlidewiseError(
@@ -104,6 +103,11 @@ def _check(training: Training, hardware: Hardware, device: torch.device) -> None
         )
     if training.method == "srcl" and hardware.search == "faiss" and (problem := faiss_problem(device)):
         raise SlidewiseError(f"FAISS cannot be used: {problem}. It comes with the `cpu` or the `gpu` extra.")
+    start, views = load_start(encoder, training)
+    identity = asdict(training) | {"encoder": start.preset.network, "weights": start.weights_hash}
+    identity |= {"size": start.size, "mean": list(start.mean), "std": list(start.std)}
+    RunFolder(out).check(identity)
+    return start, views, identity
 
 
 class _Snapshots:

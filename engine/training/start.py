@@ -27,15 +27,18 @@ def load_start(spec: str, training: Training) -> tuple[Encoder, list[View]]:
         return views_of(training.method, size, training.stain, training.recipe)
 
     def amend(preset: Preset) -> Preset:
-        size, options = training.size or preset.size, dict(preset.options)
+        nonlocal for_snapshots
+        size = training.size or preset.size
         family = timm.models.model_entrypoint(preset.architecture.partition(".")[0]).__module__.rpartition(".")[2]
-        if any(view.size != preset.size for view in views(size)):
-            options |= ANY_SIZE.get(family, {})
-        if family in ANY_SIZE and (rate := METHODS[training.method].drop_path):
-            options["drop_path_rate"] = rate
-        return replace(preset, size=size, options=options, width=0)
+        resized = replace(preset, size=size, options=preset.options | ANY_SIZE.get(family, {}), width=0)
+        for_snapshots = preset if size == preset.size else resized
+        built = preset if all(view.size == preset.size for view in views(size)) else resized
+        rate = family in ANY_SIZE and METHODS[training.method].drop_path
+        return replace(built, options=built.options | {"drop_path_rate": rate}) if rate else built
 
+    for_snapshots: Preset | None = None
     encoder = load_encoder(spec, amend)
+    encoder = replace(encoder, preset=for_snapshots or encoder.preset)
     for size in {view.size for view in views(encoder.size)} - {encoder.size}:
         try:
             encoder.module(torch.zeros(1, 3, size, size))

@@ -16,7 +16,7 @@ from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.store.atomic import atomic_file, writing
 from slidewise.probes.report import summary
 from slidewise.probes.report.markup import printable
-from slidewise.probes.report.sections import Page
+from slidewise.probes.report.sections import Figures, report_page
 from slidewise.probes.results import Result
 from slidewise.probes.saved import MODELS
 from slidewise.probes.settings import EXAMPLES
@@ -45,11 +45,11 @@ def write_report(results: Sequence[Result], out: str | Path, examples: int = EXA
     check_kinds([result.probe for result in results])
     if len({(result.design.kind, result.design.unit) for result in results if result.design}) > 1:
         raise SlidewiseError("These results come from different kinds of split: write a report for each.")
-    page = Page(results, examples)
-    files = {f"{FIGURES}/{name}": content for name, content in page.figures.items()}
+    html = report_page(results, drawn := Figures(), examples)
+    files = {f"{FIGURES}/{name}": content for name, content in drawn.items()}
     if mapped := next((result for result in results if result.layouts), None):
         files[POINTS] = _points(mapped)
-    return publish_results(results, Path(out).expanduser(), files | {PAGE: page.html}, tiles=len(results[0].dataset))
+    return publish_results(results, Path(out).expanduser(), files | {PAGE: html}, tiles=len(results[0].dataset))
 
 
 def publish_results(results: Sequence[Result], out: Path, files: dict[str, bytes], **counts: int) -> Path:
@@ -62,14 +62,18 @@ def publish_results(results: Sequence[Result], out: Path, files: dict[str, bytes
         "warnings": warnings,
         **counts,
         "classes": results[0].dataset.labels.names,
-        "probes": {result.probe: _about(result) for result in results},
+        "probes": {result.probe: about(result) for result in results},
         "rows": rows,
         "differences": [{"probe": result.probe, **row.as_dict()} for result in results for row in result.differences],
     }
-    flat = (row | dict(zip(("ci95_low", "ci95_high"), row.get("ci95", ()), strict=False)) for row in rows)
     files = files | {model.file: model.as_bytes() for result in results for model in result.models}
-    publish(out, document, files | {TABLE: csv_bytes(COLUMNS, ([row.get(key) for key in COLUMNS] for row in flat))})
+    publish(out, document, files | {TABLE: rows_csv(rows)})
     return out / PAGE
+
+
+def rows_csv(rows: Iterable[dict[str, Any]], columns: Sequence[str] = COLUMNS) -> bytes:
+    flat = (row | dict(zip(("ci95_low", "ci95_high"), row.get("ci95", ()), strict=False)) for row in rows)
+    return csv_bytes(columns, ([row.get(key) for key in columns] for row in flat))
 
 
 def check_kinds(probes: Sequence[str]) -> None:
@@ -122,7 +126,7 @@ def publish(out: Path, document: Mapping[str, Any], files: Mapping[str, bytes]) 
                 path.unlink(missing_ok=True)
 
 
-def _about(result: Result) -> dict[str, Any]:
+def about(result: Result) -> dict[str, Any]:
     confusions = {"confusion": {name: counts.tolist() for name, counts in result.confusions.items()}}
     return {"method": result.method, "settings": result.settings, **result.details} | (
         confusions if result.confusions else {}

@@ -12,6 +12,7 @@ from slidewise.probes.report.markup import Html, image, join, page, table, tag
 from slidewise.probes.results import Result, Row
 
 FEW_ENCODERS = 4  # beyond this, pairs are shown against the best only, and each encoder's pictures fold away
+FOOTER = tag("p", tag("small", "Made by Slidewise. For research, not for diagnosis."))
 
 
 class Figures(dict[str, bytes]):
@@ -26,55 +27,45 @@ class Figures(dict[str, bytes]):
         return image(files["svg"], "svg+xml", name)
 
 
-class Page:
-    """`html` is the page, and `figures` the files of its figures, by name."""
-
-    def __init__(self, results: Sequence[Result], examples: int) -> None:
-        self.figures = Figures()
-        self._examples = examples
-        splits, warnings = summary.statements(results)
-        self.html = page(
-            "Embedding report",
-            *(tag("p", text, style="split") for text in splits),
-            *(tag("p", text, style="warning") for text in warnings),
-            _classes(results[0]),
-            *(part for result in results for part in self._section(result)),
-            tag("p", tag("small", "Made by Slidewise. For research, not for diagnosis.")),
-        )
-
-    def _section(self, result: Result) -> Iterator[Html]:
-        yield tag("h2", summary.TITLES[result.probe])
-        yield tag("p", result.method, f" Back end: {result.details['backend']}.")
-        if result.probe == "linear":
-            caption = "Bands are 95% intervals over the draws."
-            yield tag(
-                "figure", self.figures.add("linear-accuracy", figures.accuracy_curves, result), tag("small", caption)
-            )
-            for encoder, best in result.details["marginal_benefit"].items():
-                yield tag(
-                    "p", f"{encoder} gains most for each label on the step to {summary.percent(best['fraction'])}."
-                )
-        if result.rows:
-            yield from score_tables(result)
-        if result.confusions:
-            yield tag("h3", f"Confusion{_at_largest(result)}")
-            yield tag("p", "Shares of each true class, over all draws or folds.")
-            for encoder, counts in result.confusions.items():
-                name, classes = f"{result.probe}-confusion-{encoder}", result.dataset.labels.names
-                yield self.figures.add(name, figures.confusion_matrix, counts, classes, encoder)
-        for encoder, found in result.neighbours.items() if self._examples and result.dataset.places else ():
-            yield folded(
-                result, f"Queries and their nearest tiles: {encoder}", gallery(result.dataset, found, self._examples)
-            )
-        for encoder, layout in result.layouts.items():
-            data = result.dataset.take(layout.rows)
-            source = ("slide", data.slides) if data.slides.names else ("patient", data.patients)
-            columns = dict([("class", data.labels), source if source[1].names else ("split", data.parts)])
-            columns = {name: column for name, column in columns.items() if column.names} or {"tile": data.labels}
-            yield tag("figure", self.figures.add(f"tsne-{encoder}", figures.tsne_maps, layout.points, columns, encoder))
+def report_page(results: Sequence[Result], drawn: Figures, examples: int) -> bytes:
+    splits, warnings = summary.statements(results)
+    return page(
+        "Embedding report",
+        *(tag("p", text, style="split") for text in splits),
+        *(tag("p", text, style="warning") for text in warnings),
+        class_table(results[0]),
+        *(part for result in results for part in section(result, drawn, examples)),
+        FOOTER,
+    )
 
 
-def _classes(result: Result) -> Html:
+def section(result: Result, drawn: Figures, examples: int) -> Iterator[Html]:
+    yield tag("h2", summary.TITLES[result.probe])
+    yield tag("p", result.method, f" Back end: {result.details['backend']}.")
+    if result.probe == "linear":
+        caption = "Bands are 95% intervals over the draws."
+        yield tag("figure", drawn.add("linear-accuracy", figures.accuracy_curves, result), tag("small", caption))
+        for encoder, best in result.details["marginal_benefit"].items():
+            yield tag("p", f"{encoder} gains most for each label on the step to {summary.percent(best['fraction'])}.")
+    if result.rows:
+        yield from score_tables(result)
+    if result.confusions:
+        yield tag("h3", f"Confusion{_at_largest(result)}")
+        yield tag("p", "Shares of each true class, over all draws or folds.")
+        for encoder, counts in result.confusions.items():
+            name, classes = f"{result.probe}-confusion-{encoder}", result.dataset.labels.names
+            yield drawn.add(name, figures.confusion_matrix, counts, classes, encoder)
+    for encoder, found in result.neighbours.items() if examples and result.dataset.places else ():
+        yield folded(result, f"Queries and their nearest tiles: {encoder}", gallery(result.dataset, found, examples))
+    for encoder, layout in result.layouts.items():
+        data = result.dataset.take(layout.rows)
+        source = ("slide", data.slides) if data.slides.names else ("patient", data.patients)
+        columns = dict([("class", data.labels), source if source[1].names else ("split", data.parts)])
+        columns = {name: column for name, column in columns.items() if column.names} or {"tile": data.labels}
+        yield tag("figure", drawn.add(f"tsne-{encoder}", figures.tsne_maps, layout.points, columns, encoder))
+
+
+def class_table(result: Result) -> Html:
     data = result.dataset
     ids = {name: column for name, column in (("Slides", data.slides), ("Patients", data.patients)) if column.names}
     lines = []
@@ -87,7 +78,7 @@ def _classes(result: Result) -> Html:
 
 def score_tables(result: Result, things: str = "tiles") -> Iterator[Html]:
     metrics = summary.headline_metrics(result)
-    yield _table(summary.headline(result))
+    yield grid_table(summary.headline(result))
     over = " or ".join(dict.fromkeys(row.value.over for row in result.rows if row.value.over))
     notes = [f"Small figures are 95% intervals over {over}." if over else "There is too little data for intervals."]
     if any(row.value.sd is not None for row in result.rows):
@@ -109,10 +100,10 @@ def score_tables(result: Result, things: str = "tiles") -> Iterator[Html]:
             best = max(last, key=lambda row: row.value.mean).encoder
             differences = [row for row in differences if best in (row.encoder, row.minus)]
             yield tag("p", f"Only the pairs with {best}, which scores highest, are shown. results.json has them all.")
-        yield _table(summary.grid(differences, metrics))
+        yield grid_table(summary.grid(differences, metrics))
     yield tag("h3", f"By class{_at_largest(result)}")
     by_class = sorted((row for row in _last(result) if row.label), key=lambda row: row.label or "")
-    yield _table(summary.grid(by_class, metrics if result.neighbours else summary.CLASS_METRICS))
+    yield grid_table(summary.grid(by_class, metrics if result.neighbours else summary.CLASS_METRICS))
 
 
 def _last(result: Result) -> list[Row]:
@@ -124,11 +115,11 @@ def _at_largest(result: Result) -> str:
     return "" if (fraction := result.rows[-1].fraction) is None else f", with {summary.percent(fraction)} of the labels"
 
 
-def _table(grid: summary.Grid) -> Html:
-    return table(grid[0], ([*names, *map(_cell, cells)] for names, cells in grid[1].items()))
+def grid_table(grid: summary.Grid) -> Html:
+    return table(grid[0], ([*names, *map(cell, cells)] for names, cells in grid[1].items()))
 
 
-def _cell(row: Row | None) -> Html:
+def cell(row: Row | None) -> Html:
     text = summary.score_text(row)
     if row is None or row.converged is False or row.value.ci95 is None:
         return join([text])

@@ -7,13 +7,13 @@ from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import Batch
 from slidewise.engine.training.methods.base import Method
 
-OFF_DIAGONAL = 0.0051
+OFF_DIAGONAL, WIDTH = 0.0051, 8192
 SCALE = 0.024  # VISSL's form, in place of a lower rate for biases and norms
 
 
 class BarlowTwins(Method):
     def build(self, backbone: nn.Module, width: int) -> None:
-        self.online = Branch(backbone, mlp(width, 8192, 8192, 8192, bias=False))
+        self.online = Branch(backbone, mlp(width, WIDTH, WIDTH, WIDTH, bias=False))
 
     def forward(self, batch: Batch, step: int) -> Tensor:
         first, second = map(self.online, batch.views)

@@ -1,0 +1,29 @@
+"""Say when an encoder is tested on what it was trained on. Only Slidewise's own snapshots know what that was."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from slidewise.engine.store.features import SlideFeatures
+from slidewise.probes.dataset import Dataset, some
+
+
+def trained_rows(file: SlideFeatures) -> np.ndarray:
+    """(N,) bool: the tiles that the file's encoder saw in training."""
+    rows, stated = np.zeros(len(file), bool), file.provenance.get("trained_on", [])
+    rows[slice(None) if stated is True else stated] = True
+    return rows
+
+
+def overlap_warnings(dataset: Dataset, tested: np.ndarray, things: str = "tiles") -> list[str]:
+    """One for each set of encoders that saw the same `tested` rows."""
+    encoders = defaultdict(list)
+    for encoder in filter(dataset.trained_on.__contains__, dataset.features):
+        if len(rows := tested[dataset.trained_on[encoder][tested]]):
+            names = dataset.slides.take(rows).names or [dataset.place(row) for row in rows]
+            encoders[len(rows), some(names)].append(encoder)
+    return [
+        f"OVERLAP: {count:,} of the {len(tested):,} {things} that are tested, or their patients, were in the "
+        f"self-supervised training of {some(names)}, so those scores are optimistic for new patients: {listed}."
+        for (count, listed), names in encoders.items()
+    ]

@@ -1,0 +1,78 @@
+"""A study's own figures: each has a panel, or a row of them, for each run."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from slidewise.probes.report import summary
+from slidewise.probes.report.figures import LEGEND_ENTRIES, MARKERS, legend, palette, short
+from slidewise.probes.study.findings import Entry, Findings
+
+ACROSS, MAPS_ACROSS = 4, 6
+
+
+def by_epoch(findings: Findings) -> Figure:
+    """Test accuracy, with a line for each label fraction and a dashed one at the chosen snapshot."""
+    figure, panels = _panels(list(findings.runs), sharey=True)
+    result, handles = findings.results["linear"], []
+    fractions = list(dict.fromkeys(row.fraction or 0 for row in result.rows))
+    for name, axes in panels.items():
+        entries, handles = findings.of_run(name), []
+        epochs = [entry.epoch for entry in entries]
+        for n, (fraction, colour) in enumerate(zip(fractions, palette(len(fractions)), strict=True)):
+            rows = [result.find("accuracy", entry.name, fraction)[0] for entry in entries]
+            means = [row.value.mean if row.converged else np.nan for row in rows]
+            handles += axes.plot(epochs, means, color=colour, marker=MARKERS[n % len(MARKERS)], markersize=3.5, lw=1.2)
+        chosen = next(entry for entry in findings.chosen if entry.run == name)
+        axes.axvline(chosen.epoch, color="#59636e", lw=0.8, ls="--", zorder=0)
+        axes.grid(axis="y", color="#e6e9ec")
+    figure.supylabel("Test accuracy", size=9)
+    names = [summary.percent(fraction) for fraction in fractions]
+    legend(figure, handles[::-1], names[::-1], loc="outside right upper", title="Labels")  # type: ignore[arg-type]
+    return figure
+
+
+def losses(findings: Findings) -> Figure:
+    figure, panels = _panels(list(findings.runs), sharey=False)
+    for name, axes in panels.items():
+        history = findings.runs[name].history
+        axes.plot([row["epoch"] for row in history], [row["loss"] for row in history], color=palette(1)[0], lw=1)
+    figure.supylabel("Loss", size=9)
+    return figure
+
+
+def maps(findings: Findings, entries: list[Entry]) -> Figure:
+    """t-SNE of the same tiles, coloured by class."""
+    result = findings.results["tsne"]
+    across = min(len(entries), MAPS_ACROSS)
+    down = -(-len(entries) // across)
+    figure = Figure((1.9 * across + 1.2, 2.05 * down), layout="constrained")
+    labels = result.dataset.labels
+    colours = palette(len(labels.names))
+    for number, entry in enumerate(entries, start=1):
+        axes, layout = figure.add_subplot(down, across, number), result.layouts[entry.name]
+        order = np.random.default_rng(0).permutation(len(layout.rows))
+        size = float(np.clip(4000 / len(order), 0.4, 10))
+        axes.scatter(*layout.points[order].T, size, colours[labels.codes[layout.rows[order]]], lw=0, rasterized=True)
+        axes.set(title=short(entry.name), xticks=[], yticks=[], aspect="equal", adjustable="datalim")
+        axes.spines[:].set(visible=True, color="#d5d9dd")
+    if len(colours) <= LEGEND_ENTRIES:
+        dots = [Line2D([], [], color=colour, marker="o", linestyle="", markersize=5) for colour in colours]
+        legend(figure, dots, labels.names, loc="outside right upper")  # type: ignore[arg-type]
+    return figure
+
+
+def _panels(names: list[str], sharey: bool) -> tuple[Figure, dict[str, Any]]:
+    down = -(-len(names) // ACROSS)
+    across = -(-len(names) // down)
+    figure = Figure((2.5 * across + 1, 2.4 * down), layout="constrained")
+    grid = figure.subplots(down, across, sharey=sharey, squeeze=False).ravel()
+    for axes, name in zip(grid, names, strict=False):
+        axes.set(title=short(name), xlabel="Epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    for axes in grid[len(names) :]:
+        axes.remove()
+    return figure, dict(zip(names, grid, strict=False))

@@ -1,0 +1,151 @@
+"""A study's one report: the ranking first, then how each run got there, then the chosen encoders in detail."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from slidewise.probes.report import files, summary
+from slidewise.probes.report.markup import Html, page, table, tag
+from slidewise.probes.report.sections import FOOTER, Figures, cell, class_table, grid_table, section
+from slidewise.probes.results import Result, Row
+from slidewise.probes.settings import EXAMPLES
+from slidewise.probes.study import figures
+from slidewise.probes.study.findings import Entry, Findings
+
+SPLIT = "split.csv"
+FILES = (files.RESULTS, files.TABLE, files.PAGE, SPLIT)
+COLUMNS = (*files.COLUMNS[:2], "run", "epoch", *files.COLUMNS[2:])
+TASK_METRICS = ("accuracy", "auc", "f1", "precision", "recall", "dice")
+
+
+def write_report(findings: Findings, out: Path) -> Path:
+    drawn, warnings = Figures(), warnings_of(findings)
+    html = page(findings.study.title, *_content(findings, warnings, drawn), FOOTER)
+    entries = {entry.name: entry for entry in findings.entries}
+
+    def listed(probe: str, rows: list[Row]) -> list[dict[str, Any]]:
+        return [{"probe": probe, **row.as_dict(), **_about(entries[row.encoder])} for row in rows]
+
+    rows = [row for name, result in findings.results.items() for row in listed(name, result.rows)]
+    rows += [row for name, task in findings.tasks.items() for row in listed(name, task.rows)]
+    plan = findings.validation.design
+    document = {
+        "title": findings.study.title,
+        "split": {"kept_apart": plan and plan.unit, "statement": findings.holdout.statement},
+        "warnings": warnings,
+        "classes": findings.validation.dataset.labels.names,
+        "rank_by": findings.study.rank_by,
+        "ranking": [_ranked(findings, entry) for entry in findings.ranking],
+        "probes": {name: files.about(result) for name, result in findings.results.items()},
+        "rows": rows,
+        "validation": listed("linear", findings.validation.rows),
+        "differences": [
+            {"probe": name, **row.as_dict()}
+            for name, result in findings.results.items()
+            for row in _only(result, findings.chosen).differences
+        ],
+    }
+    split = ((patch or name, part) for (name, patch), part in findings.holdout.parts.items())
+    content = {f"{files.FIGURES}/{name}": figure for name, figure in drawn.items()}
+    content |= {SPLIT: files.csv_bytes(("id", "split"), split), files.TABLE: files.rows_csv(rows, COLUMNS)}
+    files.publish(out, document, content | {files.PAGE: html})
+    return out / files.PAGE
+
+
+def warnings_of(findings: Findings) -> list[str]:
+    found = [f"{name} COLLAPSED: {run.collapsed}." for name, run in findings.runs.items() if run.collapsed]
+    found += [f"{name} failed, and is left out: {why}" for name, why in findings.failed.items()]
+    if damaged := {tile for run in findings.runs.values() for tile in run.damaged}:
+        found.append(f"Training passed over {len(damaged):,} unreadable tile(s), such as {min(damaged)}.")
+    return found + summary.statements([findings.validation, *findings.results.values()])[1]
+
+
+def ranking_table(findings: Findings) -> tuple[list[str], list[tuple[Entry, list[Row | None]]]]:
+    """The headers after the encoder's, and the cells of each entry. Gaps are paired on the same tiles and draws."""
+    ranking, metric = findings.ranking, findings.study.rank_by
+    lines = []
+    for entry in ranking:
+        start = findings.of_run(entry.run)[0]
+        gaps = [_gap(findings.results["linear"], metric, entry, other) for other in (ranking[0], start)]
+        lines.append((entry, [findings.score(entry, "val"), findings.score(entry), *gaps]))
+    name = summary.title(metric)
+    return [f"{name} on val", f"{name} on test", "Against the first", "Against its epoch 0"], lines
+
+
+def _gap(result: Result, metric: str, entry: Entry, other: Entry) -> Row | None:
+    pair = {entry.name, other.name}
+    rows = [row for row in result.differences if row.metric == metric and {row.encoder, row.minus} == pair]
+    if not rows or rows[-1].encoder == entry.name:
+        return rows[-1] if rows else None
+    value = rows[-1].value
+    flipped = replace(value, mean=0 - value.mean, ci95=value.ci95 and (-value.ci95[1], -value.ci95[0]))
+    return replace(rows[-1], encoder=entry.name, minus=other.name, value=flipped)
+
+
+def _content(findings: Findings, warnings: list[str], drawn: Figures) -> Iterator[Html]:
+    linear = findings.results["linear"]
+    yield tag("p", findings.holdout.statement, style="split")
+    yield from (tag("p", text, style="warning") for text in warnings)
+    yield tag("h2", "Ranking")
+    yield tag(
+        "p",
+        f"By the linear probe with {summary.percent(linear.rows[-1].fraction or 1)} of the labels. Each run's snapshot "
+        "was chosen on val alone. Small figures are 95% intervals; a bold gap's excludes zero. Each run was trained "
+        "once, so another seed may change the order of close scores.",
+    )
+    headers, lines = ranking_table(findings)
+    yield table(["", "Encoder", *headers], ([n, e.name, *map(cell, cells)] for n, (e, cells) in enumerate(lines, 1)))
+    yield class_table(linear)
+    if findings.runs:
+        yield tag("h2", "By epoch")
+        caption = (
+            "Means over the draws. The dashed line is the snapshot that val chose: do not choose another by these."
+        )
+        yield tag("figure", drawn.add("accuracy-by-epoch", figures.by_epoch, findings), tag("small", caption))
+        yield tag("figure", drawn.add("losses", figures.losses, findings))
+        every = (
+            ["Encoder", "Val", "Test"],
+            {(e.name,): [findings.score(e, "val"), findings.score(e)] for e in findings.entries},
+        )
+        yield tag("details", tag("summary", "Every snapshot's score"), grid_table(every))
+    if maps := findings.results.get("tsne"):
+        yield tag("h2", "t-SNE by epoch")
+        yield tag("p", maps.method)
+        groups = {name: findings.of_run(name) for name in findings.runs}
+        groups["baselines "] = [entry for entry in findings.entries if entry.epoch is None]
+        for name, entries in filter(lambda group: group[1], groups.items()):
+            yield tag("figure", drawn.add(f"tsne-{name.strip()}", figures.maps, findings, entries))
+    for result in findings.results.values():
+        if result.rows:
+            yield from section(_only(result, findings.chosen), drawn, EXAMPLES)
+    for name, task in findings.tasks.items():
+        yield tag("h2", f"Task: {name}")
+        yield tag("p", " ".join(task.statements), f" Its own reports and models are in tasks/{name}/.", style="split")
+        yield from (tag("p", text, style="warning") for text in task.warnings)
+        yield grid_table(summary.grid([row for row in task.rows if row.label is None], TASK_METRICS))
+
+
+def _only(result: Result, entries: list[Entry]) -> Result:
+    names = [entry.name for entry in entries]
+
+    def kept(by_encoder: Any) -> dict[str, Any]:
+        return {name: value for name, value in by_encoder.items() if name in names}
+
+    return replace(
+        result,
+        dataset=replace(result.dataset, features=kept(result.dataset.features)),
+        rows=[row for row in result.rows if row.encoder in names],
+        differences=[row for row in result.differences if row.encoder in names and row.minus in names],
+        details=result.details | {"marginal_benefit": kept(result.details.get("marginal_benefit", {}))},
+        confusions=kept(result.confusions),
+    )
+
+
+def _about(entry: Entry) -> dict[str, Any]:
+    return {"run": entry.run} | ({} if entry.epoch is None else {"epoch": entry.epoch})
+
+
+def _ranked(findings: Findings, entry: Entry) -> dict[str, Any]:
+    scores = {on: row.value.mean if (row := findings.score(entry, on)) else None for on in ("val", "test")}
+    return {"encoder": entry.name, **_about(entry), **scores, "spec": entry.spec, "store_folder": entry.folder}

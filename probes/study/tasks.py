@@ -1,0 +1,82 @@
+"""A study's downstream tasks, for each run's chosen snapshot and each baseline."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from slidewise.engine.errors import SlidewiseError, reading
+from slidewise.engine.pipeline.report import Report
+from slidewise.engine.settings import Device
+from slidewise.engine.store.atomic import write_atomically
+from slidewise.probes.dense.finetuning import finetune
+from slidewise.probes.intervals import Estimate
+from slidewise.probes.mil.evaluation import classify_slides
+from slidewise.probes.mil.settings import Mil
+from slidewise.probes.report import summary
+from slidewise.probes.results import Row
+from slidewise.probes.study.config import Study, TaskData
+from slidewise.probes.study.findings import Entry, TaskScores
+
+FINISHED = "finished.json"
+Note = Callable[[str], None]
+
+
+def check_tasks(study: Study) -> None:
+    """Before the days of training."""
+    for name, (data, _) in study.tasks.items():
+        if data.task == "mil" and not (data.labels or study.data.labels or study.data.sample):
+            raise SlidewiseError(f"[tasks.{name}] needs labels: a table with a class for each slide or patient.")
+        for path in map(Path, filter(None, (data.data, data.split_file, *data.labels))):
+            with reading(path):
+                path.stat()
+
+
+def run_task(
+    study: Study, name: str, entries: Sequence[Entry], embedded: Report, out: Path, device: Device, note: Note
+) -> TaskScores:
+    data, settings = study.tasks[name]
+    folders = {entry.folder: entry.spec for entry in entries}
+    if isinstance(settings, Mil):
+        if not data.labels:
+            tables = study.data.labels or study.data.inputs  # the sample's manifest has its labels
+            data = replace(data, labels=tables, label_column=data.label_column or study.data.label_column)
+        scores = _mil(data, settings, list(folders), embedded, out, device, note)
+    else:
+        assert data.data and data.task != "mil"
+        settings = replace(settings, device=device)
+        done = [finetune(data.task, data.data, spec, out / own, settings, note=note) for own, spec in folders.items()]
+        warnings = list(dict.fromkeys(text for each in done for text in each.warnings))
+        scores = TaskScores(data.task, [row for each in done for row in each.rows], [done[0].split], warnings)
+    rows = [replace(row, encoder=entry.name) for entry in entries for row in scores.rows if row.encoder == entry.folder]
+    return replace(scores, rows=rows)
+
+
+def _mil(
+    data: TaskData, settings: Mil, encoders: list[str], embedded: Report, out: Path, device: Device, note: Note
+) -> TaskScores:
+    """Its scores are kept with a digest of all that they depend on, so that a resumed study does not train it again."""
+    splits = [data.split_file] if data.split_file else []
+    slides = sorted((r.id, r.fingerprint or "", r.patient or "", r.status, r.tiles) for r in embedded.records)
+    digest = hashlib.sha256(repr((data, settings, encoders, slides)).encode())
+    for given in map(Path, (*data.labels, *splits)):
+        with reading(given):
+            for path in sorted(given.glob("*.csv")) if given.is_dir() else [given]:
+                digest.update(path.read_bytes())
+    with suppress(OSError, KeyError, TypeError, ValueError):
+        if (kept := json.loads((out / FINISHED).read_bytes())).pop("digest") == digest.hexdigest():
+            rows = [Row(**row | {"value": Estimate(**row["value"])}) for row in kept["rows"]]
+            return TaskScores(**kept | {"rows": rows})
+    result = classify_slides(
+        *(embedded.store, data.labels, out, settings),
+        encoders=encoders,
+        label_column=data.label_column,
+        split_files=splits,
+        device=device,
+        note=note,
+    ).result
+    scores = TaskScores(data.task, result.rows, *summary.statements([result]))
+    write_atomically(out / FINISHED, json.dumps(asdict(scores) | {"digest": digest.hexdigest()}).encode())
+    return scores

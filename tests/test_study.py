@@ -1,0 +1,149 @@
+"""A study from its file to its report."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import QUICK_ENCODER, run_command
+from PIL import Image
+
+from slidewise.engine import Observer, SlidewiseError
+from slidewise.engine.slides.svs import write_svs
+from slidewise.probes import run_study
+from slidewise.probes.study.config import read_study
+from slidewise.probes.study.holdout import hold_out
+
+STUDIES = Path(__file__).parents[1] / "studies"
+STUDY = f"""
+title = "<b>Mine</b>"
+baselines = ["{QUICK_ENCODER}"]
+[data]
+inputs = "manifest.csv"
+labels = "manifest.csv"
+tile = 64
+[train]
+encoder = "{QUICK_ENCODER}"
+size = 32
+epochs = 2
+snapshot-every = 1
+batch = 16
+[runs]
+simclr = {{ lr = 3 }}
+"queue=on" = {{ method = "moco-v2" }}
+[probes]
+linear = {{ fractions = [0.2, 1], draws = 2 }}
+tsne = {{ points = 30, perplexity = 5, iterations = 300 }}
+retrieval = {{ ks = 1 }}
+[tasks]
+mil = {{ model = "mean", folds = 2, epochs = 2 }}
+patches = {{ task = "classify", data = "patches", steps = 1, batch = 2, validations = 1, examples = 0 }}
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, kidney):
+    """Ten patients, the first with three slides. Class b is darker."""
+    folder, rows = tmp_path_factory.mktemp("study"), ["path,patient_id,label"]
+    for number, patient in enumerate([0, 0, *range(10)]):
+        pixels = kidney[620:812, 560 + 12 * number :][:, :192]
+        write_svs(folder / f"s{number}.svs", (pixels * (1 - 0.2 * (patient % 2))).astype(np.uint8), 0.5)
+        rows.append(f"s{number}.svs,p{patient},{'ab'[patient % 2]}")
+        (own := folder / "patches" / ("train", "val", "test")[number % 3] / "ab"[number % 2]).mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.fromarray(pixels[:64, :64]).save(own / f"{number}.png")
+    (folder / "manifest.csv").write_text("\n".join(rows))
+    (folder / "study.toml").write_text(STUDY)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def findings(folder):
+    return run_study(folder / "study.toml", folder / "out")
+
+
+def test_no_run_sees_a_patient_of_val_or_test(findings, folder):
+    with (folder / "out/split.csv").open() as file:
+        parts = {row["id"]: row["split"] for row in csv.DictReader(file)}
+    assert len(parts) == 12 and parts["s0"] == parts["s1"] == parts["s2"] and len(set(parts.values())) == 3
+    for run in findings.runs.values():
+        seen = {slide["id"] for slide in json.loads((run.root / "seen.json").read_text())}
+        assert seen == {name for name, part in parts.items() if part == "train"}
+    assert not any("OVERLAP" in text for text in findings.results["linear"].design.warnings)
+    assert any("OVERLAP" in text for text in findings.tasks["mil"].warnings)  # it tests every slide
+
+
+def test_snapshots_are_chosen_on_val_and_ranked_on_test(findings):
+    results = json.loads(findings.report.with_name("results.json").read_text())
+    whole = [row for row in results["validation"] if row["metric"] == "accuracy"]
+    assert len(whole) == 7 and len(results["ranking"]) == 3
+    for ranked in results["ranking"]:
+        best = max((row for row in whole if row["run"] == ranked["run"]), key=lambda row: row["mean"])
+        assert (ranked["encoder"], ranked["val"]) == (best["encoder"], best["mean"])
+    assert (tests := [ranked["test"] for ranked in results["ranking"]]) == sorted(tests, reverse=True)
+    scored = {(row["probe"], row["encoder"]) for row in results["rows"]}
+    counts = [sum(probe == name for probe, _ in scored) for name in ("linear", "retrieval", "mil", "patches")]
+    assert counts == [7, 3, 3, 3]
+    page = findings.report.read_text()
+    assert "&lt;b&gt;Mine" in page and all(text in page for text in ("tsne-simclr", "accuracy-by-epoch", "By class"))
+
+
+def test_the_same_command_resumes_without_training_again(findings, folder):
+    kept = [*(folder / "out").glob("runs/*/snapshots/*"), *(folder / "out").glob("store/*/*.h5")]
+    kept += (folder / "out/tasks/mil/models").iterdir()
+    before, rows = [path.stat().st_mtime_ns for path in kept], (folder / "out/results.csv").read_text()
+    done = run_command("study", folder / "study.toml", "--out", folder / "out")
+    assert done.returncode == 0 and "Against its epoch 0" in done.stdout, done.stderr
+    assert before == [path.stat().st_mtime_ns for path in kept] and rows == (folder / "out/results.csv").read_text()
+
+
+def test_a_separate_archive_loses_the_held_out_slides_and_patients(findings, folder, kidney):
+    held = next(name for (name, _), part in findings.holdout.parts.items() if part == "test")
+    for number, name in enumerate(("sibling", "stranger")):
+        write_svs(folder / f"{name}.svs", kidney[700:892, 600 + number :][:, :192], 0.5)
+    patient = max(0, int(held[1:]) - 2)
+    rows = f"path,slide_id,patient_id\n{held}.svs,renamed,\nsibling.svs,sibling,p{patient}\nstranger.svs,stranger,new"
+    (folder / "more.csv").write_text(rows)
+    (file := folder / "more.toml").write_text(STUDY.replace("tile = 64", 'tile = 64\npretrain = "more.csv"'))
+    assert [seen.id for seen in hold_out(read_study(file), folder / "out", Observer()).corpus.sources] == ["stranger"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("epochs = 2\n", "epoch = 2\n", r"\[runs.simclr\], with \[train\], has no key 'epoch'. Did you mean epochs"),
+        ("batch = 16", 'batch = "16"', "batch must be a whole number"),
+        ("batch = 16", "batch = true", "batch must be a whole number"),
+        ("simclr =", "sim =", "needs method"),
+        ("simclr =", '"../x" =', "a name is"),
+        ("lr = 3", "positives = 2", "a setting of srcl"),
+        ("lr = 3", "lr = nan", "lr must be between"),
+        ("tsne =", "umap =", "no probe 'umap'"),
+        ("[0.2, 1]", "[20, 100]", "10% is 0.1"),
+        ('inputs = "manifest.csv"', 'inputs = "data\\new"', "control character"),
+        ('data = "patches"', 'data = "gone"', "gone"),
+        ("[data]", "[data", "not valid TOML.*line 4"),
+        ("epochs = 2\n", "epochs = 500\n", "1 to 200 are needed"),
+        ("[train]", "deep = " + "[" * 5000, "nested too deeply"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_mistake_is_named_before_any_work(folder, tmp_path, old, new, message):
+    (file := folder / "wrong.toml").write_text(STUDY.replace(old, new))
+    with pytest.raises(SlidewiseError, match=message):
+        run_study(file, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_file_from_windows_reads_the_same(folder):
+    (folder / "windows.toml").write_text(STUDY, encoding="utf-8-sig", newline="\r\n")
+    assert read_study(folder / "windows.toml") == read_study(folder / "study.toml")
+
+
+def test_the_shipped_studies_are_what_they_say():
+    kidney, ablations, sample = (read_study(STUDIES / f"{name}.toml") for name in ("kidney", "ctranspath", "sample"))
+    assert [training.snapshots for _, training in kidney.runs.values()] == [[0, 100, 200, 300, 400, 500]] * 4
+    assert {training.positives for _, training in ablations.runs.values()} == {0, 1, 2, 4, 6, 8}
+    assert len({training.method for _, training in ablations.runs.values()}) == 7 and sample.data.sample
