@@ -133,19 +133,21 @@ def chance(job: Job) -> None:
         print(f"random labels, {model}: AUC {job.run(store, Mil(model, epochs=job.scaled(5)))[1]:.3f}")
 
 
-def synthetic(sizes: Iterable[int], shift: float = 0.05) -> Iterator[tuple[np.ndarray, int, object, str]]:
+def synthetic(sizes: Iterable[int], width: int = WIDTH, shift: float = 0.1) -> Iterator[tuple[np.ndarray, int, object, str]]:
     """Noise. In every other bag, up to a fifth of the tiles are moved in one direction."""
     rng = np.random.default_rng(0)
-    direction = rng.choice([-shift, shift], WIDTH).astype(np.float32)
+    direction = rng.choice([-shift, shift], width).astype(np.float32)
     for number, size in enumerate(sizes):
-        rows = rng.standard_normal((size, WIDTH), np.float32)
+        rows = rng.standard_normal((size, width), np.float32)
         rows[: round(number % 2 * size * rng.uniform(0, 0.2))] += direction
         yield rows, number % 2, number, ""
 
 
-def _peak_gb(job: Job, store: Path, folds: int, and_predict: bool) -> float:
-    job.run(store, Mil(folds=folds, epochs=1))
+def _peak_gb(job: Job, store: Path, and_predict: bool) -> float:
+    job.run(store, Mil(folds=2, epochs=1))
     if and_predict:
+        for slide in list(Store(store))[2:]:  # each takes the same
+            slide.path.unlink()
         predict(store / "run", store, store.with_name(f"{store.name}-predictions"), runtime=engine.Runtime(job.device))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
@@ -154,19 +156,19 @@ def memory(job: Job) -> None:
     """The peak resident memory of a fresh process, with the pages of mapped files."""
     large, rng = job.scaled(100_000), np.random.default_rng(0)
     cases = {
-        f"train on and predict 8 bags of {large:,} x {WIDTH:,}": ([large] * 8, 2, True),
-        "100 slides of 50 to 250 tiles": (rng.integers(50, 250, 100), 2, False),
-        "1,000 such slides": (rng.integers(50, 250, job.scaled(1000, 100)), 2, False),
+        f"train on and predict bags of {large:,} x 2,048": ([large] * 8, 2048, True),
+        "100 slides of 50 to 250 tiles": (rng.integers(50, 250, 100), WIDTH, False),
+        "1,000 such slides": (rng.integers(50, 250, job.scaled(1000, 100)), WIDTH, False),
     }
-    for number, (name, (sizes, *arguments)) in enumerate(cases.items()):
+    for number, (name, (sizes, width, and_predict)) in enumerate(cases.items()):
         with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-            store = pool.submit(_write, job, f"memory-{number}", sizes).result()
-            print(f"{name}: {pool.submit(_peak_gb, job, store, *arguments).result():.3f} GB")
+            store = pool.submit(_write, job, f"memory-{number}", sizes, width).result()
+            print(f"{name}: {pool.submit(_peak_gb, job, store, and_predict).result():.3f} GB")
 
 
-def _write(job: Job, name: str, sizes: Iterable[int]) -> Path:
+def _write(job: Job, name: str, sizes: Iterable[int], width: int) -> Path:
     """In a process of its own, since a child inherits its parent's peak."""
-    return job.store(name, synthetic(sizes))
+    return job.store(name, synthetic(sizes, width))
 
 
 def speed(job: Job) -> None:

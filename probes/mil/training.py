@@ -20,7 +20,7 @@ from slidewise.probes.mil.network import BLOCK_ROWS
 from slidewise.probes.mil.optimisers import LookaheadRAdam
 from slidewise.probes.mil.settings import Mil
 
-SHARED_BYTES = 3e9  # folds run side by side only as far as their largest bags fit in this
+SHARED_BYTES = 2e9  # folds run side by side only as far as their largest bags fit in this
 VARIANCE_FLOOR = 0.01  # of the mean variance: a feature that barely varies in training must not be blown up
 
 
@@ -57,11 +57,8 @@ class Trainer:
         for bag, label in zip(self.feed(order.tolist()), self.labels[order].tolist(), strict=True):
             if stop.is_set():
                 return
-            loss = self.network(bag, label).loss
-            loss.backward()
-            self.optimiser.step()
-            self.optimiser.zero_grad()
-            total += loss.detach()
+            total += self._step(bag, label)
+        del bag  # it would stay mapped during validation
         val_loss = -float(self.predict(self.val)[np.arange(len(self.val)), self.labels[self.val]].mean())
         if not math.isfinite(val_loss + float(total)):
             raise SlidewiseError("Training diverged: its loss is not a number. Try a lower --learning-rate.")
@@ -71,6 +68,13 @@ class Trainer:
             self._best = {name: tensor.clone() for name, tensor in self.network.state_dict().items()}
         if self.finished:
             self.network.load_state_dict(self._best)
+
+    def _step(self, bag: Tensor, label: int) -> Tensor:
+        loss = self.network(bag, label).loss
+        loss.backward()
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return loss.detach()
 
     @torch.no_grad()
     def predict(self, bags: np.ndarray) -> np.ndarray:
