@@ -16,6 +16,7 @@ from conftest import DEVICES, needs
 from feature_files import ENCODER, corner, put_slide
 
 from slidewise.engine import SlidewiseError, Store, export
+from slidewise.engine.store.atomic import writer_name
 from slidewise.engine.store.records import write_record
 from slidewise.probes.search import Archive, Indexing, build, build_index, catalogue, quantiser, recall, view
 from slidewise.probes.search.index import Effort, read_index
@@ -220,6 +221,7 @@ def test_a_stopped_build_leaves_the_old_index_and_goes_on(tmp_path, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         build_index(tmp_path, progress=stop)
     assert (path.read_bytes(), len(Archive(tmp_path).unindexed)) == (before, 4)
+    (tmp_path / f".{path.name}.{writer_name(2**22 + 1)}.tmp").write_bytes(before[:99])  # of a process that was killed
     report = build_index(tmp_path)
     assert (report.added, report.tiles, report.recall) == (2, 6 * TILES, 1)
     assert [file.name for file in tmp_path.iterdir() if file.is_file()] == [path.name]
