@@ -13,7 +13,7 @@ from timm.models.swin_transformer import WindowAttention
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, scaled_dot_product_attention
 
-from slidewise.engine.encoders.cpu_layers import PackedConv, PackedLinear, conv_with_relu
+from slidewise.engine.encoders.cpu_layers import FusingLinear, PackedConv, PackedLinear, conv_with_relu
 from slidewise.engine.encoders.folding import fold_batch_norms
 from slidewise.engine.encoders.load import Encoder, load_encoder
 
@@ -100,7 +100,7 @@ def pack_layers(net: nn.Module, shapes: Shapes, linear: Callable[..., nn.Module]
             setattr(net, name, PackedConv(layer, shapes.pop(layer)))
         elif type(layer) is WindowAttention:
             setattr(net, name, FrozenWindowAttention(layer))
-        elif type(layer) is Mlp and hasattr(layer.fc1, "activation") and type(layer.act) in (nn.GELU, GELU):
+        elif type(layer) is Mlp and isinstance(layer.fc1, FusingLinear) and type(layer.act) in (nn.GELU, GELU):
             layer.fc1.activation = ("gelu", [], getattr(layer.act, "approximate", "none"))
             layer.act = nn.Identity()
 

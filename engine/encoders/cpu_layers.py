@@ -68,14 +68,19 @@ def conv_with_relu(conv: nn.Conv2d, shape: list[int]) -> PackedConv | WinogradCo
     )
 
 
-class PackedLinear(nn.Module):
+class FusingLinear(nn.Module):
+    """A linear layer that can take over the GELU after it."""
+
+    activation: tuple[str, list, str] = ("none", [], "")
+
+
+class PackedLinear(FusingLinear):
     """A linear layer through oneDNN, which is twice as fast as torch's default on AMD processors."""
 
     def __init__(self, linear: nn.Linear, shape: list[int], dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.packed = onednn._reorder_linear_weight(linear.weight.detach().to(dtype), torch.Size(shape[:-1]).numel())
         self.bias = None if linear.bias is None else linear.bias.detach()
-        self.activation: tuple[str, list, str] = ("none", [], "")
 
     def forward(self, x: Tensor) -> Tensor:
         return onednn._linear_pointwise(x.contiguous(), self.packed, self.bias, *self.activation)

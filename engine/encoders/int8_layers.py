@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from slidewise.engine.encoders.calibration import Seen
+from slidewise.engine.encoders.cpu_layers import FusingLinear
 from slidewise.kernels.quantise import quantise_rows, restore_rows
 
 onednn = torch.ops.onednn
@@ -42,7 +43,7 @@ def balance(reach: Tensor, weights: list[Tensor]) -> Tensor:
     return (reach / strongest).sqrt()
 
 
-class Int8Linear(nn.Module):
+class Int8Linear(FusingLinear):
     """Float32 in and out. Each token is rounded by its own range, so nothing clips and an outlier harms no other."""
 
     def __init__(self, linear: nn.Linear, seen: Seen) -> None:
@@ -53,7 +54,6 @@ class Int8Linear(nn.Module):
         self.packed, self.zeros = onednn.qlinear_prepack(integers, None), torch.zeros(len(weight), dtype=torch.long)
         self.centre, self.gain = seen.mean.numpy(), (1 / divisors).numpy()
         self.weight_sums, self.bias = (integers.sum(1) * self.scales).numpy(), linear(seen.mean).detach().numpy()
-        self.activation: tuple[str, list, str] = ("none", [], "")  # as a `PackedLinear`'s
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).contiguous()

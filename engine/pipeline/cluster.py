@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from slidewise.engine.encoders.spec import parse_spec
+from slidewise.engine.encoders.spec import absolute_spec
 from slidewise.engine.errors import SlidewiseError, cause
 from slidewise.engine.pipeline.dispatch import MAX_SLIDES_AT_ONCE
 from slidewise.engine.pipeline.host import Host, view_of
@@ -28,7 +28,7 @@ Node = dict[str, Any]  # as `ray.nodes` gives it
 
 def cluster_workers(address: str, specs: list[str], runtime: Runtime) -> list[Worker]:
     """Ask for a worker on every node that is alive now, without waiting for any."""
-    specs, caller = [with_absolute_weights(spec) for spec in specs], object()
+    specs, caller = [absolute_spec(spec) for spec in specs], object()
     workers: list[Worker] = []
     try:
         membership.join(address, caller)
@@ -56,12 +56,6 @@ def places(nodes: list[Node], runtime: Runtime) -> list[tuple[Node, int, int]]:
     if not found:
         raise SlidewiseError(f"No node of the Ray cluster offers a {needed}.")
     return found
-
-
-def with_absolute_weights(text: str) -> str:
-    """A node's working folder is not the caller's."""
-    spec = parse_spec(text)
-    return f"{spec.name}@{spec.weights.absolute()}" if isinstance(spec.weights, Path) else text
 
 
 class ClusterWorker:
