@@ -8,6 +8,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -20,14 +21,15 @@ from slidewise.engine.training.data.corpus import Corpus, open_corpus
 from slidewise.engine.training.data.draws import NUMBERS, draw
 from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.data.recipes import plain, recipe
+from slidewise.engine.training.fast import recycled_memory
 
 SIZE, BATCH, TILE = 224, 64, 256
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CPU = torch.device("cpu")
 VIEWS = recipe("A", SIZE)
-COPIES = 4
-SLIDES = {"20x, JPEG YCbCr": (0.5, "jpeg-ycbcr"), "20x, JPEG RGB": (0.5, "jpeg-rgb")}
-SLIDES |= {"40x, JPEG YCbCr": (0.25, "jpeg-ycbcr"), "40x, JPEG RGB": (0.25, "jpeg-rgb")}
+COPIES, PATCHES = 4, 4096
+SCALES = {"20x slides": 0.5, "40x slides": 0.25}
+CODECS = {"jpeg-ycbcr": {"quality": 80}, "jpeg-rgb": {"quality": 75, "keep_rgb": True, "subsampling": 0}}
 
 
 def rate(work: Callable[[], int]) -> float:
@@ -44,14 +46,15 @@ def feed_rate(corpus: Corpus, device: torch.device = CPU, **options: object) -> 
         return rate(lambda: sum(len(batch.ids) for batch in feed.batches(0)))
 
 
-def export(corpus: Corpus, folder: Path) -> list[Path]:
-    """The same tiles as patch files, in the usual format that is quickest to decode: JPEG with halved chroma."""
-    folder.mkdir(exist_ok=True)
-    with Feed(corpus, [plain(TILE)], mean=[0] * 3, std=[1 / 255] * 3, batch=BATCH, seed=0, device=CPU) as feed:
-        for batch in feed.batches(0):
-            for tile, pixels in zip(batch.ids, batch.views[0].round().byte().permute(0, 2, 3, 1), strict=True):
-                Image.fromarray(pixels.numpy()).save(folder / f"{tile}.jpg", quality=90)
-    return sorted(folder.iterdir())
+def export(corpus: Corpus, folder: Path, codec: str) -> Path:
+    """The same tiles as patch files, encoded as the slides are."""
+    if not folder.exists():
+        folder.mkdir()
+        with Feed(corpus, [plain(TILE)], mean=[0] * 3, std=[1 / 255] * 3, batch=BATCH, seed=0, device=CPU) as feed:
+            for batch in islice(feed.batches(0), PATCHES // BATCH):
+                for tile, pixels in zip(batch.ids, batch.views[0].round().byte().permute(0, 2, 3, 1), strict=True):
+                    Image.fromarray(pixels.numpy()).save(folder / f"{tile}.jpg", **CODECS[codec])
+    return folder
 
 
 def beside_lightly(files: list[Path], from_files: float) -> None:
@@ -81,26 +84,27 @@ def beside_lightly(files: list[Path], from_files: float) -> None:
     line("Slidewise's Feed, patch files", from_files, f"{from_files / theirs:.1f}x")
 
 
-def on_the_cpu(bench: Bench, corpora: dict[str, Corpus], rounds: int) -> None:
-    folder = bench.folder / "patches"
-    files = sorted(folder.iterdir()) if folder.exists() else export(next(iter(corpora.values())), folder)
-    corpora = {"patch files": open_corpus(folder), **corpora}
+def on_the_cpu(bench: Bench, slides: dict[tuple[str, str], Corpus], rounds: int) -> None:
+    folders = {codec: export(slides["20x slides", codec], bench.folder / codec, codec) for codec in CODECS}
+    corpora = {("patch files", codec): open_corpus(folder) for codec, folder in folders.items()} | slides
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
-    with Feed(corpora["patch files"], VIEWS, mean=MEAN, std=STD, batch=BATCH, seed=0, device=CPU) as warm_up:
-        next(warm_up.batches(0))
-    rates = np.median([[feed_rate(corpus) for corpus in corpora.values()] for _ in range(rounds)], axis=0)
-    for (name, corpus), pairs in zip(corpora.items(), rates, strict=True):
-        line(f"Feed, {name} ({len(corpus):,} tiles)", pairs, f"{pairs / rates[0]:.0%}")
-    beside_lightly(files, rates[0])
+    with recycled_memory():  # as in training, and for lightly too
+        feed_rate(next(iter(corpora.values())))
+        medians = np.median([[feed_rate(corpus) for corpus in corpora.values()] for _ in range(rounds)], axis=0)
+        rates = dict(zip(corpora, medians, strict=True))
+        for (kind, codec), pairs in rates.items():
+            shares = (f"{pairs / rates['patch files', other]:.0%} of {other} patches" for other in CODECS)
+            line(f"Feed, {kind}, {codec} ({len(corpora[kind, codec]):,} tiles)", pairs, ", ".join(shares))
+        beside_lightly(sorted(folders["jpeg-ycbcr"].iterdir()), rates["patch files", "jpeg-ycbcr"])
 
 
-def on_the_gpu(corpora: dict[str, Corpus]) -> None:
+def on_the_gpu(corpora: dict[tuple[str, str], Corpus]) -> None:
     """With all cores. The decoder and DALI are tried, and the kernels compiled, before the clock starts."""
-    for name, corpus in corpora.items():
+    for (kind, codec), corpus in corpora.items():
         for augment, decoder in [("dali", "auto"), ("torch", "auto"), ("dali", "cpu")]:
             pairs = feed_rate(corpus, torch.device("cuda"), augment=augment, decoder=decoder)
-            line(f"{name}, augment {augment}, decoder {decoder}", pairs)
+            line(f"{kind}, {codec}: {augment}, {decoder} decoder", pairs)
 
 
 def main() -> None:
@@ -115,8 +119,11 @@ def main() -> None:
         bench = Bench(options.keep or Path(temporary), options.device, options.tissue)
         bench.folder.mkdir(exist_ok=True)
         corpora = {
-            name: open_corpus(bench.slides(int(options.tiles * (2 * mpp) ** 2), mpp, codec, COPIES), cache=bench.folder)
-            for name, (mpp, codec) in SLIDES.items()
+            (kind, codec): open_corpus(
+                bench.slides(int(options.tiles * (2 * mpp) ** 2), mpp, codec, COPIES), cache=bench.folder
+            )
+            for kind, mpp in SCALES.items()
+            for codec in CODECS
         }
         if options.device == "cuda":
             on_the_gpu(corpora)

@@ -11,11 +11,11 @@ from slidewise.kernels import augment_table as at
 FAST = {"nnan", "ninf", "nsz", "arcp", "contract"}
 kernel = njit(nogil=True, cache=True, fastmath=FAST, error_model="numpy")
 inlined = njit(inline="always")
-ZERO, ONE, TWO, FOUR, SIX, TINY = np.float32([0, 1, 2, 4, 6, 1e-12])
-RED, GREEN, BLUE = np.float32(at.LUMA)
+ZERO, ONE, TWO, FOUR, SIX, TINY = np.array([0, 1, 2, 4, 6, 1e-12], np.float32)
+RED, GREEN, BLUE = np.array(at.LUMA, np.float32)
 # Series for log2(m) in (m - 1) / (m + 1), and for 2**f. Both are good to a hundredth of a grey level.
-LOG = tuple(np.float32(2 / np.log(2) / np.array([1, 3, 5, 7])))
-EXP = tuple(np.float32(np.cumprod(np.log(2) / np.arange(1, 7))))
+LOG = tuple((2 / np.log(2) / np.array([1, 3, 5, 7])).astype(np.float32))
+EXP = tuple(np.cumprod(np.log(2) / np.arange(1, 7)).astype(np.float32))
 
 
 @kernel
@@ -75,11 +75,11 @@ def to_density(value: float) -> float:
 
 @inlined
 def from_density(density: float) -> float:
-    density = min(max(density, float32(-8)), ZERO)
+    density = min(max(density, -FOUR * TWO), ZERO)
     whole = np.floor(density)
     f = density - whole
     fraction = ONE + f * (EXP[0] + f * (EXP[1] + f * (EXP[2] + f * (EXP[3] + f * (EXP[4] + f * EXP[5])))))
-    return clamp((np.int32((int32(whole) + 135) << 23).view(np.float32) * fraction - ONE) / float32(255))
+    return clamp((np.int32((np.int32(whole) + 135) << 23).view(np.float32) * fraction - ONE) / float32(255))
 
 
 @kernel

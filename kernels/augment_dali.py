@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from nvidia.dali import fn, math, pipeline_def, types
+from nvidia.dali import fn, math, pipeline_def
 from nvidia.dali.plugin.pytorch import feed_ndarray
+from nvidia.dali.types import DALIDataType, DALIInterpType
 from torch import Tensor
 
 from slidewise.kernels import augment_table as at
@@ -47,7 +48,7 @@ def shift_hsv(image: Node, turns: Node, gain: Node) -> Node:
     chroma = value - math.min(r, math.min(g, b))
     red, green = value == r, (value != r) & (value == g)
     rise = red * (g - b) + green * (b - r + 2 * chroma) + (red == green) * (r - g + 4 * chroma)
-    sector = rise / math.max(chroma, 1e-12) + (6 * turns + np.float32([[[5, 3, 1]]]))
+    sector = rise / math.max(chroma, 1e-12) + (6 * turns + np.array([[[5, 3, 1]]], np.float32))
     sector = sector - 6 * math.floor(sector / 6)
     return value - math.min(value, chroma * (1 + gain)) * clamp(math.min(sector, 4 - sector))
 
@@ -82,11 +83,13 @@ def recolour(image: Node, row: Node, steps: Steps) -> Node:
 
 
 def view_graph(size: int, steps: Steps, affine: np.ndarray, device: str) -> Node:
-    tile = fn.external_source(name="tiles", device=device, dtype=types.UINT8, layout="HWC")
-    row = fn.external_source(name="table", dtype=types.FLOAT, ndim=1)
-    whole = fn.cast(row, dtype=types.INT32)
-    image = fn.slice(tile, start=whole[at.LEFT : at.TOP + 1], shape=whole[at.WIDTH : at.HEIGHT + 1], axis_names="WH")
-    image = fn.resize(image, size=[size, size], interp_type=types.INTERP_LINEAR, antialias=True, dtype=types.FLOAT)
+    tile = fn.external_source(name="tiles", device=device, dtype=DALIDataType.UINT8, layout="HWC")
+    row = fn.external_source(name="table", dtype=DALIDataType.FLOAT, ndim=1)
+    whole = fn.cast(row, dtype=DALIDataType.INT32)
+    crop = fn.slice(tile, start=whole[at.LEFT : at.TOP + 1], shape=whole[at.WIDTH : at.HEIGHT + 1], axis_names="WH")
+    image: Node = fn.resize(
+        crop, size=[size, size], interp_type=DALIInterpType.INTERP_LINEAR, antialias=True, dtype=DALIDataType.FLOAT
+    )
     if steps.turns and whole[at.TRANSPOSE] > 0:
         image = fn.transpose(image, perm=[1, 0, 2], transpose_layout=False)
     image = fn.flip(image, horizontal=whole[at.FLIP_X], vertical=whole[at.FLIP_Y]) / 255

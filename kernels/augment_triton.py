@@ -5,6 +5,7 @@ third blurs across; the last blurs down, solarises and normalises. Nothing is su
 """
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ GREY, SIGMA, SOLARISE, COLUMNS = map(tl.constexpr, (at.GREY, at.SIGMA, at.SOLARI
 NOTHING, CONTRAST, SATURATION, HUE = map(tl.constexpr, (at.NOTHING, at.CONTRAST, at.SATURATION, at.HUE))
 SLOTS, BLUR_REACH, SOLARISE_FROM = map(tl.constexpr, (at.SLOTS, at.BLUR_REACH, at.SOLARISE_FROM))
 RED, GREEN, BLUE = map(tl.constexpr, at.LUMA)
-T = tl.tensor
+T: TypeAlias = tl.tensor
 
 
 @triton.jit

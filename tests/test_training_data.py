@@ -276,14 +276,17 @@ def test_neighbours_are_the_adjacent_tiles_of_the_same_slide(corpus):
     assert torch.equal(share.neighbours, batches[7].neighbours[4:])
 
 
-def test_a_damaged_tile_is_named_and_replaced_alike_on_any_number_of_ranks(reopen, archive, tmp_path):
+@pytest.mark.parametrize("decoder", ["cpu", "cucim"])
+def test_a_damaged_tile_is_named_and_replaced_alike_on_any_number_of_ranks(reopen, archive, tmp_path, decoder):
+    if decoder == "cucim":
+        needs("cucim.clara")
     path = Path(shutil.copy(archive / "a20.svs", tmp_path))
     corpus = reopen(path)
     _, x, y = place_of(corpus.name(len(corpus) // 2))
     sound = dict(zip(*(part.tolist() for part in joined(epoch_of(corpus, [plain(8)], batch=1))), strict=True))
     corrupt_chunks(path, [(y + 32) // 48 * 19 + (x + 32) // 48])
     corpus.members[0].__dict__["fingerprint"] = fingerprint(corpus.members[0].source)  # as if it had always been so
-    with feed_of(corpus, [plain(8)], batch=4) as feed:
+    with feed_of(corpus, [plain(8)], batch=4, decoder=decoder) as feed:
         batches = list(feed.batches(0))
     assert f"a20 at {x}, {y}" in feed.damaged
     assert 1 <= feed.substituted == len(feed.damaged) <= 4
@@ -295,11 +298,12 @@ def test_a_damaged_tile_is_named_and_replaced_alike_on_any_number_of_ranks(reope
     assert same([share for step in zip(*ranks, strict=True) for share in step], batches)
 
 
-def test_a_run_outlives_a_replaced_slide_but_not_the_loss_of_all_its_data(reopen, archive, tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "MAX_OPEN", 0)
+def test_a_run_outlives_a_replaced_slide_but_not_the_loss_of_all_its_data(reopen, archive, tmp_path):
     first, second = (Path(shutil.copy(archive / name, tmp_path)) for name in ("a20.svs", "b40.svs"))
     corpus = reopen(first, second)
     with feed_of(corpus, [plain(8)]) as feed:
+        assert len(list(feed.batches(0))) == feed.steps
+        second.touch()
         assert len(list(feed.batches(0))) == feed.steps
         assert not feed.damaged
         shutil.copy(second, first)

@@ -92,7 +92,7 @@ def choose_augmenter(
     """The back end, which has matched the Numba kernels on these views, and why DALI was passed over if it was."""
     check_choice("augment", asked, Augment)
     affine = InputFormat(0, "bilinear", (mean[0], mean[1], mean[2]), (std[0], std[1], std[2])).affine
-    arguments, notes = (affine, dtype, device, max(largest, TRIAL_TILES)), []
+    arguments, notes = (affine, dtype, device, max(largest, TRIAL_TILES)), list[str]()
     if asked == "dali" and not has_dali():
         raise missing_extra("DALI", "gpu")
     if asked == "dali" or (asked == "auto" and device.type == "cuda" and has_dali()):

@@ -1,10 +1,11 @@
 """Batches of views, made ahead of the training step by a pool of threads."""
 
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Self
 
@@ -19,6 +20,7 @@ from slidewise.engine.settings import DecoderName, check_range, usable_cores
 from slidewise.engine.training.data.augmenters import choose_augmenter
 from slidewise.engine.training.data.corpus import Corpus
 from slidewise.engine.training.data.draws import NUMBERS, Purpose, draw, generator, uniform
+from slidewise.engine.training.data.neighbours import read_around, views_around
 from slidewise.engine.training.data.order import Order
 from slidewise.engine.training.data.places import AROUND
 from slidewise.engine.training.data.reader import Damage, Reader
@@ -165,25 +167,18 @@ class Feed:
             tiles = [(held[first][0], held[first][1] + nth) for first, nth in zip(firsts, within, strict=True)]
             for first in picks.first[picks.last].tolist():
                 del held[first]
-            around = [
-                self._pool.submit(self._read_around, *each) for each in self._neighbourhoods(epoch, step, picks.ids)
-            ]
+            around = [self._pool.submit(read) for read in self._neighbourhoods(epoch, step, picks.ids)]
             yield self._pool.submit(self._make, order, epoch, step, picks.ids, tiles, around)
 
     def _read(self, runs: list[tuple[int, int, int]]) -> list[Pixels | Damage]:
         return [tile for first, count, _ in runs for tile in self._reader.run(first, count)]
 
-    def _neighbourhoods(self, epoch: int, step: int, ids: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    def _neighbourhoods(self, epoch: int, step: int, ids: np.ndarray) -> list[Callable[[], list[Pixels | Damage]]]:
+        """For each tile, what reads its neighbours."""
         if not self.neighbours:
             return []
         numbers = uniform(self.seed, Purpose.NEIGHBOURS, (epoch, step), self.places, len(AROUND))
-        return list(zip(ids.tolist(), numbers, strict=True))
-
-    def _read_around(self, tile: int, numbers: np.ndarray) -> list[Pixels | Damage]:
-        member, (cell,) = self.corpus.locate(tile)
-        assert member.tissue
-        cells = member.tissue.around(cell)
-        return self._reader.read(member, cells[np.sort(numbers[: len(cells)].argsort()[: self.neighbours])])
+        return [partial(read_around, self._reader, self.neighbours, *each) for each in zip(ids, numbers, strict=True)]
 
     def _make(
         self, order: Order, epoch: int, step: int, ids: np.ndarray, held: list[Held], around: list[Future]
@@ -196,7 +191,7 @@ class Feed:
                 damage.append(tile)
                 ids[row], tile = self._substitute(order, epoch, step, self.places[row], tile)
                 if beside:
-                    beside[row] = self._read_around(*self._neighbourhoods(epoch, step, ids)[row])
+                    beside[row] = self._neighbourhoods(epoch, step, ids)[row]()
             tiles.append(tile)
         substituted, shapes = len(damage), np.array([tile.shape[:2] for tile in tiles])
 
@@ -204,20 +199,12 @@ class Feed:
         for number, view in enumerate(self.views):
             numbers = uniform(self.seed, Purpose.VIEWS, (epoch, step, number), self.places, NUMBERS)
             views.append(self._augmenter.make(loaded, draw(view, shapes, numbers), view))
-        damage += (tile for near in beside for tile in near if isinstance(tile, Damage))
-        batch = Batch(torch.from_numpy(ids).to(self.device), views, *(self._beside(tiles, beside) if beside else ()))
+        damage += (tile for some in beside for tile in some if isinstance(tile, Damage))
+        near = views_around(self._augmenter, self.neighbours, self.views[0].size, tiles, beside) if beside else ()
+        batch = Batch(torch.from_numpy(ids).to(self.device), views, *near)
         if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         return batch, damage, substituted
-
-    def _beside(self, tiles: list[Pixels], beside: list[list[Pixels | Damage]]) -> tuple[Tensor, Tensor]:
-        sound = [[tile for tile in near if not isinstance(tile, Damage)] for near in beside]
-        filled = [t for own, near in zip(tiles, sound, strict=True) for t in (near + [own] * 8)[: self.neighbours]]
-        view, shapes = plain(self.views[0].size), np.array([tile.shape[:2] for tile in filled])
-        table = draw(view, shapes, np.zeros((len(filled), NUMBERS)))
-        images = self._augmenter.make(self._augmenter.load(filled), table, view).unflatten(0, (-1, self.neighbours))
-        present = np.arange(self.neighbours) < np.array([len(near) for near in sound])[:, None]
-        return images, torch.from_numpy(present).to(self.device)
 
     def _substitute(self, order: Order, epoch: int, step: int, place: int, fault: Damage) -> tuple[int, Pixels]:
         """A random tile, and where there is a choice, none that is in the global batch already."""

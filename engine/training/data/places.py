@@ -47,7 +47,7 @@ class Places:
     def of(cls, lattice: Lattice, cells: np.ndarray) -> "Places":
         blocks, within = np.divmod(cells, lattice.side)
         bits = np.zeros(blocks.max(0, initial=0)[::-1] + 1, np.uint32)
-        np.bitwise_or.at(bits, (blocks[:, 1], blocks[:, 0]), (1 << (within @ (1, lattice.side))).astype(np.uint32))
+        np.bitwise_or.at(bits, (blocks[:, 1], blocks[:, 0]), (2 ** (within @ (1, lattice.side))).astype(np.uint32))
         return cls(lattice, bits)
 
     def blocks(self) -> tuple[np.ndarray, np.ndarray]:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -81,18 +82,17 @@ class Reader:
             with opened.lock:
                 if opened.library is None and profile is None:
                     opened.library = self._library(member, places, level, cpu)
-            decoder = opened.library or cpu
-            broken = opened.library.cpu.broken if opened.library else cpu.broken
-            on_device = self.device.type == "cuda" and decoder is not cpu
+            library = opened.library
+            broken = library.cpu.broken if library else cpu.broken
+            cut_out = partial(cut_on, self.device) if library and self.device.type == "cuda" else cut_up
             chunks: dict[int, Pixels | None] = {}
             for batch in slide_batches(level, grid, max(1, GROUP_PX // (grid.tile_width * grid.tile_height))):
-                chunks.update(zip(batch.fresh, decoder.decode(batch.fresh), strict=True))
+                decoded = decode_or_ask_the_cpu(library, batch.fresh) if library else cpu.decode(batch.fresh)
+                chunks.update(zip(batch.fresh, decoded, strict=True))
                 whole = {index: pixels for index, pixels in chunks.items() if pixels is not None}
                 faults = [next((i for i in under if i not in whole), None) for under in rows_of(batch)]
                 rows, to = [row for row, fault in enumerate(faults) if fault is None], self._format(grid)
-                sound = iter(
-                    cut_on(self.device, batch, rows, whole, to) if on_device else cut_up(batch, rows, whole, to)
-                )
+                sound = iter(cut_out(batch, rows, whole, to))
                 tiles += (next(sound) if i is None else broken.get(i, "a stored tile does not decode") for i in faults)
                 for index in batch.spent:
                     del chunks[index]
@@ -127,6 +127,14 @@ class Reader:
                 return library
         self.refusals[source.id] = str(problem)
         return None
+
+
+def decode_or_ask_the_cpu(library: LibraryDecoder, chunks: list[int]) -> list[Pixels | None]:
+    """A library may refuse all of them for one that is damaged. The strict decoder tells which."""
+    try:
+        return library.decode(chunks)
+    except RuntimeError:
+        return library.cpu.decode(chunks)
 
 
 def rows_of(batch: Batch) -> list[list[int]]:
