@@ -1,6 +1,6 @@
 """Slide classification's accuracy, memory and speed: python -m benchmarks.mil [CASE...] [--scale 0.1]
 
-`classic` and `colon` read real data from the folder that SLIDEWISE_TEST_DATA names. The other cases are synthetic.
+`musk1`, `elephant` and `colon` read real data from the folder that SLIDEWISE_TEST_DATA names. The rest is synthetic.
 """
 
 import argparse
@@ -78,14 +78,22 @@ def real_data() -> Path:
     return Path(os.environ["SLIDEWISE_TEST_DATA"])
 
 
-def classic(job: Job) -> None:
-    """Musk1 (Dietterich et al. 1997) and Elephant (Andrews et al. 2003)."""
-    for name in ("musk1", "elephant"):
-        data = dict(np.load(real_data() / f"bags/{name}.npz"))
-        bags = ((data["features"][data["bag_index"] == n], label, n, "") for n, label in enumerate(data["bag_labels"]))
-        store = job.store(name, bags)
-        for model in job.models or ("abmil", "clam-sb"):
-            print("{}, {}: accuracy {:.3f}, AUC {:.3f}".format(name, model, *job.run(store, job.defaults(model))))
+def classic(job: Job, name: str) -> None:
+    data = dict(np.load(real_data() / f"bags/{name}.npz"))
+    bags = ((data["features"][data["bag_index"] == n], label, n, "") for n, label in enumerate(data["bag_labels"]))
+    store = job.store(name, bags)
+    for model in job.models or ("abmil", "clam-sb"):
+        print("{}, {}: accuracy {:.3f}, AUC {:.3f}".format(name, model, *job.run(store, job.defaults(model))))
+
+
+def musk1(job: Job) -> None:
+    """Dietterich et al. 1997."""
+    classic(job, "musk1")
+
+
+def elephant(job: Job) -> None:
+    """Andrews et al. 2003."""
+    classic(job, "elephant")
 
 
 def colon(job: Job, tiles: int = 30) -> None:
@@ -193,7 +201,7 @@ def speed(job: Job) -> None:
     )
 
 
-CASES = {case.__name__: case for case in (classic, colon, chance, memory, speed)}
+CASES = {case.__name__: case for case in (musk1, elephant, colon, chance, memory, speed)}
 
 
 def main() -> None:
@@ -201,7 +209,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; by default all")
     parser.add_argument("--scale", type=float, default=1, help="of the sizes and epochs, to rehearse")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--models", nargs="+", choices=get_args(ModelName), help="for classic, colon and chance")
+    parser.add_argument("--models", nargs="+", choices=get_args(ModelName), help="for the cases that measure accuracy")
     parser.add_argument("--colon-store", type=Path, help="the colon patches, already embedded")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
