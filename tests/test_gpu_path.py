@@ -23,7 +23,7 @@ def pixel_encoders():
     """Their features are their inputs, so that a tile in the wrong row or place cannot pass."""
     return {
         name: Encoder(
-            name, name, "flatten", torch.nn.Flatten(), size, mode, (0.5,) * 3, (0.25,) * 3, 3 * size**2, "0", None
+            name, "resnet18", "flatten", torch.nn.Flatten(), size, mode, (0.5,) * 3, (0.25,) * 3, 3 * size**2, "0", None
         )
         for name, size, mode in (("small", 16, "bicubic"), ("large", 32, "bilinear"))
     }
