@@ -10,6 +10,7 @@ import shapely
 from shapely import Geometry
 
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.paths import user_path
 from slidewise.engine.settings import check_range
 from slidewise.probes.dataset import some
 from slidewise.probes.labels import Names
@@ -32,7 +33,7 @@ class Annotations:
 
     def files(self, slides: Iterable[str]) -> tuple[dict[str, Path], list[str]]:
         """Each slide's file, and a note on the files that match no slide."""
-        folder, names = Path(self.folder).expanduser(), Names(slides)
+        folder, names = user_path(self.folder), Names(slides)
         if not folder.is_dir():
             raise SlidewiseError(f"The folder of annotations {folder} does not exist.")
         files: dict[str, Path] = {}

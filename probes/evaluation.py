@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from slidewise.engine.paths import user_path
 from slidewise.engine.settings import check_range
 from slidewise.probes import backends
 from slidewise.probes.dataset import Dataset
@@ -41,7 +42,7 @@ def evaluate(
     note: Callable[[str], None] = lambda _: None,
 ) -> Evaluation:
     """Write results.json, results.csv, report.html, figures/ and models/ in `out`. `note` hears of each step."""
-    out = Path(out).expanduser()
+    out = user_path(out)
     check_kinds([probe.name for probe in probes])
     check_range("examples", examples, 0, MAX_EXAMPLES)
     check_folder(out)

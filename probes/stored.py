@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.paths import user_path
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store
 from slidewise.probes.annotations import Annotations
@@ -102,11 +103,11 @@ def describe(
     """Every tile's class, patient, slide and split, as far as it has them, and no features."""
     slides = {source.origin.id: source.patient for source in sources if source.origin.patches is None}
     tables = read_labels(
-        [Path(table).expanduser() for table in ([labels] if isinstance(labels, str | Path) else labels)],
+        [user_path(table) for table in ([labels] if isinstance(labels, str | Path) else labels)],
         slides,
         [name for source in sources for name in source.patch_names()],
         label_column,
-        None if split_file is None else Path(split_file).expanduser(),
+        None if split_file is None else user_path(split_file),
     )
     notes += tables.notes
     annotate = None

@@ -172,7 +172,7 @@ def test_lars_by_hand():
     lars = Lars([{"params": [weight, idle], "weight_decay": 0.5}, {"params": [bias], "adapted": False}], lr=2)
     weight.grad, bias.grad, idle.grad = torch.tensor([[-1.5, 8.0]]), torch.tensor([0.25]), torch.ones(1, 2)
     lars.step()  # with its decay the gradient is (0, 10), and the factor 0.001 * 5 / 10
-    assert [*weight[0], *bias, *idle[0]] == [3, pytest.approx(3.99), 0.5, -2, -2]
+    assert torch.cat([weight[0], bias, idle[0]]).tolist() == pytest.approx([3, 3.99, 0.5, -2, -2])
     weight.grad = idle.grad = None
     lars.step()
     assert bias.item() == pytest.approx(0.5 - 2 * 1.9 * 0.25)

@@ -9,9 +9,12 @@ import pytest
 from conftest import QUICK_ENCODER, run_command
 from PIL import Image
 
-from slidewise.engine import Observer, SlidewiseError
+from slidewise.engine import Observer, SlidewiseError, Store
 from slidewise.engine.slides.svs import write_svs
 from slidewise.probes import run_study
+from slidewise.probes.mil import Mil
+from slidewise.probes.mil.cohort import gather
+from slidewise.probes.mil.folds import make_folds
 from slidewise.probes.study.config import read_study
 from slidewise.probes.study.holdout import hold_out
 
@@ -72,7 +75,12 @@ def test_no_run_sees_a_patient_of_val_or_test(findings, folder):
         seen = {slide["id"] for slide in json.loads((run.root / "seen.json").read_text())}
         assert seen == {name for name, part in parts.items() if part == "train"}
     assert not any("OVERLAP" in text for text in findings.results["linear"].design.warnings)
-    assert any("OVERLAP" in text for text in findings.tasks["mil"].warnings)  # it tests every slide
+
+
+def test_mil_says_that_it_tests_slides_that_a_snapshot_saw(findings, folder):
+    cohort = gather(Store(folder / "out/store"), [folder / "manifest.csv"], [findings.of_run("simclr")[-1].folder])
+    trained = sum(part == "train" for part in findings.holdout.parts.values())
+    assert any(f"OVERLAP: {trained} of the 12 slides" in text for text in make_folds(cohort, Mil(folds=2))[0].warnings)
 
 
 def test_snapshots_are_chosen_on_val_and_ranked_on_test(findings):

@@ -108,14 +108,14 @@ def test_every_family_takes_crops_of_two_sizes(encoder):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_loss_falls_on_real_patches_without_collapse(method, real_data, tmp_path):
     """With so few steps, the rates are higher than the published ones."""
-    lr = {"lars": 3.0, "sgd": 0.03, "adamw": 3e-4}[Training(method).published.optimiser]
-    training = Training(method, epochs=6, batch=22, size=32, lr=lr, warm_up=0.5, recipe="H")
+    lr = {"lars": 3.0, "sgd": 0.03, "adamw": 1e-3}[Training(method).published.optimiser]
+    settling = {"moco-v2": 1, "moby": 1, "srcl": 1, "dino": 5}.get(method, 0)  # epochs to fill a memory, or a centre
+    training = Training(method, epochs=6 + 2 * settling, batch=22, size=32, lr=lr, warm_up=0.5, recipe="H")
     if method == "srcl":
         training = replace(training, mining_warm_up=0)
     run = train(real_data / "kidney", tmp_path, QUICK_ENCODER, training, hardware=CPU)
-    losses = np.reshape([reading["loss"] for reading in run.history], (6, -1)).mean(1)
-    filled = method in ("moco-v2", "moby", "srcl")  # the first epoch fills their memories, which changes the task
-    assert losses[-1] < losses[int(filled)] - 0.02
+    losses = np.reshape([reading["loss"] for reading in run.history], (training.epochs, -1)).mean(1)
+    assert losses[-1] < losses[settling] - 0.02
     assert not run.collapsed and run.history[-1]["spread"] > 0.05
 
 
@@ -126,7 +126,9 @@ class Interrupt(TrainingObserver):
 
 
 @pytest.mark.parametrize("method", ["swav", "moby", "dino", "srcl"])
-def test_ctrl_c_loses_no_step(method, corpus, tmp_path):
+def test_ctrl_c_loses_no_step(method, corpus, tmp_path, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     training = Training(method, epochs=2, batch=12, size=32)
     unbroken = train(corpus, tmp_path / "unbroken", QUICK_ENCODER, training, hardware=CPU)
     for done in (3, 5):

@@ -7,13 +7,14 @@ from torch import nn
 
 from slidewise.engine.training import ranks
 from slidewise.engine.training.data.feed import Batch
-from slidewise.engine.training.methods import METHODS, barlow_twins, dino
+from slidewise.engine.training.methods import METHODS, barlow_twins, byol, dino, moco_v3
 from slidewise.engine.training.methods.base import Course
 from slidewise.engine.training.settings import Hardware, Training, views_of
 from slidewise.engine.training.trainer import Trainer
 
 WIDTH = 12
-NARROW = ((barlow_twins, "WIDTH", 256), (dino, "OUTPUTS", 512))  # at full width these heads take seconds a step
+NARROW = [(barlow_twins, "WIDTH", 256), (dino, "OUTPUTS", 512)]  # at full width the heads take seconds a step
+NARROW += [(module, "HIDDEN", 256) for module in (byol, dino, moco_v3)]
 
 
 def toy_method(name, tiles=32, search="auto", **settings):

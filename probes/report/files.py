@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.paths import user_path
 from slidewise.engine.store.atomic import atomic_file, writing
 from slidewise.probes.report import summary
 from slidewise.probes.report.markup import printable
@@ -49,7 +50,7 @@ def write_report(results: Sequence[Result], out: str | Path, examples: int = EXA
     files = {f"{FIGURES}/{name}": content for name, content in drawn.items()}
     if mapped := next((result for result in results if result.layouts), None):
         files[POINTS] = _points(mapped)
-    return publish_results(results, Path(out).expanduser(), files | {PAGE: html}, tiles=len(results[0].dataset))
+    return publish_results(results, user_path(out), files | {PAGE: html}, tiles=len(results[0].dataset))
 
 
 def publish_results(results: Sequence[Result], out: Path, files: dict[str, bytes], **counts: int) -> Path:

@@ -7,14 +7,14 @@ from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import Batch
 from slidewise.engine.training.methods.base import MomentumMethod
 
-WIDTH = 256
+HIDDEN, WIDTH = 4096, 256
 
 
 class Byol(MomentumMethod):
     momentum = (0.996, 1.0)
 
     def build(self, backbone: nn.Module, width: int) -> None:
-        self.online = Branch(backbone, mlp(width, 4096, WIDTH), mlp(WIDTH, 4096, WIDTH))
+        self.online = Branch(backbone, mlp(width, HIDDEN, WIDTH), mlp(WIDTH, HIDDEN, WIDTH))
 
     def forward(self, batch: Batch, step: int) -> Tensor:
         (q1, q2), (k1, k2) = map(self.query, batch.views), map(self.key, batch.views)

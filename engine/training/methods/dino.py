@@ -12,7 +12,7 @@ from slidewise.engine.training.data.feed import Batch
 from slidewise.engine.training.methods.base import MomentumMethod
 
 STUDENT_TEMPERATURE, TEACHER_TEMPERATURE, CENTRE_MOMENTUM = 0.1, 0.04, 0.9
-OUTPUTS, WIDTH = 65_536, 256
+HIDDEN, WIDTH, OUTPUTS = 2048, 256, 65_536
 FROZEN_EPOCHS, CLIP = 1, 3.0
 
 
@@ -34,7 +34,9 @@ class Dino(MomentumMethod):
     centre: Tensor
 
     def build(self, backbone: nn.Module, width: int) -> None:
-        self.online = Branch(backbone, mlp(width, 2048, 2048, WIDTH, norm=False, activation=nn.GELU).append(Cosines()))
+        self.online = Branch(
+            backbone, mlp(width, HIDDEN, HIDDEN, WIDTH, norm=False, activation=nn.GELU).append(Cosines())
+        )
         self.register_buffer("centre", torch.zeros(OUTPUTS))
 
     def forward(self, batch: Batch, step: int) -> Tensor:
