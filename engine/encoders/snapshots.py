@@ -16,7 +16,7 @@ from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.store.atomic import atomic_file
 
 FORMAT_VERSION, HEADER_KEY = 1, "slidewise_snapshot"
-FOLLOWED = ("size", "interpolation", "mean", "std", "options", "pooling")
+FOLLOWED = ("size", "interpolation", "options", "pooling")
 MARK_DIGITS = 16
 MAX_MARKS = 5_000_000  # a safetensors header holds 100 MB
 PATIENTS = "patients.json"  # beside the snapshots, so that sharing the weights shares no patient id
@@ -62,12 +62,11 @@ def follow_snapshot(path: Path, preset: Preset) -> tuple[Preset, Seen]:
         if (version := about["format_version"]) > FORMAT_VERSION:
             raise SlidewiseError(f"{path} has format {version}, from a newer Slidewise than this one.")
         stored, text = about["preset"], about["seen"]
-        if (stored["architecture"].partition(".")[0], stored["variant"]) != (
-            preset.architecture.partition(".")[0],
-            preset.variant,
-        ):
+        untagged = {name.partition(".")[0] for name in (stored["architecture"], preset.architecture)}
+        if len(untagged) > 1 or stored["variant"] != preset.variant:
             raise SlidewiseError(f"{path} is a snapshot of {stored['name']}, another network than {preset.name}.")
-        facts = {key: stored[key] for key in FOLLOWED} | {key: tuple(stored[key]) for key in ("mean", "std")}
+        facts: dict[str, Any] = {key: stored[key] for key in FOLLOWED}
+        facts.update(mean=tuple(stored["mean"]), std=tuple(stored["std"]))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SlidewiseError(f"The header of the snapshot {path} is damaged.") from error
     marks = frozenset(text[start : start + MARK_DIGITS] for start in range(0, len(text), MARK_DIGITS))

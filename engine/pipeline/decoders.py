@@ -95,7 +95,7 @@ class NvImageCodecDecoder(LibraryDecoder):
     def library() -> Any:
         os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")  # its CPU mode would warn of every JPEG 2000 tile
         try:
-            from nvidia import nvimgcodec
+            import nvidia.nvimgcodec as nvimgcodec
         except ImportError as error:
             raise missing_extra("nvImageCodec", "gpu") from error
         return nvimgcodec

@@ -16,7 +16,7 @@ def mlp(
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths[:-1]):
         layers += [nn.Linear(inputs, outputs, bias), *[nn.BatchNorm1d(outputs)] * norm, activation()]
-    layers += [nn.Linear(*widths[-2:], bias), *[nn.BatchNorm1d(widths[-1], affine=False)] * last_norm]
+    layers += [nn.Linear(widths[-2], widths[-1], bias), *[nn.BatchNorm1d(widths[-1], affine=False)] * last_norm]
     return nn.Sequential(*layers)
 
 
@@ -71,5 +71,5 @@ def target_of(online: Branch) -> Branch:
 @torch.no_grad()
 def follow(target: Branch, online: Branch, momentum: float) -> None:
     """The moving average, of parameters alone."""
-    leaders = [*online.backbone.parameters(), *online.projector.parameters()]
+    leaders: list[Tensor] = [*online.backbone.parameters(), *online.projector.parameters()]
     torch._foreach_lerp_(list(target.parameters()), leaders, 1 - momentum)

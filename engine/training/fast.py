@@ -57,7 +57,7 @@ class OneDnnLinear(nn.Linear):
 
 def accelerate(module: nn.Module) -> None:
     """In place, and with the same `state_dict`. Feed it channels-last images, inside `recycled_memory`."""
-    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    module.to(memory_format=torch.channels_last)
     for layer in module.modules():
         if type(layer) is nn.Linear and layer.weight.device.type == "cpu":
             layer.__class__ = OneDnnLinear

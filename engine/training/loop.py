@@ -29,9 +29,14 @@ class Loop:
 
     def run(self) -> None:
         course, state = self.trainer.course, self.state
+        if state.trainer:
+            self.trainer.load_state_dict(state.trainer)
+            state.trainer = None
+        elif not ranks.rank():
+            self.snapshot(0)
         self.monitor, self.saved, self.alarmed = Monitor(course, state.history), time.monotonic(), False
-        with self._board() as self.board, _held_signals() as stopping:
-            while state.done < course.steps and not stopping:
+        with self._board() as self.board, _held_signals() as signals:
+            while state.done < course.steps:
                 with closing(self.feed.batches(*divmod(state.done, course.epoch_steps))) as batches:
                     for batch in batches:
                         gauges = self.trainer.step(batch, state.done)
@@ -39,10 +44,9 @@ class Loop:
                         if reading := self.monitor.add(gauges, state.done, self.trainer.lr, self.feed.waited_s):
                             self._log(reading)
                         self.observer.stepped(state.done, course.steps, state.history[-1] if state.history else None)
-                        stop = bool(stopping)  # read once, since a signal may come at any time
-                        self._keep(stop)
-                        if stop:
-                            return
+                        self._keep(stopping := bool(signals))
+                        if stopping:
+                            raise StoppedError("Training was stopped. The same call goes on from its checkpoint.")
 
     def _keep(self, stopping: bool) -> None:
         """Write what is due. A snapshot goes before the checkpoint, so that a resumed run never lacks one."""
@@ -55,7 +59,6 @@ class Loop:
             raise self._diverged()
         if snapshot:
             self.snapshot(epoch)
-        state.damaged = sorted({*state.damaged, *(f"{name}: {why}" for name, why in self.feed.damaged.items())})
         trainer = self.trainer.state_dict() if state.done < course.steps else None
         self.folder.save(Checkpoint(state.done, state.history, state.damaged, trainer))
         self.saved = time.monotonic()
@@ -63,6 +66,8 @@ class Loop:
     def _log(self, reading: Reading) -> None:
         if not abs(reading["loss"]) < float("inf"):
             raise self._diverged()
+        met = (f"{name}: {why}" for damaged in ranks.everyone(self.feed.damaged) for name, why in damaged.items())
+        self.state.damaged = sorted({*self.state.damaged, *met})
         for key in reading.keys() - {"step", "epoch"} if self.board else ():
             self.board.add_scalar(key, reading[key], reading["step"])
         why = collapse(self.state.history, self.trainer.course.training.epochs, self.trainer.method.chance)

@@ -44,20 +44,20 @@ def joined(asked: Device) -> Iterator[torch.device]:
 @contextmanager
 def first_rank_first() -> Iterator[None]:
     """The other processes enter the block when the first has left it."""
-    patient = dist.new_group(backend="gloo", timeout=TISSUE_WAIT) if world() > 1 else None
-    if patient and rank() > 0:
-        dist.barrier(patient)
+    group: Any = dist.new_group(backend="gloo", timeout=TISSUE_WAIT) if world() > 1 else None
+    if group and rank() > 0:
+        dist.barrier(group)
     yield
-    if patient and rank() == 0:
-        dist.barrier(patient)
+    if group and rank() == 0:
+        dist.barrier(group)
 
 
-def agree(value: object) -> bool:
-    """Whether every process holds this value."""
-    if world() == 1:
-        return True
-    dist.all_gather_object(values := [None] * world(), value)
-    return all(each == value for each in values)
+def everyone(value: Any) -> list[Any]:
+    """Each process's value."""
+    values = [value] * world()
+    if world() > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 class _Gather(torch.autograd.Function):

@@ -12,7 +12,7 @@ from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.encoders.networks import ClassAndMean
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen, write_snapshot
 from slidewise.engine.encoders.spec import parse_spec
-from slidewise.engine.errors import SlidewiseError, StoppedError
+from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.inputs.collect import Inputs
 from slidewise.engine.settings import InputKind, Settings
 from slidewise.engine.training import ranks
@@ -55,37 +55,23 @@ def train(
         observer = observer if observer and not ranks.rank() else TrainingObserver()
         with ranks.first_rank_first():
             start, views, identity = check_run(out, encoder, training, hardware, device)
-            corpus = inputs if isinstance(inputs, Corpus) else open_corpus(
-                inputs, settings, slide_mpp=slide_mpp, kind=kind, masks=masks, max_tiles=max_tiles, keep=keep,
-                cache=folder.root / TILES, skip=[folder.root], observer=observer,
-            )  # fmt: skip
+            options: dict[str, Any] = {"slide_mpp": slide_mpp, "kind": kind, "masks": masks, "max_tiles": max_tiles}
+            options |= {"keep": keep, "cache": folder.root / TILES, "skip": [folder.root], "observer": observer}
+            corpus = inputs if isinstance(inputs, Corpus) else open_corpus(inputs, settings, **options)
         identity |= {"mpp": corpus.settings.mpp, "tile": corpus.settings.tile, "tiles": len(corpus)}
         folder.check(identity := identity | {"data": corpus.digest})
         course, state = Course(training, len(corpus), hardware.search), folder.load()
-        if not ranks.agree((identity, state.done)):
+        if any(other != (identity, state.done) for other in ranks.everyone((identity, state.done))):
             raise SlidewiseError("The processes see different data or checkpoints: they need one shared file system.")
-
-        if not state.done or state.done < course.steps:
-            spatial = training.positives * (training.positives_from == "spatial")
-            with recycled_memory(), Feed(
-                corpus, views, mean=start.mean, std=start.std, batch=training.batch, seed=training.seed,
-                rank=ranks.rank(), world=ranks.world(), device=device, dtype=choose_dtype(hardware.precision, device),
-                augment=hardware.augment, decoder=hardware.decoder, neighbours=spatial,
-            ) as feed:  # fmt: skip
+        if state.done < max(1, course.steps):  # too few tiles for one step are refused by the feed
+            with recycled_memory(), _feed(corpus, start, views, training, hardware, device) as feed:
                 trainer = Trainer(build_method(start, course), device, hardware)
-                snapshots = _Snapshots(folder, start, trainer, corpus)
                 if not ranks.rank():
                     folder.begin(identity, _facts(start, trainer, feed), [asdict(seen) for seen in corpus.sources])
-                if state.trainer:
-                    trainer.load_state_dict(state.trainer)
-                    state.trainer = None
-                elif not ranks.rank():
-                    snapshots.write(0)
                 for note in (*feed.notes, _opening(start, trainer, feed, state.done)):
                     observer.note(note)
-                Loop(trainer, feed, folder, state, snapshots.write, observer, hardware.checkpoint_s).run()
-            if state.done < course.steps:
-                raise StoppedError("Training was stopped. The same call goes on from its checkpoint.")
+                snapshot = _Snapshots(folder, start, trainer, corpus).write
+                Loop(trainer, feed, folder, state, snapshot, observer, hardware.checkpoint_s).run()
     specs = {epoch: f"{parse_spec(encoder).name}@{folder.snapshot(epoch)}" for epoch in training.snapshots}
     collapsed = collapse(state.history, training.epochs, METHODS[training.method].chance)
     return Run(folder.root, specs, state.history, len(corpus), corpus.failed, state.damaged, collapsed)
@@ -108,6 +94,26 @@ def check_run(
     identity |= {"size": start.size, "mean": list(start.mean), "std": list(start.std)}
     RunFolder(out).check(identity)
     return start, views, identity
+
+
+def _feed(
+    corpus: Corpus, start: Encoder, views: list[View], training: Training, hardware: Hardware, device: torch.device
+) -> Feed:
+    return Feed(
+        corpus,
+        views,
+        mean=start.mean,
+        std=start.std,
+        batch=training.batch,
+        seed=training.seed,
+        rank=ranks.rank(),
+        world=ranks.world(),
+        device=device,
+        dtype=choose_dtype(hardware.precision, device),
+        augment=hardware.augment,
+        decoder=hardware.decoder,
+        neighbours=training.positives if training.positives_from == "spatial" else 0,
+    )
 
 
 class _Snapshots:

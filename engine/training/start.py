@@ -22,6 +22,7 @@ ANY_SIZE = {
 
 def load_start(spec: str, training: Training) -> tuple[Encoder, list[View]]:
     """Its size is that of the global views, so that its snapshots embed at the size they were trained at."""
+    for_snapshots: Preset | None = None  # without the options that only training needs
 
     def views(size: int) -> list[View]:
         return views_of(training.method, size, training.stain, training.recipe)
@@ -36,7 +37,6 @@ def load_start(spec: str, training: Training) -> tuple[Encoder, list[View]]:
         rate = family in ANY_SIZE and METHODS[training.method].drop_path
         return replace(built, options=built.options | {"drop_path_rate": rate}) if rate else built
 
-    for_snapshots: Preset | None = None
     encoder = load_encoder(spec, amend)
     encoder = replace(encoder, preset=for_snapshots or encoder.preset)
     for size in {view.size for view in views(encoder.size)} - {encoder.size}:

@@ -150,7 +150,7 @@ def _run(name: str, own: Table, outline: Outline, folder: Path) -> tuple[str, Tr
 
 
 def _task(name: str, own: Table, seed: int, folder: Path) -> tuple[TaskData, Mil | Tuning]:
-    table = {"seed": seed} | ({"task": name} if name in TASKS else {}) | own
+    table: Table = {"seed": seed} | ({"task": name} if name in TASKS else {}) | own
     if str(table.get("task")) not in TASKS:
         raise SlidewiseError(f"[tasks.{name}] needs a task: one of {', '.join(TASKS)}.")
     data, settings = build((TaskData, TASKS[table["task"]]), table, f"[tasks.{name}]")

@@ -17,7 +17,8 @@ ACROSS, MAPS_ACROSS = 4, 6
 def by_epoch(findings: Findings) -> Figure:
     """Test accuracy, with a line for each label fraction and a dashed one at the chosen snapshot."""
     figure, panels = _panels(list(findings.runs), sharey=True)
-    result, handles = findings.results["linear"], []
+    result = findings.results["linear"]
+    handles: list[Line2D] = []
     fractions = list(dict.fromkeys(row.fraction or 0 for row in result.rows))
     for name, axes in panels.items():
         entries, handles = findings.of_run(name), []
@@ -56,7 +57,8 @@ def maps(findings: Findings, entries: list[Entry]) -> Figure:
         axes, layout = figure.add_subplot(down, across, number), result.layouts[entry.name]
         order = np.random.default_rng(0).permutation(len(layout.rows))
         size = float(np.clip(4000 / len(order), 0.4, 10))
-        axes.scatter(*layout.points[order].T, size, colours[labels.codes[layout.rows[order]]], lw=0, rasterized=True)
+        x, y = layout.points[order].T
+        axes.scatter(x, y, s=size, c=colours[labels.codes[layout.rows[order]]], lw=0, rasterized=True)
         axes.set(title=short(entry.name), xticks=[], yticks=[], aspect="equal", adjustable="datalim")
         axes.spines[:].set(visible=True, color="#d5d9dd")
     if len(colours) <= LEGEND_ENTRIES:

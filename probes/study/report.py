@@ -104,11 +104,8 @@ def _content(findings: Findings, warnings: list[str], drawn: Figures) -> Iterato
         )
         yield tag("figure", drawn.add("accuracy-by-epoch", figures.by_epoch, findings), tag("small", caption))
         yield tag("figure", drawn.add("losses", figures.losses, findings))
-        every = (
-            ["Encoder", "Val", "Test"],
-            {(e.name,): [findings.score(e, "val"), findings.score(e)] for e in findings.entries},
-        )
-        yield tag("details", tag("summary", "Every snapshot's score"), grid_table(every))
+        every = ([e.name, cell(findings.score(e, "val")), cell(findings.score(e))] for e in findings.entries)
+        yield tag("details", tag("summary", "Every snapshot's score"), table(["Encoder", "Val", "Test"], every))
     if maps := findings.results.get("tsne"):
         yield tag("h2", "t-SNE by epoch")
         yield tag("p", maps.method)
