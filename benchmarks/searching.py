@@ -138,7 +138,21 @@ def ask(folder: Path, slides: int, decay: float) -> dict:
     return results | {"open_s": opened, "bytes": resident() - before, "process": resident()}
 
 
-STEPS = {step.__name__: step for step in (make, bare_flat, build, ask, bare_ivfpq)}
+def add(folder: Path, slides: int, decay: float) -> dict:
+    """One more slide, like the first. It is taken out again afterwards."""
+    store, indexer = Store(folder / "store"), search.build_index
+    first = store["00000"].features
+    put_slide(store.root, "more", first + 0.05 * np.random.default_rng(2).standard_normal(first.shape, np.float32))
+    began, used = time.perf_counter(), time.process_time()
+    report = indexer(store)
+    facts = {"s": time.perf_counter() - began, "cpu_s": time.process_time() - used, "measured": not report.unmeasured}
+    for file in (store.features_path(store.encoders[0], "more"), store.record_path("more")):
+        file.unlink()
+    indexer(store)
+    return facts
+
+
+STEPS = {step.__name__: step for step in (make, bare_flat, build, ask, add, bare_ivfpq)}
 
 
 def main() -> None:
@@ -171,6 +185,9 @@ def show(step: str, result: dict, tiles: int) -> None:
         lines += [
             f"  it printed recall {each['recall']:.3f} without the {each['left_out']}" for each in result["printed"]
         ]
+    elif step == "add":
+        how = "a full measurement" if result["measured"] else "a spot check"
+        lines = [f"Slidewise: one slide added in {result['s']:.1f} s ({result['cpu_s']:.1f} s of CPU), with {how}"]
     elif step == "ask":
         lines = [f"Slidewise, without the {case}: {speed(result[case])}" for case in ("tile", "patient")]
         memory = f"{result['bytes'] / tiles:.0f} bytes a tile ({result['process'] / 1e6:.0f} MB in all)"

@@ -32,6 +32,9 @@ def index(
     rebuild: Annotated[bool, Option("--rebuild", help="Keep nothing of the present index.")] = Indexing.rebuild,
     device: Annotated[Device, Option(help="auto takes a GPU where there is one.")] = Indexing.device,
     seed: Annotated[int, Option(help="Of the training sample and the measuring queries.")] = Indexing.seed,
+    measure: Annotated[
+        bool, Option("--measure", help="Measure the recall, even if little has changed.")
+    ] = Indexing.measure,
     as_json: options.Json = False,
 ) -> None:
     """Build the index that makes searches quick, or bring it up to date, and measure its recall.
@@ -40,7 +43,7 @@ def index(
     """
     from slidewise.cli.display import LOG_EVERY_S, err, printable
 
-    settings, logged = Indexing(kind, recall, rebuild, device, seed), time.monotonic()
+    settings, logged = Indexing(kind, recall, rebuild, device, seed, measure), time.monotonic()
     with err.status("Starting.") as status:
 
         def progress(message: str) -> None:
@@ -85,6 +88,8 @@ def print_index(report: "IndexReport") -> None:
         for r in report.recalls
     )
     print_table(("a tile from", "leaving out", f"recall@{K}", "std. error", "queries", "ms"), rows)
+    if report.unmeasured:
+        print(f"That was measured before {report.unmeasured:,} of the tiles changed. --measure measures it again.")
 
 
 def search(
@@ -99,9 +104,10 @@ def search(
     exclude: Annotated[Exclude | None, Option(help="Leave out --slide, or every slide of its patient.")] = None,
     encoder: options.StoredEncoder = None,
     weights: Annotated[
-        str | None, Option(help="For --image: what followed the @ in `embed`'s --encoder, such as a file.")
+        str | None, Option(help="For --image: the encoder's weights, if they have moved since `embed`.")
     ] = None,
     exact: Annotated[bool, Option("--exact", help="Read every feature, and use no index.")] = False,
+    check_sources: Annotated[bool, Option(help="Leave out a slide whose file has changed since `embed`.")] = True,
     as_json: options.Json = False,
 ) -> None:
     """Find the tiles most like an image or a place on a slide, or the slides most like a slide.
@@ -109,10 +115,11 @@ def search(
     Example: slidewise search store/ --slide case-1 --at 20480 8192 --exclude patient
     """
     from slidewise.cli.display import err
+    from slidewise.probes.search.view import patient_doubts
 
     if (image and at) or (image is None and slide is None) or (image and slide is not None and not exclude):
         raise SlidewiseError("Give one query: --image FILE, or --slide ID --at X Y, or --slide ID for whole slides.")
-    archive = library.Archive(store, encoder, weights=weights, exact=exact)
+    archive = library.Archive(store, encoder, weights=weights, exact=exact, check_sources=check_sources)
     if not exact and (unindexed := archive.unindexed):
         err.print(f"{len(unindexed):,} slide(s) are not indexed, so they are read in full: see `slidewise index`.")
     if image:
@@ -121,6 +128,10 @@ def search(
         assert slide is not None
         hits = archive.at(slide, *at, k, exclude) if at else archive.similar_slides(slide, k, exclude)
     print(json.dumps([asdict(hit) for hit in hits], indent=1)) if as_json else print_hits(hits)
+    for doubt in patient_doubts(hits, exclude):
+        err.print(doubt, style="yellow")
+    if check_sources and (away := {hit.slide for hit in hits if not hit.source and not hit.path}):
+        err.print(f"The files of {len(away):,} slide(s) among the hits are out of reach, so they were not checked.")
     end_with(archive.unreadable)
 
 

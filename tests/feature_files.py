@@ -17,13 +17,14 @@ def corner(row):
     return TILE_PX * (row % COLUMNS), TILE_PX * (row // COLUMNS)
 
 
-def put_slide(root, slide_id, features, patient=None, dtype="float32"):
+def put_slide(root, slide_id, features, patient=None, dtype="float32", tile_height=TILE_PX):
     store, mark = create_store(root), f"{zlib.crc32(np.ascontiguousarray(features[:64])):08x}"
     provenance = {"fingerprint": mark, "tiles": len(features), "dropped": 0, "doubts": [], "format": "svs"}
     attributes = {"provenance": json.dumps(provenance | {"settings": {"dtype": dtype}})}
     with closing(FeatureWriter(store.features_path(ENCODER, slide_id), features.shape[1], dtype)) as writer:
         writer.append(features)
-        coords = np.stack(corner(np.arange(len(features))), 1)
-        writer.publish("coords", coords, {"patch_size_level0": TILE_PX}, attributes)
+        coords = np.stack(corner(np.arange(len(features))), 1) * (TILE_PX, tile_height) // TILE_PX
+        sizes = {"patch_size_level0": TILE_PX, "patch_height_level0": tile_height}
+        writer.publish("coords", coords, sizes, attributes)
     record = Record(slide_id, f"{slide_id}.svs", "done", len(features), None, patient, mark, encoders=[ENCODER])
     write_record(store.record_path(slide_id), record)

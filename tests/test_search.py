@@ -32,6 +32,7 @@ def small_scale(monkeypatch):
     """Few queries, and a least effort that leaves most of a small store unread."""
     monkeypatch.setattr(recall, "QUERIES", 30)
     monkeypatch.setattr(recall, "EXACT_QUERIES", 5)
+    monkeypatch.setattr(recall, "SPOT_QUERIES", 10)
     monkeypatch.setattr(quantiser, "ITERATIONS", 3)
     for module in (recall, view):
         monkeypatch.setattr(module, "LEAST_EFFORT", Effort(128, 16))
@@ -169,6 +170,39 @@ def test_slides_from_elsewhere_make_it_train_again(tmp_path):
     report = build_index(tmp_path)
     assert "unlike" in report.rebuilt
     assert report.recall >= 0.9
+
+
+def test_small_changes_keep_the_measured_recall_until_they_add_up(tmp_path):
+    first, said = make(tmp_path, "compressed"), []
+    put_slide(tmp_path, "more", features(7, 30))
+    report = build_index(tmp_path, progress=said.append)
+    assert (report.added, report.unmeasured, report.recalls) == (1, 30, first.recalls)
+    assert not [message for message in said if "measure recall" in message]
+    assert keys(Archive(tmp_path).like_vector(features(7, 30)[3], 1)) == [("more", 3)]
+    Store(tmp_path).features_path(ENCODER, "more").unlink()
+    report = build_index(tmp_path)
+    assert (report.removed, report.unmeasured) == (1, 0)
+
+
+def test_a_small_addition_that_the_index_serves_badly_is_measured(tmp_path):
+    make(tmp_path, "compressed")
+    put_slide(tmp_path, "strange", 1 + 0.01 * features(7, 45))  # under 5% of the tiles, and all within one code
+    report = build_index(tmp_path)
+    assert (report.unmeasured, report.recall >= 0.9) == (0, True)
+
+
+def test_the_recall_can_be_measured_on_request(tmp_path):
+    make(tmp_path, "exact")
+    put_slide(tmp_path, "more", features(7, 5))
+    assert [build_index(tmp_path, settings=Indexing(measure=asked)).unmeasured for asked in (False, True)] == [5, 0]
+
+
+def test_a_point_finds_its_tile_where_tiles_are_not_square(tmp_path):
+    put_slide(tmp_path, "s", features(0, 300), tile_height=100)
+    archive = Archive(tmp_path)
+    for x, y in np.random.default_rng(0).integers((512, 300), size=(40, 2)).tolist():
+        tile = archive.tile_at("s", x, y)[0]
+        assert (tile.x, tile.y) == (x // 256 * 256, y // 100 * 100)
 
 
 def test_a_store_that_grows_large_gets_a_compressed_index(tmp_path, monkeypatch):

@@ -4,10 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
+import h5py
 import numpy as np
 import pytest
 import stores
+import torch
 from conftest import QUICK_ENCODER, needs, run_command
 from openslide import OpenSlide
 from PIL import Image
@@ -18,7 +21,17 @@ from typer.testing import CliRunner
 from slidewise.cli import search
 from slidewise.engine import Settings, SlidewiseError, Store
 from slidewise.engine.encoders.load import load_encoder
-from slidewise.probes.search import Archive, build_index
+from slidewise.engine.encoders.lossy import approximate
+from slidewise.engine.encoders.snapshots import Seen, write_snapshot
+from slidewise.engine.pipeline.cpu import BATCH
+from slidewise.engine.pipeline.job import encoder_identity
+from slidewise.engine.pipeline.task import LOSSY_VERSION
+from slidewise.engine.reference import encode_plainly
+from slidewise.engine.store.records import write_record
+from slidewise.kernels.filters import InputFormat
+from slidewise.kernels.resample import resample
+from slidewise.probes.search import Archive, build_index, sources
+from slidewise.probes.search.images import embed_pixels, stored_encoder
 
 needs("faiss")
 
@@ -62,12 +75,78 @@ def test_an_image_needs_the_very_weights(folder, tmp_path):
     renamed = tmp_path / "store" / encoder.replace("-random", "")
     renamed.parent.mkdir()
     renamed.symlink_to(folder / "store" / encoder)
-    with pytest.raises(SlidewiseError, match="--weights FILE"):
-        Archive(renamed.parent).like_image(tile)
     with pytest.raises(SlidewiseError, match=r"is not the encoder that made .* weights_hash"):
         Archive(renamed.parent, weights=tmp_path / "other.safetensors").like_image(tile)
     found = Archive(renamed.parent, weights=tmp_path / "same.safetensors").embed(tile)
     assert found == pytest.approx(Archive(folder / "store").embed(tile))
+
+
+def test_an_image_finds_a_snapshot_where_it_was_and_takes_its_size(folder, tmp_path):
+    plain, store = load_encoder(QUICK_ENCODER), shutil.copytree(folder / "store", tmp_path / "store")
+    write_snapshot(file := tmp_path / "epoch.safetensors", plain.module, replace(plain.preset, size=64), Seen())
+    for slide in "abc":
+        with h5py.File(stores.h5_path(store, slide), "r+") as stored:
+            provenance = json.loads(stored.attrs["provenance"])
+            provenance["spec"], provenance["settings"]["input_size"] = f"timm:test_resnet@{file}", 64
+            stored.attrs["provenance"] = json.dumps(provenance)
+    tile = stores.pixels(0)[400:656, 400:656]
+    expected = encode_plainly(Image.fromarray(tile), replace(plain, size=64))
+    assert Archive(store).embed(tile) == pytest.approx(expected.numpy(), abs=1e-4)
+    moved = file.rename(tmp_path / "moved.safetensors")
+    with pytest.raises(SlidewiseError, match=r"were in .*epoch.safetensors.* --weights FILE"):
+        Archive(store).embed(tile)
+    assert Archive(store, weights=moved).embed(tile) == pytest.approx(expected.numpy(), abs=1e-4)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_an_image_is_embedded_in_the_stores_precision():
+    plain, tile = load_encoder("timm:test_vit@random"), stores.pixels(0)[400:656, 400:656]
+    settings = encoder_identity(plain) | {"precision": "int8", "lossy_version": LOSSY_VERSION}
+    form = InputFormat(plain.size, plain.interpolation, plain.mean, plain.std)
+    stored = approximate(plain, "int8", BATCH).module(resample([tile] * BATCH, BATCH, [form])[form])[0].numpy()
+    ours, faithful = (embed_pixels(tile, each) for each in (stored_encoder(plain.name, settings, [], None), plain))
+    assert np.linalg.norm(ours - stored) < np.linalg.norm(faithful - stored) / 10
+    with pytest.raises(SlidewiseError, match="lossy_version is 0"):
+        stored_encoder(plain.name, settings | {"lossy_version": 0}, [], None)
+
+
+@pytest.mark.parametrize("rounds", [1, sources.ROUNDS])
+def test_a_slide_whose_file_holds_another_is_left_out_and_one_out_of_reach_is_not(
+    folder, tmp_path, monkeypatch, rounds
+):
+    monkeypatch.setattr(sources, "ROUNDS", rounds)
+    store = Store(shutil.copytree(folder / "store", tmp_path / "store"))
+    file = stores.slide(tmp_path / "b.svs", 1)
+    write_record(store.record_path("b"), replace(store.record("b"), source=str(file)))
+    build_index(store)
+    archive, (x, y), vector = Archive(store), store["b"].coords[3].tolist(), store["b"].features[3]
+    before = archive.like_vector(vector)
+    assert (before[0].slide, before[0].source) == ("b", str(file))
+
+    stores.slide(file, 5)
+    hits = archive.like_vector(vector)
+    assert len(hits) == 10 and "b" not in {hit.slide for hit in hits} and list(archive.unreadable) == ["b"]
+    assert [hit.slide for hit in Archive(store).similar_slides("a")] == ["c"]
+    for ask in (lambda: archive.at("b", x, y), lambda: archive.similar_slides("b")):
+        with pytest.raises(SlidewiseError, match=r"b.svs has changed since it was embedded"):
+            ask()
+    assert invoke("search", store.root, "--slide", "a").exit_code == 1
+    assert invoke("search", store.root, "--slide", "b", "--no-check-sources").exit_code == 0
+
+    file.unlink()
+    assert (archive.like_vector(vector)[0], archive.unreadable) == (replace(before[0], source=None), {})
+    done = invoke("search", store.root, "--slide", "a")
+    assert done.exit_code == 0 and "1 slide(s) among the hits are out of reach" in done.stderr
+    stores.slide(file, 1)
+    assert archive.like_vector(vector) == before
+
+
+def test_hits_without_a_patient_are_not_passed_off_as_another_patients(folder, tmp_path):
+    store = Store(shutil.copytree(folder / "store", tmp_path / "store"))
+    query = ("search", store.root, "--slide", "a", "--exclude", "patient")
+    assert "no recorded patient" not in invoke(*query).stderr
+    write_record(store.record_path("b"), replace(store.record("b"), patient=None))
+    assert "1 slide(s) among the hits have no recorded patient" in invoke(*query).stderr
 
 
 def test_hits_among_patches_carry_their_paths(tmp_path, embedder):

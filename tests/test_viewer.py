@@ -192,6 +192,7 @@ def test_a_moved_or_changed_slide_is_never_shown(tmp_path, embedder):
         for response in (client.square("a"), client.api("thumbnail", "a", x=x, y=y), client.api("slide", "a")):
             assert "has changed since it was embedded" in response.json()["problem"]
         assert client.api("slide", "a").json()["size"] == [1024, 1024] and client.api("coords", "a").is_success
+        assert "has changed since it was embedded" in client.api("search", "a", x=x, y=y).json()["notes"][-1]
         embedder.embed(path, store.root)
         assert "out of date" in client.square("a").json()["problem"]
 
@@ -255,6 +256,7 @@ def test_search_with_and_without_an_index(store, tmp_path, monkeypatch):
         assert client.api("search", "a", x=x, y=y).json() == found | {"notes": []}
         others = client.api("search", "a", x=x, y=y, exclude="patient").json()
         assert {hit["slide"] for hit in others["tiles"]} == {"c", ODD_SHOWN}
+        assert "1 slide(s) among the hits have no recorded patient" in others["notes"][0]
         x, y = store[ODD].coords[0].tolist()
         unknown = client.api("search", ODD_SHOWN, x=x, y=y, exclude="patient").json()
         assert not unknown["tiles"] and "does not know the patient" in unknown["notes"][0]

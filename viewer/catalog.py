@@ -1,6 +1,5 @@
 """The slides of a store as the page knows them. A request's id is looked up here, and never becomes a path."""
 
-import hashlib
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.layout import as_utf8
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import RECORDS, Store, names_below
+from slidewise.probes.search.catalogue import digest, stamp_of
 from slidewise.viewer.cache import Cache
 
 PATCHES = "patches have no place on a slide. `slidewise search --image` and `slidewise probe` work on them"
@@ -29,14 +29,7 @@ class UnknownError(SlidewiseError):
 
 def stamp(paths: Iterable[Path]) -> str:
     """Differs once any of the files has been written, replaced or removed."""
-    digest = hashlib.sha256()
-    for path in paths:
-        try:
-            found = path.stat()
-            digest.update(repr((found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)).encode())
-        except (OSError, ValueError):
-            digest.update(b"-")
-    return digest.hexdigest()[:16]
+    return digest([stamp_of(path) for path in paths])
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.store.layout import as_utf8
 from slidewise.probes.search.archive import Archive
 from slidewise.probes.search.settings import Exclude
-from slidewise.probes.search.view import Hit
+from slidewise.probes.search.view import Hit, patient_doubts
 from slidewise.viewer.cache import Cache
 from slidewise.viewer.catalog import Catalog, Entry
 
@@ -32,6 +32,9 @@ class Neighbours:
             hits = archive.at(slide, x, y, TILES + 1, exclude)
             tiles = [hit for hit in hits if (hit.slide, hit.x, hit.y) != (slide, x, y)][:TILES]
             slides = archive.similar_slides(slide, SLIDES, exclude)
+            notes += patient_doubts(tiles + slides, exclude)
+            if unreadable := archive.unreadable:
+                notes.append(f"{len(unreadable):,} slide(s) could not be searched: {next(iter(unreadable.values()))}")
         except SlidewiseError as error:
             return {"tiles": [], "slides": [], "notes": [*notes, str(error)]}
         return {
@@ -55,6 +58,4 @@ def caveats(archive: Archive, width: int) -> list[str]:
             raise SlidewiseError(f"{lacking}: too many to read at each click. Run `slidewise index`, and click again.")
         slow = " `slidewise index` makes this quick." if tiles * width > QUICK_VALUES else ""
         notes.append(f"{lacking}, so they were searched in full.{slow}")
-    if unreadable := archive.unreadable:
-        notes.append(f"{len(unreadable):,} slide(s) could not be searched: {next(iter(unreadable.values()))}")
     return notes

@@ -3,16 +3,13 @@
 import weakref
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from slidewise.engine.errors import SlideError
-from slidewise.engine.inputs.fingerprint import fingerprint
-from slidewise.engine.inputs.source import Source
 from slidewise.engine.scale import resolve_scale
 from slidewise.engine.slides.base import XY, Slide
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.images import ArrayLevel
-from slidewise.engine.store.ledger import is_there
+from slidewise.engine.store.sources import checked_source, recorded_source
 from slidewise.viewer.cache import Cache
 from slidewise.viewer.catalog import Entry, stamp
 
@@ -41,9 +38,8 @@ class Sources:
             raise SlideError(entry.problem)
         if not record.source:
             raise SlideError("The store has lost this slide's record. Run `slidewise embed` on the slide again.")
-        source = Source(record.id, Path(record.source), tuple(map(Path, record.companions)))
-        key = (*entry.key, stamp(source.files))
-        return self._opened.get(key, lambda: open_checked(key, entry, source))
+        key = (*entry.key, stamp(recorded_source(record).files))
+        return self._opened.get(key, lambda: open_checked(key, entry))
 
 
 def places_taken(opened: Opened) -> float:
@@ -51,18 +47,9 @@ def places_taken(opened: Opened) -> float:
     return max(1, base.pixels.nbytes / MAX_IMAGE_BYTES * MAX_OPEN) if isinstance(base, ArrayLevel) else 1
 
 
-def open_checked(key: tuple[str, ...], entry: Entry, source: Source) -> Opened:
+def open_checked(key: tuple[str, ...], entry: Entry) -> Opened:
     record, provenance = entry.record, entry.stored.provenance if entry.stored is not None else {}
-    if not is_there(record):
-        raise SlideError(
-            f"The slide is no longer at {source.path}. Run `slidewise embed` on its new place with this store: "
-            "that records the move, and embeds nothing twice."
-        )
-    if fingerprint(source) != provenance.get("fingerprint", record.fingerprint):
-        raise SlideError(
-            f"{source.path} has changed since it was embedded, so its pixels are not shown. "
-            "Put the old file back, or run `slidewise embed --overwrite`."
-        )
+    source = checked_source(record, provenance.get("fingerprint"))
     resources = ExitStack()
     try:
         slide = resources.enter_context(open_slide(*source.files))

@@ -57,6 +57,27 @@ def absolute_spec(text: str) -> str:
     return f"{spec.name}@{spec.weights.absolute()}" if isinstance(spec.weights, Path) else text
 
 
+def stored_spec(folder: str, weights_hash: str, recorded: Iterable[str | None], weights: str | Path | None) -> str:
+    """What --encoder would have to say to make a store's `folder` again. The caller checks the weights' hash.
+
+    `recorded` are its files' specs, which early stores lack. `weights`, if given, say where the weights are now.
+    """
+    label = folder.removesuffix(f"-{weights_hash[:8]}")
+    name = re.sub("^timm-", TIMM, label.removesuffix("-random"))
+    if weights is not None:
+        return f"{name}@{weights}"
+    moved = None
+    for spec in filter(None, recorded):
+        if not isinstance(file := parse_spec(spec).weights, Path) or os.path.isfile(file):  # noqa: PTH113
+            return spec
+        moved = file
+    if moved:
+        raise SlidewiseError(f"The weights of {folder} were in {moved}. Say where they are now: --weights FILE.")
+    if label != folder and not label.endswith("-random"):
+        raise SlidewiseError(f"Nothing records where the weights of {folder} are: give --weights FILE.")
+    return name if label == folder else f"{name}@random"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the closest known names; empty if none is close."""
     matches = difflib.get_close_matches(name.lower(), list(known))

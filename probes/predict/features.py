@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from slidewise.engine.encoders.spec import TIMM, parse_spec
+from slidewise.engine.encoders.spec import stored_spec
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.paths import user_path
 from slidewise.engine.pipeline.embedder import Embedder
@@ -38,18 +38,7 @@ def tiling_for(model: TileModel, reading: Reading) -> Settings:
 
 
 def spec_for(model: TileModel, weights: str | Path | None) -> str:
-    """What --encoder would have to say. A store from before specs were recorded has only its folder's name."""
-    label = model.encoder.removesuffix(f"-{model.fitted_on.settings['weights_hash'][:8]}")
-    name = label.removesuffix("-random")
-    name = TIMM + name.removeprefix("timm-") if name.startswith("timm-") else name
-    if weights is not None:
-        return f"{name}@{weights}"
-    implied = name if label == model.encoder else f"{name}@random" if label.endswith("-random") else None
-    if (spec := model.fitted_on.spec or implied) is None:
-        raise SlidewiseError(f"The model does not know where the weights of {model.encoder} are: give --weights FILE.")
-    if isinstance(file := parse_spec(spec).weights, Path) and not os.path.isfile(file):  # noqa: PTH113
-        raise SlidewiseError(f"The weights of {model.encoder} were in {file}. Say where they are now: --weights FILE.")
-    return spec
+    return stored_spec(model.encoder, model.fitted_on.settings["weights_hash"], [model.fitted_on.spec], weights)
 
 
 def check_encoder(model: TileModel, embedder: Embedder) -> str:

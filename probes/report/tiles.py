@@ -10,12 +10,11 @@ import numpy as np
 from PIL import Image
 
 from slidewise.engine.errors import SlideError
-from slidewise.engine.inputs.fingerprint import fingerprint
-from slidewise.engine.inputs.source import Source
 from slidewise.engine.slides.base import Slide
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.images import read_patch
 from slidewise.engine.store.records import Record
+from slidewise.engine.store.sources import checked_source
 from slidewise.probes.dataset import Origin, Places
 
 SIDE_PX = 192
@@ -48,10 +47,7 @@ def _read(origin: Origin, corners: dict[int, list[int]]) -> dict[int, bytes]:
 
 def open_recorded(record: Record) -> AbstractContextManager[Slide]:
     """The slide that a store's record speaks of. Raises SlideError if it has moved or changed."""
-    source = Source(record.id, Path(record.source), tuple(map(Path, record.companions)))
-    if fingerprint(source) != record.fingerprint:
-        raise SlideError("it has changed since it was embedded")
-    return open_slide(*source.files)
+    return open_slide(*checked_source(record).files)
 
 
 def read_tile(slide: Slide, x: int, y: int, size: tuple[int, int]) -> np.ndarray:

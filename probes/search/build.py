@@ -23,12 +23,13 @@ from slidewise.probes.search.index import (
     read_index,
     write_index,
 )
-from slidewise.probes.search.recall import Recall, measure
+from slidewise.probes.search.recall import Recall, measure, spot_check
 from slidewise.probes.search.settings import EXACT_VALUES, Indexing
 from slidewise.probes.search.view import View
 from slidewise.probes.settings import Compute
 
 MAX_GROWTH = 4  # in tiles, or in the effort that the recall takes, before the quantiser is trained again
+MAX_UNMEASURED = 0.05  # the share of the tiles that may change before the recall is measured again
 CHECKPOINT_S = 120
 SAVED_TILES_A_SECOND = 100_000  # a large index is slow to write, so its checkpoints are further apart
 
@@ -44,6 +45,7 @@ class IndexReport:
     rebuilt: str | None  # why an earlier index was not kept
     asked_recall: float
     recalls: list[Recall]
+    unmeasured: int  # tiles that have changed since those were measured
     unreadable: dict[str, str]  # slides that are left out, and why
     bytes: int
     device: str
@@ -78,6 +80,7 @@ def build_index(
         build.rebuilt,
         manifest.asked_recall,
         [Recall(**each) for each in manifest.recalls],
+        manifest.unmeasured,
         build.catalogue.unreadable,
         build.path.stat().st_size,
         build.device.type,
@@ -162,7 +165,7 @@ class Build:
 
     def _drifted(self, index: Index) -> str | None:
         manifest = index.manifest
-        if not index.compressed or manifest.next_first <= manifest.trained_below:
+        if not index.compressed or manifest.unmeasured or manifest.next_first <= manifest.trained_below:
             return None
         effort = np.max(list(manifest.efforts.values()), 0)
         slow = (effort > MAX_GROWTH * np.array(manifest.trained_effort or effort)).any()
@@ -171,7 +174,7 @@ class Build:
         return None
 
     def _complete(self, index: Index, before: Manifest | None) -> None:
-        """Add what is missing, and measure again if anything that bears on recall has changed."""
+        """Add what is missing, and measure the recall unless the last measurement still stands."""
         manifest, saved, self.added = index.manifest, time.monotonic(), 0
         missing = View(self.catalogue, index).unindexed
         for _ in add_slides(index, self.catalogue, missing, self.device):
@@ -182,10 +185,17 @@ class Build:
                 saved = time.monotonic()
         if before and before.asked_recall != manifest.asked_recall:
             manifest.efforts, manifest.trained_effort = {}, None
-        if manifest.efforts:
-            return
-        numbered = zip(manifest.entries, manifest.firsts, strict=True)
-        added = [entry for entry, first in numbered if index.compressed and first >= manifest.trained_below]
-        manifest.efforts, recalls = measure(View(self.catalogue, index), added, self.rng, self.device, self.progress)
-        manifest.recalls = [asdict(each) for each in recalls]
-        manifest.trained_effort = manifest.trained_effort or np.max(list(manifest.efforts.values()), 0).tolist()
+        view = View(self.catalogue, index)
+        if self.settings.measure or not self._stands(view, index):
+            added = manifest.since(manifest.trained_below) if index.compressed else []
+            manifest.efforts, recalls = measure(view, added, self.rng, self.device, self.progress)
+            manifest.recalls, manifest.unmeasured = [asdict(each) for each in recalls], 0
+            manifest.trained_effort = manifest.trained_effort or np.max(list(manifest.efforts.values()), 0).tolist()
+        manifest.checked_below = manifest.next_first
+
+    def _stands(self, view: View, index: Index) -> bool:
+        manifest = index.manifest
+        if not manifest.efforts or manifest.unmeasured > MAX_UNMEASURED * self.tiles:
+            return False
+        new = manifest.since(manifest.checked_below)
+        return not (index.compressed and new) or spot_check(view, new, self.rng, self.device)

@@ -115,7 +115,7 @@ def digest(facts: object, content: bytes = b"") -> str:
 
 def stamp_of(file: str | Path | int) -> str:
     """Empty where there is no such file."""
-    with suppress(OSError):
+    with suppress(OSError, ValueError):  # a record may hold a path that the locale cannot
         facts = os.stat(file)  # noqa: PTH116 - it takes an open file too
         return f"{facts.st_ino}-{facts.st_size}-{facts.st_ctime_ns}"
     return ""

@@ -1,4 +1,4 @@
-"""Put slides into an index, and take them out. Either voids what was measured."""
+"""Put slides into an index, and take them out. Either counts against what was measured."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -38,8 +38,8 @@ def drop_stale(index: Index, catalogue: Catalogue) -> int:
     if removed := len(manifest.entries) - len(kept):
         stale = ~view.allowed
         index.faiss.remove_ids(faiss.IDSelectorBitmap(len(stale), faiss.swig_ptr(stale)))
-    if [entry.patient for entry in entries] != [entry.patient for entry in manifest.entries]:
-        manifest.efforts = {}  # as it is, too, when any slide has gone
+    patients = {entry.id: entry.patient for entry in entries}
+    manifest.unmeasured += sum(old.tiles for old in manifest.entries if patients.get(old.id, ()) != old.patient)
     manifest.entries, manifest.firsts = entries, [manifest.firsts[number] for number in kept]
     index.means = [index.means[number] for number in kept]
     return removed
@@ -57,6 +57,6 @@ def add_slides(index: Index, catalogue: Catalogue, entries: Sequence[Entry], dev
             number, total = number + len(rows), total + rows.sum(0)
         manifest.entries.append(entry)
         manifest.firsts.append(manifest.next_first)
-        manifest.next_first, manifest.efforts = number, {}
+        manifest.next_first, manifest.unmeasured = number, manifest.unmeasured + entry.tiles
         index.means.append(unit(total).astype(np.float32))
         yield entry

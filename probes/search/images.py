@@ -1,13 +1,16 @@
 """Embed a query image exactly as the store's tiles were embedded."""
 
-import re
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image
 
+from slidewise.engine.encoders.spec import stored_spec
 from slidewise.engine.errors import BrokenChunkError, SlidewiseError
+from slidewise.engine.paths import user_path
+from slidewise.engine.settings import FAITHFUL
 from slidewise.engine.slides.base import on_white
 from slidewise.engine.slides.images import read_patch
 from slidewise.engine.store.store import settings_difference
@@ -15,14 +18,12 @@ from slidewise.engine.store.store import settings_difference
 if TYPE_CHECKING:
     from slidewise.engine.encoders.load import Encoder
 
-FOLDER = re.compile(r"(?P<name>.+?)(?:(?P<random>-random)?(?P<hash>-[0-9a-f]{8}))?")
-
 
 def query_pixels(image: str | Path | np.ndarray, icc: bool) -> np.ndarray:
     """(H, W, 3) uint8."""
     if isinstance(image, str | Path):
         try:
-            return read_patch(Path(image), icc)
+            return read_patch(user_path(image), icc)
         except BrokenChunkError as error:
             raise SlidewiseError(f"Cannot use {image} as a query: {error}.") from error
     pixels = np.asarray(image)
@@ -31,28 +32,29 @@ def query_pixels(image: str | Path | np.ndarray, icc: bool) -> np.ndarray:
     return on_white(pixels)
 
 
-def stored_encoder(folder: str, settings: dict[str, Any], weights: str | Path | None) -> "Encoder":
-    """The folder's name gives the network, and the weights too if they are its default ones or random."""
+def stored_encoder(
+    folder: str, settings: dict[str, Any], specs: Iterable[str | None], weights: str | Path | None
+) -> "Encoder":
+    """The network that made a store's folder, in its precision. `specs` are those that its files record."""
     from slidewise.engine.encoders.load import load_encoder
+    from slidewise.engine.encoders.lossy import approximate, has_bfloat16
     from slidewise.engine.pipeline.job import encoder_identity
+    from slidewise.engine.pipeline.task import LOSSY_VERSION
 
-    parts = FOLDER.fullmatch(folder)
-    assert parts
-    name = re.sub("^timm-", "timm:", parts["name"])
-    weights = weights or ("random" if parts["random"] else None)
-    if parts["hash"] and not weights:
-        raise SlidewiseError(
-            f"{folder} was embedded with other weights than {name}'s own, and an image needs the same: "
-            "give them with --weights FILE or --weights hf:OWNER/REPO."
-        )
-    encoder = load_encoder(f"{name}@{weights}" if weights else name)
-    identity = encoder_identity(encoder)
+    encoder = load_encoder(stored_spec(folder, settings["weights_hash"], specs, weights))
+    precision = settings.get("precision", FAITHFUL)
+    identity = encoder_identity(encoder) | ({} if precision == FAITHFUL else {"lossy_version": LOSSY_VERSION})
     if difference := settings_difference({key: settings.get(key) for key in identity}, identity):
         raise SlidewiseError(f"{encoder.spec} is not the encoder that made {folder}, whose {difference}.")
-    return encoder
+    if precision == FAITHFUL or (precision == "bfloat16" and not has_bfloat16()):
+        return encoder
+    return replace(encoder, module=approximate(encoder, precision, 1).module)
 
 
 def embed_pixels(pixels: np.ndarray, encoder: "Encoder") -> np.ndarray:
-    from slidewise.engine.reference import encode_plainly
+    """Through the pipeline's own resampling: int8 would magnify another's last bits."""
+    from slidewise.kernels.filters import InputFormat
+    from slidewise.kernels.resample import resample
 
-    return encode_plainly(Image.fromarray(pixels), encoder).numpy()
+    form = InputFormat(encoder.size, encoder.interpolation, encoder.mean, encoder.std)
+    return encoder.module(resample([pixels], 1, [form])[form])[0].numpy()

@@ -44,6 +44,11 @@ class Manifest:
     trained_effort: list[int] | None = None  # what the recall took when the quantiser was new
     efforts: dict[str, list[int]] = field(default_factory=dict)  # by what a query leaves out
     recalls: list[dict[str, Any]] = field(default_factory=list)
+    unmeasured: int = 0  # tiles that were added, removed or given to another patient since the recall was measured
+    checked_below: int = 0  # slides numbered from here on have had neither that measurement nor a spot check
+
+    def since(self, number: int) -> list[Entry]:
+        return [entry for entry, first in zip(self.entries, self.firsts, strict=True) if first >= number]
 
 
 @dataclass

@@ -7,7 +7,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from slidewise.probes.search.view import LEAST_EFFORT, View
 
 QUERIES = 200  # to tune on, and as many to report on
 EXACT_QUERIES = 25  # an exact index has nothing to tune, and is only checked
+SPOT_QUERIES, SPOT_WIDER = 40, 4
 MOST_EFFORT = Effort(1 << 22, 1 << 13)
 MARGIN = 0.5  # tuning allows only this share of the misses that the recall asked for would
 BLOCK_VALUES = 1 << 22
@@ -56,7 +57,7 @@ def measure(
     count = 2 * (QUERIES if tunes else EXACT_QUERIES)
     groups = {"all": view.entries} | ({"added": list(added)} if added else {})
     places = {name: _draw(view, entries, count, rng) for name, entries in groups.items()}
-    queries = _exact_answers(view, np.concatenate(list(places.values())), device, note)
+    queries = _exact_answers(view, np.concatenate(list(places.values())), view.entries, device, note)
     efforts, recalls, effort = {}, [], LEAST_EFFORT
     for case, answered in queries.items():
         note(f"{'Tuning' if tunes else 'Checking'} queries that leave out their {case}.")
@@ -70,6 +71,24 @@ def measure(
     return efforts, recalls
 
 
+def spot_check(view: View, new: list[Entry], rng: np.random.Generator, device: torch.device) -> bool:
+    """Whether the present efforts serve queries from a few new slides, without reading the rest of the store.
+
+    The answers are held against an exact search of those slides, joined with a wider search of the others.
+    """
+    assert view.index
+    ids, places = {entry.id for entry in new}, _draw(view, new, SPOT_QUERIES, rng)
+    for case, queries in _exact_answers(view, places, new, device, lambda _: None).items():
+        effort, shares = view.effort(case, K), []
+        for query in queries:
+            others = view.search(query.vector, K, query.left_out | ids, Effort(*(SPOT_WIDER * e for e in effort)))
+            if len(nearest := np.sort(np.concatenate([query.nearest, others.scores]))[::-1][:K]):
+                shares.append(_recall(view, replace(query, nearest=nearest), effort))
+        if shares and np.mean(shares) < view.index.manifest.asked_recall:
+            return False
+    return True
+
+
 def _draw(view: View, entries: list[Entry], count: int, rng: np.random.Generator) -> np.ndarray:
     """(n, 2): slide and row, in random order."""
     slides, rows = draw_places(entries, count, rng)
@@ -77,9 +96,9 @@ def _draw(view: View, entries: list[Entry], count: int, rng: np.random.Generator
 
 
 def _exact_answers(
-    view: View, places: np.ndarray, device: torch.device, note: Callable[[str], None]
+    view: View, places: np.ndarray, searched: list[Entry], device: torch.device, note: Callable[[str], None]
 ) -> dict[str, list[Query]]:
-    """One pass over the store, for all queries and for each thing that they may leave out."""
+    """One pass over the `searched` slides, for all queries and for each thing that they may leave out."""
     vectors = unit(gather(view.catalogue, view.entries, *places.T))
     slides = Counter(entry.patient for entry in view.entries if entry.patient)
     cases = ["tile", "slide", "patient"] if max(slides.values(), default=0) > 1 else ["tile", "slide"]
@@ -90,8 +109,9 @@ def _exact_answers(
     patients = torch.tensor([codes[owners[slide]] for slide in places[:, 0]], device=device)
     queries, (own_slides, own_rows) = torch.tensor(vectors, device=device), torch.tensor(places.T, device=device)
     best = {case: torch.full((len(places), K), -torch.inf, device=device) for case in cases}
-    for place, entry in enumerate(view.entries):
-        note(f"Searching exactly, to measure recall: {place:,}/{len(view.entries):,} slides.")
+    for done, entry in enumerate(searched):
+        note(f"Searching exactly, to measure recall: {done:,}/{len(searched):,} slides.")
+        place = view.places[entry.id]
         same_slide, start = (own_slides == place)[:, None], 0
         barred = {"slide": same_slide, "patient": (patients == codes[owners[place]])[:, None]}
         for block in blocks(view.catalogue, entry, min(BLOCK_VALUES, 4096 * entry.width)):

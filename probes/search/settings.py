@@ -22,6 +22,7 @@ class Indexing:
     rebuild: bool = False
     device: Device = "auto"
     seed: int = 0
+    measure: bool = False  # the recall, even if little has changed since it last was
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind or "auto", IndexKind)

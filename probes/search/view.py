@@ -27,6 +27,13 @@ class Hit:
     patient: str | None = None
     row: int | None = None  # in the slide's features
     path: str | None = None  # of a patch, below its folder
+    source: str | None = None  # the slide's file, if it is there and has the fingerprint that was embedded
+
+
+def patient_doubts(hits: Collection[Hit], exclude: Exclude | None) -> list[str]:
+    if exclude != "patient" or not (unknown := {hit.slide for hit in hits if hit.patient is None}):
+        return []
+    return [f"{len(unknown):,} slide(s) among the hits have no recorded patient, so they may be the query's patient's."]
 
 
 class Found(NamedTuple):

@@ -1,0 +1,32 @@
+"""The file behind a record, and whether it is still the slide that was embedded."""
+
+from pathlib import Path
+
+from slidewise.engine.errors import SlideError
+from slidewise.engine.inputs.fingerprint import fingerprint
+from slidewise.engine.inputs.source import Source
+from slidewise.engine.store.ledger import is_there
+from slidewise.engine.store.records import Record
+
+
+class ChangedSourceError(SlideError):
+    """The file is there, and holds something else."""
+
+
+def recorded_source(record: Record) -> Source:
+    return Source(record.id, Path(record.source), tuple(map(Path, record.companions)))
+
+
+def checked_source(record: Record, embedded: str | None = None) -> Source:
+    """`embedded` is the fingerprint in the features' provenance. Raises SlideError if the slide is out of reach."""
+    if not is_there(record):
+        raise SlideError(
+            f"The slide is no longer at {record.source}. Run `slidewise embed` on its new place with this store: "
+            "that records the move, and embeds nothing twice."
+        )
+    if fingerprint(source := recorded_source(record)) != (embedded or record.fingerprint):
+        raise ChangedSourceError(
+            f"{record.source} has changed since it was embedded. "
+            "Put the old file back, or run `slidewise embed --overwrite`."
+        )
+    return source
