@@ -64,7 +64,7 @@ class Job:
 
     def run(self, store: Path, settings: Mil) -> tuple[float, float]:
         """Accuracy and AUC. The run is left in `store`/run."""
-        found = classify_slides(store, store / "labels.csv", store / "run", settings, heatmaps=1, device=self.device)
+        found = classify_slides(store, store / "labels.csv", store / "run", settings, examples=1, device=self.device)
         return found.result.mean("accuracy"), found.result.mean("auc")
 
     def scaled(self, count: int, least: int = 1) -> int:

@@ -3,9 +3,9 @@
 import shlex
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -26,12 +26,33 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def note(text: str) -> None:
+    err.print(printable(text))
+
+
+def warn(*texts: str) -> None:
+    """The word stays in a log, where the colour does not."""
+    for text in texts:
+        err.print(printable(f"Warning: {text}"), style="yellow")
+
+
+def alarm(text: str) -> None:
+    err.print(printable(text), style="red")
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned, with nothing cut or wrapped, so that it can be searched line by line."""
     lines = [list(headers), *([printable("" if cell is None else str(cell)) for cell in row] for row in rows)]
     widths = [max(len(line[column]) for line in lines) for column in range(len(headers))]
     for line in lines:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def print_scores(headers: Sequence[str], lines: Mapping[tuple[str, ...], Sequence[Any]]) -> None:
+    """A report's first table: each line's names, then its scores."""
+    from slidewise.probes.report.summary import score_text
+
+    print_table(headers, ([*names, *map(score_text, cells)] for names, cells in lines.items()))
 
 
 def tally(records: Sequence[Record]) -> str:
@@ -58,7 +79,7 @@ class Display(TrainingObserver):
         self._bar.live.stop()
 
     def note(self, message: str) -> None:
-        err.print(printable(message))
+        note(message)
 
     def settled(self, record: Record) -> None:
         if record.status != "done":
@@ -89,7 +110,7 @@ class Display(TrainingObserver):
         self._show(line, done / steps)
 
     def alarm(self, message: str) -> None:
-        err.print(printable(message), style="red")
+        alarm(message)
 
     def _show(self, line: str, fraction: float) -> None:
         now = time.monotonic()
@@ -115,15 +136,13 @@ def print_report(report: Report) -> None:
 
 def print_run(run: Run) -> None:
     if run.damaged:
-        err.print(printable(f"{len(run.damaged):,} unreadable tile(s) were passed over, such as {run.damaged[0]}"))
+        warn(f"{len(run.damaged):,} unreadable tile(s) were passed over, such as {run.damaged[0]}")
     if run.collapsed:
-        err.print(f"The run has COLLAPSED: {run.collapsed}. Its last snapshots are of no use.", style="red")
+        alarm(f"The run has COLLAPSED: {run.collapsed}. Its last snapshots are of no use.")
     left_out = f" ({len(run.failed):,} slide(s) failed and were left out)" * bool(run.failed)
     first, last = run.history[0]["loss"], run.history[-1]["loss"]
     out.print(printable(f"Trained on {run.tiles:,} tiles{left_out}; the loss went from {first:.3f} to {last:.3f}."))
-    out.print(
-        printable(f"Curves: {run.root / 'curves.png'}. To use it: --encoder {shlex.quote(run.encoder)}")
-    )
+    out.print(printable(f"Curves: {run.root / 'curves.png'}. To use it: --encoder {shlex.quote(run.encoder)}"))
 
 
 def print_surveys(surveys: Sequence[Survey]) -> None:

@@ -30,15 +30,13 @@ def embed(
         Precision,
         Option(help="bfloat16 and int8 are faster on a CPU, lossy, and record their error.", rich_help_panel=SPEED),
     ] = Settings.precision,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Redo slides whose file, mask or scale has changed.")
-    ] = False,
-    device: options.DeviceOption = Runtime.device,
+    overwrite: options.Overwrite = False,
+    device: options.EveryDevice = Runtime.device,
     decoder: Annotated[
         DecoderName, Option(help="auto takes the fastest that is right.", rich_help_panel=SPEED)
     ] = Runtime.decoder,
-    batch: Annotated[int | None, Option(help="Tiles a batch.", show_default="by device", rich_help_panel=SPEED)] = None,
-    threads: Annotated[int | None, Option(help="Cores to use.", show_default="all", rich_help_panel=SPEED)] = None,
+    batch: options.Batch = None,
+    threads: options.Threads = None,
     compile: Annotated[bool, Option(help="Compile the encoder on a GPU.", rich_help_panel=SPEED)] = Runtime.compile,
     timeout: Annotated[
         float, Option(help="Seconds without progress before a slide counts as hung.")
@@ -50,7 +48,7 @@ def embed(
 ) -> None:
     """Find the tissue, cut tiles, encode them and store the features. Run it again to resume.
 
-    Example: slidewise embed slides/ --out store/ --encoder ctranspath --mpp 1.0
+    Example: slidewise embed slides/ --out store/ --encoder swin-t --mpp 1.0
     """
     from slidewise.cli.display import Display, print_report
 

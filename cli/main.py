@@ -7,14 +7,17 @@ import os
 import signal
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from typer import Typer
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 RESUMING = {"demo", "embed", "finetune", "index", "predict", "study", "train"}
 ECHO_S = 1.0  # wrappers such as `timeout` deliver one signal twice
 
 
-def run_commands() -> None:
+def make_app() -> "Typer":
     from typer import Exit, Option, Typer
 
     from slidewise.cli import (
@@ -22,6 +25,7 @@ def run_commands() -> None:
         finetune,
         mil,
         predict,
+        preview,
         probe,
         search,
         stores,
@@ -29,17 +33,25 @@ def run_commands() -> None:
         system,
         training,
         view,
-        views,
     )
-    from slidewise.engine.errors import SlidewiseError, StoppedError
 
     app = Typer(
         no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
-    for module in (embedding, stores, probe, mil, training, views, study, finetune, predict, search, view, system):
-        commands: Any = module.COMMANDS
-        for command in commands:
-            app.add_typer(command) if isinstance(command, Typer) else app.command()(command)
+    panels: dict[str, tuple[Any, ...]] = {
+        "Embed slides": (embedding, stores),
+        "Score embeddings and learn from labels": (probe, mil, finetune, predict),
+        "Train encoders without labels": (training, preview, study),
+        "Search and view": (search, view),
+        "This installation": (system,),
+    }
+    for panel, modules in panels.items():
+        for command in (command for module in modules for command in module.COMMANDS):
+            group = command
+            if not isinstance(command, Typer):  # Typer lists groups last; a nameless one keeps its command in place
+                group = Typer()
+                group.command(rich_help_panel=panel)(command)
+            app.add_typer(group, rich_help_panel=panel)
 
     def show_version(asked: bool) -> None:
         if asked:
@@ -52,10 +64,19 @@ def run_commands() -> None:
     def slidewise(
         _: bool = Option(False, "--version", callback=show_version, is_eager=True, help="Show the version."),
     ) -> None:
-        """Fast, checked embeddings of whole-slide images. For research, not for diagnosis."""
+        """Fast, checked embeddings of whole-slide images. For research, not for diagnosis.
+
+        Example: slidewise demo --out demo/
+        """
+
+    return app
+
+
+def run_commands() -> None:
+    from slidewise.engine.errors import SlidewiseError, StoppedError
 
     try:
-        app()
+        make_app()()
     except SlidewiseError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, StoppedError) else 2)

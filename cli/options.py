@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from slidewise.engine.settings import DEFAULT_ENCODER, Device, FeatureType, InputKind
 
-TILES, SPEED = "Tiles", "Speed"
+TILES, LABELS, SPLIT, TRAINING, SPEED = "Tiles", "Labels", "Split", "Training", "Speed"
 
 
 def panel(name: str, text: str, *flags: str, **more: Any) -> Any:
@@ -15,15 +15,29 @@ def panel(name: str, text: str, *flags: str, **more: Any) -> Any:
 
 
 # As text: a Path would turn "" into the current folder, and one unreadable file would stop the run.
-Inputs = Annotated[list[str], Argument(help="Slides, folders of slides or of patches, or manifest tables.")]
+Inputs = Annotated[
+    list[str], Argument(metavar="INPUT...", help="Slides, folders of slides or of patches, or manifest tables.")
+]
 StorePath = Annotated[Path, Argument(metavar="STORE", help="The folder that `embed` wrote.")]
 Encoders = Annotated[
     list[str] | None,
     Option(
-        "--encoder", help="NAME or NAME@WEIGHTS. Repeat it to run several on one decode.", show_default=DEFAULT_ENCODER
+        "--encoder",
+        metavar="NAME",
+        help="NAME or NAME@WEIGHTS. Repeat it to run several on one decode.",
+        show_default=DEFAULT_ENCODER,
     ),
 ]
-StoredEncoder = Annotated[str | None, Option("--encoder", help="Its folder in the store, where there are several.")]
+StartEncoder = Annotated[
+    str, Option("--encoder", metavar="NAME", help="NAME or NAME@WEIGHTS to start from; NAME@random is from scratch.")
+]
+StoredEncoder = Annotated[
+    str | None, Option("--encoder", metavar="NAME", help="Its folder in the store, where there are several.")
+]
+StoredEncoders = Annotated[
+    list[str] | None,
+    Option("--encoder", metavar="NAME", help="Its folder in the store. Repeat it to compare.", show_default="all"),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Kind = Annotated[InputKind, Option("--as", help="Whether small plain images are slides or patches.")]
 SlideMpp = Annotated[float | None, Option(help="Microns per pixel of slides that state no believable scale.")]
@@ -36,4 +50,10 @@ Masks = Annotated[
 ]
 Icc = Annotated[bool, Option("--icc", help="Convert to sRGB by each file's profile.", rich_help_panel=TILES)]
 Dtype = Annotated[FeatureType, Option(help="How features are stored.")]
-DeviceOption = Annotated[Device, Option("--device", help="auto takes every GPU there is.", rich_help_panel=SPEED)]
+Overwrite = Annotated[bool, Option("--overwrite", help="Redo slides whose file, mask or scale has changed.")]
+Seed = Annotated[int, Option(help="Of every random choice.")]
+LabelColumn = Annotated[str | None, panel(LABELS, "The column of classes.", metavar="NAME", show_default="label")]
+EveryDevice = Annotated[Device, panel(SPEED, "auto takes every GPU there is.", "--device")]
+OneDevice = Annotated[Device, panel(SPEED, "auto takes a GPU if there is one.", "--device")]
+Batch = Annotated[int | None, panel(SPEED, "Tiles a batch.", show_default="by device")]
+Threads = Annotated[int | None, panel(SPEED, "Cores to use.", show_default="all")]

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from slidewise.cli import options
-from slidewise.cli.options import SPEED, TILES
+from slidewise.cli.options import TILES
 from slidewise.engine.settings import Runtime
 from slidewise.probes.predict.settings import Reading
 
@@ -15,10 +15,14 @@ SHOWN_FAILURES = 5  # the table has them all
 
 
 def predict(
-    run: Annotated[Path, Argument(help="The --out of `probe linear`, `mil` or `finetune`, or one model's file.")],
-    inputs: Annotated[list[str], Argument(help="Slides, folders of slides or patches, manifests, or one store.")],
+    run: Annotated[
+        Path, Argument(metavar="RUN", help="The --out of `probe linear`, `mil` or `finetune`, or one model's file.")
+    ],
+    inputs: Annotated[
+        list[str], Argument(metavar="INPUT...", help="Slides, folders of slides or patches, manifests, or one store.")
+    ],
     out: Annotated[Path, Option(help="The folder for the tables, overlays and GeoJSON.")],
-    encoder: Annotated[str | None, Option(help="Whose model, where the run has several.")] = None,
+    encoder: Annotated[str | None, Option(metavar="NAME", help="Whose model, where the run has several.")] = None,
     weights: Annotated[str | None, Option(metavar="FILE", help="The encoder's weights, if they have moved.")] = None,
     mpp: Annotated[
         float | None, Option(help="Microns per pixel of the images that the model learnt from.", rich_help_panel=TILES)
@@ -27,18 +31,16 @@ def predict(
     masks: options.Masks = None,
     slide_mpp: options.SlideMpp = None,
     kind: options.Kind = "auto",
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Redo slides whose file, mask or scale has changed.")
-    ] = False,
-    device: options.DeviceOption = Runtime.device,
-    batch: Annotated[int | None, Option(help="Tiles a batch.", show_default="by device", rich_help_panel=SPEED)] = None,
-    threads: Annotated[int | None, Option(help="Cores to use.", show_default="all", rich_help_panel=SPEED)] = None,
+    overwrite: options.Overwrite = False,
+    device: options.EveryDevice = Runtime.device,
+    batch: options.Batch = None,
+    threads: options.Threads = None,
 ) -> None:
     """Apply a saved model to new slides or images. Run it again to resume.
 
     Example: slidewise predict run/ new_slides/ --out predictions/
     """
-    from slidewise.cli.display import Display, err, printable
+    from slidewise.cli.display import Display, alarm, printable, warn
     from slidewise.probes.predict import predict as apply
 
     reading = Reading(slide_mpp, kind, masks, mpp, tile, weights, overwrite)
@@ -46,10 +48,9 @@ def predict(
         found = apply(
             run, inputs, out, reading, Runtime(device, batch=batch, threads=threads), encoder=encoder, observer=display
         )
-    for text in found.warnings:
-        err.print(printable(text), style="yellow")
+    warn(*found.warnings)
     for name, reason in islice(found.failed.items(), SHOWN_FAILURES):
-        err.print(printable(f"Not done: {name}: {reason}"), style="red")
+        alarm(f"Not done: {name}: {reason}")
     failed = f", {len(found.failed):,} not done" * bool(found.failed)
     print(printable(f"{found.done:,} done{failed}: {found.table}"))
     raise Exit(bool(found.failed))

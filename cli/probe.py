@@ -9,28 +9,30 @@ from typer import BadParameter, Exit, Option, Typer
 
 from slidewise import probes
 from slidewise.cli import options
-from slidewise.cli.options import SPEED, panel
+from slidewise.cli.options import LABELS, SPEED, SPLIT, panel
 from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.settings import Device
 from slidewise.probes import settings
 from slidewise.probes.settings import Compute, Linear, Probe, Protocol, Retrieval, Svm, Tsne
 
-LABELS, SPLIT = "Labels", "Split"
+EXAMPLE = "Example: slidewise probe {} store/ --labels labels.csv --out report/"
 
-app = Typer(name="probe", no_args_is_help=True, help="Say how good the embeddings are, and write a report.")
+app = Typer(
+    name="probe",
+    no_args_is_help=True,
+    help=f"Say how good the embeddings are, and write a report.\n\n{EXAMPLE.format('all')}",
+)
 
 
 def run(
     chosen: Sequence[Probe],
     store: options.StorePath,
     out: Annotated[Path, Option(help="The folder for report.html, results.json, results.csv and the figures.")],
-    encoders: Annotated[
-        list[str] | None, Option("--encoder", help="Its folder in the store. Repeat it.", show_default="all")
-    ] = None,
+    encoders: options.StoredEncoders = None,
     labels: Annotated[
-        list[Path] | None, panel(LABELS, "A table of slides, tiles, patches or patients. Repeat it to join several.")
+        list[Path] | None,
+        panel(LABELS, "A table of slides, tiles, patches or patients. Repeat it to join several.", metavar="TABLE"),
     ] = None,
-    label_column: Annotated[str | None, panel(LABELS, "The column of classes.", show_default="label")] = None,
+    label_column: options.LabelColumn = None,
     annotations: Annotated[Path | None, panel(LABELS, "A folder of GeoJSON or XML files, named by slide id.")] = None,
     min_cover: Annotated[float, panel(LABELS, "The share of a tile that its class must cover.")] = settings.MIN_COVER,
     background: Annotated[str | None, panel(LABELS, "The class of tiles outside every annotation.")] = None,
@@ -42,13 +44,13 @@ def run(
     score_on: Annotated[
         settings.ScoredPart, panel(SPLIT, "The part of a supplied split to score.")
     ] = Protocol.score_on,
-    seed: Annotated[int, panel(SPLIT, "Of every random choice.")] = Protocol.seed,
+    seed: options.Seed = Protocol.seed,
     examples: Annotated[int, Option(help="Good and bad queries to picture; 0 shows no tissue.")] = settings.EXAMPLES,
-    device: Annotated[Device, panel(SPEED, "auto takes a GPU if there is one.")] = Compute.device,
+    device: options.OneDevice = Compute.device,
     backend: Annotated[settings.BackendName, panel(SPEED, "Of the classifiers and t-SNE.")] = Compute.backend,
     search: Annotated[settings.SearchName, panel(SPEED, "Of retrieval.")] = Compute.search,
 ) -> None:
-    from slidewise.cli.display import err, print_table, printable
+    from slidewise.cli.display import note, print_scores, printable, warn
     from slidewise.probes.report import summary
 
     if not annotations and (background or min_cover != settings.MIN_COVER):
@@ -58,16 +60,14 @@ def run(
     dataset = probes.from_store(
         store, labels or (), regions, encoders=encoders, label_column=label_column, split_file=split_file
     ).sample(max_tiles, seed)
-    done = probes.evaluate(dataset, out, chosen, protocol, compute, examples, lambda text: err.print(printable(text)))
+    done = probes.evaluate(dataset, out, chosen, protocol, compute, examples, note)
     results = list(done.results.values())
     for result in results:
         if result.rows:
             print(f"\n{summary.TITLES[result.probe]}")
-            headers, lines = summary.headline(result)
-            print_table(headers, ([*names, *map(summary.score_text, cells)] for names, cells in lines.items()))
+            print_scores(*summary.headline(result))
     splits, warnings = summary.statements(results)
-    for text in warnings:
-        err.print(printable(text), style="yellow")
+    warn(*warnings)
     print("", *splits, printable(f"Open {done.report}"), sep="\n")
     raise Exit(not all(result.converged for result in results))
 
@@ -82,9 +82,7 @@ def command(name: str, summary: str, *makers: Callable[..., Probe]) -> None:
     shared = list(inspect.signature(run).parameters.values())[1:]
     invoke.__signature__ = inspect.Signature([*shared[:2], *(p for each in own for p in each), *shared[2:]])  # type: ignore[attr-defined]
     invoke.__annotations__ = {}
-    app.command(name, help=f"{summary}\n\nExample: slidewise probe {name} store/ --labels labels.csv --out report/")(
-        invoke
-    )
+    app.command(name, help=f"{summary}\n\n{EXAMPLE.format(name)}")(invoke)
 
 
 def numbers(text: str, kind: type, option: str) -> tuple[Any, ...]:

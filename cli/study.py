@@ -23,7 +23,7 @@ def study(
 
     Example: slidewise study studies/sample.toml --out study/
     """
-    from slidewise.cli.display import Display, err, print_table, printable
+    from slidewise.cli.display import Display, print_table, printable, warn
     from slidewise.probes.report.summary import score_text
     from slidewise.probes.study.report import ranking_table, warnings_of
 
@@ -32,8 +32,7 @@ def study(
     if findings:
         headers, lines = ranking_table(findings)
         print_table(["Encoder", *headers], ([entry.name, *map(score_text, cells)] for entry, cells in lines))
-        for text in warnings_of(findings):
-            err.print(printable(text), style="yellow")
+        warn(*warnings_of(findings))
         print(printable(f"Open {findings.report}"))
         raise Exit(not findings.is_clean)
 

@@ -8,15 +8,18 @@ from typer import Argument, Exit, Option
 
 from slidewise import engine
 from slidewise.cli import options
-from slidewise.cli.options import SPEED, TILES, panel
+from slidewise.cli.options import SPEED, TILES, TRAINING, panel
 from slidewise.engine.settings import DEFAULT_ENCODER, DecoderName, Device, Settings
 from slidewise.engine.training import settings
 from slidewise.engine.training.data.recipes import Augment, RecipeName
 from slidewise.engine.training.settings import Hardware, Training
 
-RECIPE, SRCL = "Recipe", "SRCL"
+VIEWS, SRCL = "Views", "SRCL"
 OWN = "the method's"
 
+Method = Annotated[settings.MethodName, Argument(metavar="METHOD", help=", ".join(settings.PUBLISHED))]
+Recipe = Annotated[RecipeName | None, panel(VIEWS, "The augmentations; H is pathology's.", show_default=OWN)]
+Stain = Annotated[float, panel(VIEWS, "Stain jitter: 0.05 is light, 0.2 strong.")]
 DeviceOption = Annotated[Device, panel(SPEED, "auto takes a GPU if there is one; torchrun, several.")]
 PrecisionOption = Annotated[settings.Precision, panel(SPEED, "auto is mixed on a GPU.")]
 DecoderOption = Annotated[DecoderName, panel(SPEED, "auto takes a GPU's if it is right.")]
@@ -25,17 +28,15 @@ CompileOption = Annotated[bool, panel(SPEED, "Compile the encoder on a GPU.")]
 
 
 def train(
-    method: Annotated[settings.MethodName, Argument(metavar="METHOD", help=", ".join(settings.PUBLISHED))],
+    method: Method,
     inputs: options.Inputs,
     out: Annotated[Path, Option(help="The run: a folder, new or to be resumed.")],
-    encoder: Annotated[str, Option(help="NAME or NAME@WEIGHTS to start from; NAME@random is from scratch.")] = (
-        DEFAULT_ENCODER
-    ),
-    epochs: Annotated[int, Option(help="Passes over the tiles.")] = Training.epochs,
-    batch: Annotated[int, Option(help="Tiles a step, over all processes.")] = Training.batch,
-    size: Annotated[int | None, Option(help="A view's side in pixels.", show_default="the encoder's")] = None,
-    snapshot_every: Annotated[int, Option(help="Epochs between snapshots.")] = Training.snapshot_every,
-    seed: Annotated[int, Option(help="Of every random choice.")] = Training.seed,
+    encoder: options.StartEncoder = DEFAULT_ENCODER,
+    epochs: Annotated[int, panel(TRAINING, "Passes over the tiles.")] = Training.epochs,
+    batch: Annotated[int, panel(TRAINING, "Tiles a step, over all processes.")] = Training.batch,
+    size: Annotated[int | None, panel(VIEWS, "A view's side in pixels.", show_default="the encoder's")] = None,
+    snapshot_every: Annotated[int, panel(TRAINING, "Epochs between snapshots.")] = Training.snapshot_every,
+    seed: options.Seed = Training.seed,
     mpp: options.Mpp = Settings.mpp,
     tile: options.Tile = Settings.tile,
     overlap: options.Overlap = Settings.overlap,
@@ -45,10 +46,10 @@ def train(
     max_tiles: Annotated[int | None, panel(TILES, "A random sample of each slide.", show_default="all")] = None,
     slide_mpp: options.SlideMpp = None,
     kind: options.Kind = "auto",
-    lr: Annotated[float | None, panel(RECIPE, "The peak learning rate.", show_default=f"{OWN}, by batch")] = None,
-    warm_up: Annotated[float | None, panel(RECIPE, "Epochs in which the rate rises.", show_default=OWN)] = None,
-    recipe: Annotated[RecipeName | None, panel(RECIPE, "Of the views; H is pathology's.", show_default=OWN)] = None,
-    stain: Annotated[float, panel(RECIPE, "Stain jitter: 0.05 is light, 0.2 strong.")] = Training.stain,
+    lr: Annotated[float | None, panel(TRAINING, "The peak learning rate.", show_default=f"{OWN}, by batch")] = None,
+    warm_up: Annotated[float | None, panel(TRAINING, "Epochs in which the rate rises.", show_default=OWN)] = None,
+    recipe: Recipe = None,
+    stain: Stain = Training.stain,
     positives: Annotated[int, panel(SRCL, "Extra positives for each tile (S).")] = Training.positives,
     positives_from: Annotated[
         settings.Positives, panel(SRCL, "The bank's nearest tiles, or those adjacent on the slide.")
@@ -64,7 +65,7 @@ def train(
 ) -> None:
     """Train an encoder without labels, straight from slides or patches. Run it again to resume.
 
-    Example: slidewise train srcl slides/ --encoder ctranspath --out run/ --epochs 100 --batch 256
+    Example: slidewise train srcl slides/ --encoder resnet18 --out run/
     """
     training = Training(
         *(method, epochs, batch, size, lr, warm_up, recipe, stain),

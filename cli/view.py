@@ -15,7 +15,7 @@ def view(
     encoder: options.StoredEncoder = None,
     model: Annotated[
         list[Path] | None,
-        Option(metavar="RUN", help="A linear probe or a MIL run, to overlay its classes or attention. Repeatable."),
+        Option(metavar="RUN", help="A linear probe or a MIL run, to overlay its classes or attention. Repeat it."),
     ] = None,
     port: Annotated[int | None, Option(help="The port on 127.0.0.1.", show_default="a free one")] = None,
 ) -> None:

@@ -26,7 +26,7 @@ from slidewise.probes.mil.training import Trainer, moments
 from slidewise.probes.predict.tiles import TileModel
 
 CPU = torch.device("cpu")
-QUICK = Mil(folds=2, epochs=3, learning_rate=1e-3)
+QUICK = Mil(folds=2, epochs=3, lr=1e-3)
 
 
 def gathered(root, *split_files, kind="slide", encoders=("enc",)):
@@ -117,7 +117,7 @@ def test_no_other_report_replaces_a_trained_model(run):
 def test_every_model_learns(tmp_path, model, device):
     cohort(tmp_path, 30)
     split = split_file(tmp_path / "split.csv", range(16), range(16, 20), range(20, 30))
-    settings = Mil(model, epochs=2 if model == "transmil" else 5, learning_rate=2e-3)
+    settings = Mil(model, epochs=2 if model == "transmil" else 5, lr=2e-3)
     assert cross_validate(gathered(tmp_path, split), settings, torch.device(device)).result.mean("auc") >= 0.9
 
 

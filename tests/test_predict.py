@@ -55,7 +55,7 @@ def made_up(tmp_path_factory):
     root, rng = tmp_path_factory.mktemp("made_up"), np.random.default_rng(1)
     store, labels = cohort(root, 16, slides=2)
     probe(store, root / "linear", labels)
-    classify_slides(store, labels, root / "mil", Mil("clam-mb", "patient", 2, epochs=8, learning_rate=1e-3), heatmaps=0)
+    classify_slides(store, labels, root / "mil", Mil("clam-mb", "patient", 2, epochs=8, lr=1e-3), examples=0)
     for name, (code, patient) in {"=x": (0, "A"), "sub/y": (1, "B"), "z": (0, "B")}.items():
         put_bag(root / "new", name, marked_bag(code, rng), "renamed", patient)
     return root
@@ -219,7 +219,7 @@ def test_patches_as_classes_and_as_bags(embedded, embedder, tmp_path):
     assert {row["path"] for row in read_csv(tmp_path / "a/patches.csv")} == set(map(str, tmp_path.glob("in/*/*")))
 
     labels = put(tmp_path / "labels.csv", "slide_id,label\n" + "".join(f"case{n},c{n % 2}\n" for n in range(8)))
-    page = classify_slides(store, labels, tmp_path / "run", Mil(folds=2, epochs=1), heatmaps=1).report.read_text()
+    page = classify_slides(store, labels, tmp_path / "run", Mil(folds=2, epochs=1), examples=1).report.read_text()
     assert "over 8 slides" in page and page.count("data:image/jpeg") == 3
     table = read_csv(predict(tmp_path / "run", store, tmp_path / "b").table)
     assert [(row["slide_id"], row["tiles"]) for row in table] == [(f"in/case{n}", "3") for n in range(8)]

@@ -52,7 +52,7 @@ def classify_slides(
     encoders: str | Sequence[str] | None = None,
     label_column: str | None = None,
     split_files: Paths = (),
-    heatmaps: int = HEATMAPS,
+    examples: int = HEATMAPS,
     device: Device = "auto",
     note: Note = lambda _: None,
 ) -> Classification:
@@ -61,14 +61,14 @@ def classify_slides(
     Every encoder is trained and tested on the same folds. `note` hears of the progress.
     """
     store, out = store if isinstance(store, Store) else Store(store), user_path(out)
-    check_range("heatmaps", heatmaps, 0, MAX_HEATMAPS)
+    check_range("examples", examples, 0, MAX_HEATMAPS)
     check_folder(out, FILES)
     check_task(out, "mil")
     chosen = backends.choose_device(Compute(device))
     splits = find_split_files(_paths(split_files))
     cohort = gather(store, _paths(labels), choose_encoders(store, encoders), settings.bag, label_column, splits)
     validated = cross_validate(cohort, settings, chosen, note)
-    return Classification(validated.result, write_report(validated, out, heatmaps))
+    return Classification(validated.result, write_report(validated, out, examples))
 
 
 def cross_validate(cohort: Cohort, settings: Mil, device: torch.device, note: Note = lambda _: None) -> Validated:

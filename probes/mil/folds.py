@@ -102,7 +102,7 @@ def _with_validation(
     labels, groups = labels[fold.train], groups[fold.train]
     counts, held = np.bincount(labels), np.zeros(len(labels), bool)
     for code in np.argsort(counts, kind="stable"):
-        wanted = max(1, round(settings.validation * counts[code]))
+        wanted = max(1, round(settings.held_out * counts[code]))
         for group in rng.permutation(np.unique(groups[labels == code])):
             if (labels[held] == code).sum() >= wanted:
                 break
@@ -132,4 +132,4 @@ def _check_classes(folds: Sequence[Fold], labels: Column, unit: Unit) -> Iterato
     if found := lacking("val"):
         yield f"Early stopping is blind to a class that validation does not have: {'; '.join(found)}."
     if fewest < FEW_VALIDATION_BAGS:
-        yield f"Early stopping rests on as few as {fewest} validation bag(s), so it is noisy. See --validation."
+        yield f"Early stopping rests on as few as {fewest} validation bag(s), so it is noisy. See --held-out."

@@ -17,11 +17,11 @@ class Mil:
     model: ModelName = "clam-sb"
     bag: BagKind = "slide"  # patient: all of a patient's slides are one bag
     folds: int = 5
-    validation: float = 0.1  # the share of each fold's training bags that decides when to stop
+    held_out: float = 0.1  # the share of each fold's training bags that decides when to stop
     epochs: int = 200  # at most
     min_epochs: int = 50  # before it may stop early
     patience: int = 20  # epochs without a lower validation loss
-    learning_rate: float | None = None  # None: the model's published one
+    lr: float | None = None  # None: the model's published one
     weight_decay: float = 1e-5
     subtyping: bool | None = None  # CLAM: the classes exclude each other within a slide. None: with three or more
     standardise: bool = True  # each feature, on the fold's training bags
@@ -31,12 +31,12 @@ class Mil:
         check_choice("model", self.model, ModelName)
         check_choice("bag", self.bag, BagKind)
         check_range("folds", self.folds, 2, 50)
-        check_range("validation", self.validation, 0.01, 0.5)
+        check_range("held_out", self.held_out, 0.01, 0.5)
         check_range("epochs", self.epochs, 1, 100_000)
         check_range("min_epochs", self.min_epochs, 0, 100_000)
         check_range("patience", self.patience, 1, 100_000)
-        check_range("learning_rate", self.learning_rate, 1e-8, 1)
+        check_range("lr", self.lr, 1e-8, 1)
         check_range("weight_decay", self.weight_decay, 0, 1)
         check_range("seed", self.seed, 0, 2**31)
         make_plain(self, folds=int, epochs=int, min_epochs=int, patience=int, seed=int)
-        make_plain(self, validation=float, learning_rate=float, weight_decay=float, subtyping=bool, standardise=bool)
+        make_plain(self, held_out=float, lr=float, weight_decay=float, subtyping=bool, standardise=bool)

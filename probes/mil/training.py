@@ -30,7 +30,7 @@ class Trainer:
     def __init__(self, feed: Feed, labels: np.ndarray, train: np.ndarray, val: np.ndarray, settings: Mil) -> None:
         self.feed, self.labels, self.train, self.val, self.settings = feed, labels, train, val, settings
         self.network = network = build(feed.bags[0].shape[1], int(labels.max()) + 1, settings).to(feed.device)
-        rate, decay = settings.learning_rate or network.learning_rate, settings.weight_decay
+        rate, decay = settings.lr or network.learning_rate, settings.weight_decay
         self.optimiser = (
             LookaheadRAdam(network.parameters(), rate, decay)
             if network.lookahead_radam
@@ -61,7 +61,7 @@ class Trainer:
         del bag  # it would stay mapped during validation
         val_loss = -float(self.predict(self.val)[np.arange(len(self.val)), self.labels[self.val]].mean())
         if not math.isfinite(val_loss + float(total)):
-            raise SlidewiseError("Training diverged: its loss is not a number. Try a lower --learning-rate.")
+            raise SlidewiseError("Training diverged: its loss is not a number. Try a lower --lr.")
         self.history.append((float(total) / len(order), val_loss))
         if not self.best_epoch or val_loss < self.history[self.best_epoch - 1][1]:
             self.best_epoch = len(self.history)

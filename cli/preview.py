@@ -3,26 +3,25 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
-from slidewise.cli import options
+from slidewise.cli import options, training
+from slidewise.cli.options import panel
 from slidewise.engine.settings import Settings
-from slidewise.engine.training.data.recipes import Gallery, RecipeName
-from slidewise.engine.training.settings import PUBLISHED, MethodName, Training, views_of
+from slidewise.engine.training.data.recipes import Gallery
+from slidewise.engine.training.settings import Training, views_of
 
 
-def views(
-    method: Annotated[MethodName, Argument(metavar="METHOD", help=", ".join(PUBLISHED))],
+def preview(
+    method: training.Method,
     inputs: options.Inputs,
     out: Annotated[Path, Option(help="The picture: a .png or .jpg file.")],
-    size: Annotated[int, Option(help="A view's side in pixels.")] = 224,
-    recipe: Annotated[
-        RecipeName | None, Option(help="The augmentations; H is pathology's.", show_default="the method's")
-    ] = None,
-    stain: Annotated[float, Option(help="Stain jitter: 0.05 is light, 0.2 strong.")] = Training.stain,
+    size: Annotated[int, panel(training.VIEWS, "A view's side in pixels.")] = 224,
+    recipe: training.Recipe = None,
+    stain: training.Stain = Training.stain,
     rows: Annotated[int, Option(help="Tiles to show.")] = Gallery.rows,
     draws: Annotated[int, Option(help="Sets of views for each tile.")] = Gallery.draws,
-    seed: Annotated[int, Option(help="Of the tiles and their views.")] = Gallery.seed,
+    seed: options.Seed = Gallery.seed,
     mpp: options.Mpp = Settings.mpp,
     tile: options.Tile = Settings.tile,
     min_tissue: options.MinTissue = Settings.min_tissue,
@@ -34,7 +33,7 @@ def views(
 ) -> None:
     """Draw a grid of the augmented views that a method would train on, a row for each tile.
 
-    Example: slidewise views srcl slides/ --out grid.png --stain 0.05
+    Example: slidewise preview srcl slides/ --out grid.png --stain 0.05
     """
     chosen, gallery = views_of(method, size, stain, recipe), Gallery(rows, draws, seed)
     settings = Settings(mpp, tile, min_tissue=min_tissue, icc=icc)
@@ -52,8 +51,8 @@ def views(
         )
     for row, name in enumerate(shown.tiles, start=1):
         print(printable(f"Row {row}: {name}"))
-    print(printable(f"To see the views, open {shown.path}"))
+    print(printable(f"Open {shown.path}"))
     raise Exit(bool(shown.failed))
 
 
-COMMANDS = (views,)
+COMMANDS = (preview,)
