@@ -4,13 +4,16 @@ VENV ?= .venv
 EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark install
+.PHONY: demo test examples lint benchmark install
 
 demo: install
 	$(BIN)/slidewise demo --out demo
 
 test: install
 	$(BIN)/pytest
+
+examples: install
+	$(BIN)/python tests/examples.py
 
 lint: install
 	$(BIN)/ruff check .

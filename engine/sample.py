@@ -36,7 +36,7 @@ def write_sample(folder: Path, slides: int = 4, seed: int = 0) -> list[Path]:
         drawing = draw_kidney(width, height, mpp, slide_seed, sclerotic=sclerotic, pen=index == 1)
         with temporary_beside(paths[index]) as temporary:
             write_svs(temporary, drawing.pixels, mpp, note=MARK).replace(paths[index])
-        write_atomically(outlines[index], json.dumps(_geojson(drawing.annotations)).encode())
+        write_atomically(outlines[index], json.dumps(as_geojson(drawing.annotations)).encode())
         rows.append(f"slides/{name}.svs,{name},{name}-case,{'sclerotic' if sclerotic else 'normal'}")
     write_atomically(manifest, "\n".join([*rows, ""]).encode())
     return paths
@@ -54,7 +54,7 @@ def _is_sample_file(path: Path) -> bool:
     return header == MANIFEST_HEADER and all(row.startswith("slides/synthetic-") for row in rows)
 
 
-def _geojson(annotations: tuple[Annotation, ...]) -> dict[str, Any]:
+def as_geojson(annotations: tuple[Annotation, ...]) -> dict[str, Any]:
     """The annotations as QuPath exports them."""
     features = [
         {

@@ -1,0 +1,70 @@
+"""Every command line in the manual and in --help is one that the CLI takes. `make examples` runs them."""
+
+import ast
+import os
+import re
+import shlex
+
+import pytest
+from conftest import run_command
+from manual import PAGES, ROOT, blocks
+from typer.main import get_command
+
+from slidewise.cli.main import make_app
+
+CLI = get_command(make_app())
+
+
+def commands(command=CLI, words=("slidewise",)):
+    yield " ".join(words), command
+    for name, below in getattr(command, "commands", {}).items():
+        yield from commands(below, (*words, name))
+
+
+def parse(words, command=CLI):
+    """Raise as the CLI would on a wrong command, option or value, and run nothing."""
+    if not hasattr(command, "commands"):
+        command.make_context(command.name, words)
+    elif words[0].startswith("-"):  # a group's own options act as soon as they are parsed
+        assert words[0] in ("--help", *(flag for option in command.params for flag in option.opts))
+    else:
+        parse(words[1:], command.commands[words[0]])
+
+
+@pytest.mark.parametrize(
+    "line", ["embedd a --out b", "embed a", "embed a --out b --tiles 2", "probe svm a --out b -k 2"]
+)
+def test_a_wrong_line_does_not_parse(line):
+    with pytest.raises(Exception, match=r"embedd|[Mm]issing|No such option"):
+        parse(line.split())
+
+
+@pytest.mark.parametrize("name", dict(commands()))
+def test_each_help_has_an_example_of_its_own_command(name):
+    [example] = re.findall(r"Example: (.*)", dict(commands())[name].help)
+    assert example.startswith(name)
+    parse(shlex.split(example)[1:])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_blocks_parse(page):
+    for block in blocks(page):
+        if block.language == "python":
+            ast.parse(block.code)
+        elif block.language == "sh":
+            for line in block.code.replace("\\\n", " ").splitlines():
+                if "slidewise" in (words := shlex.split(line, comments=True)):
+                    parse(words[words.index("slidewise") + 1 :])
+            for module in re.findall(r"-m benchmarks\.(\w+)", block.code):
+                assert (ROOT / f"benchmarks/{module}.py").exists(), block.place
+        else:
+            hidden = re.search(r"^(slidewise|torchrun) [\w-]", block.code, re.MULTILINE)
+            assert not hidden, f"{block.place} holds a command: mark it as sh, so that it is run"
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("pre", ["predict", "preview"]), ("probe li", ["linear"]), ("export --to pa", ["parquet"])]
+)
+def test_the_shell_completes_commands_and_values(typed, offered):
+    asked = {"COMP_WORDS": f"slidewise {typed}", "COMP_CWORD": str(len(typed.split()))}
+    assert run_command(env=os.environ | asked | {"_SLIDEWISE_COMPLETE": "complete_bash"}).stdout.split() == offered
