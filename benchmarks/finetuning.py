@@ -30,7 +30,7 @@ CASES = {
         "0.25",
         "--mpp 0.5 --radius-um 3 --crop 128 --steps 200 --validations 4 --test 'TCGA-G9-636*' --test 'TCGA-[HK]*'",
     ),
-    "colon": ("classify", None, "--batch 16 --steps 200 --validations 2"),
+    "colon": ("classify", None, "--batch 16 --steps 100 --validations 1"),
 }
 
 

@@ -13,7 +13,8 @@ from conftest import QUICK_ENCODER, run_command
 from PIL import Image
 from scipy import ndimage
 from scipy.spatial.distance import cdist
-from slide_files import write_tiff
+from slide_files import overwrite, write_tiff
+from tifffile import TiffFile
 
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, Seen, write_snapshot
@@ -147,6 +148,24 @@ def test_a_detector_learns_and_its_threshold_comes_from_val(detector):
     assert about["threshold"] == about["chosen"]["threshold"] == load_model(detector.model).details["threshold"]
 
 
+def test_coco_files_give_the_split_and_several_classes(tmp_path):
+    kinds = [{"id": number, "name": name} for number, name in enumerate(("round", "hard negative", "dark"))]
+    for seed, part in enumerate(("train", "val", "test")):
+        pixels, _, centres = discs(128, 128, seed)
+        write_tiff(tmp_path / f"{seed}.tiff", pixels, 1.0)
+        marks = [
+            {"image_id": 1, "category_id": n % 3, "bbox": [x - 7, y - 7, 14, 14]} for n, (x, y) in enumerate(centres)
+        ]
+        images = [{"id": 1, "file_name": f"{seed}.tiff", "width": 128, "height": 128}]
+        (tmp_path / f"{part}.json").write_text(
+            json.dumps({"images": images, "categories": kinds, "annotations": marks})
+        )
+    result = finetune("detect", tmp_path, QUICK_ENCODER, tmp_path / "run", replace(DETECT, steps=2, slide_mpp=None))
+    assert {row.label for row in result.rows} == {None, "round", "dark"}
+    (row,) = table(tmp_path / "run/test.csv")
+    assert (row["image"], int(row["found"]) + int(row["missed"])) == ("2", sum(m["category_id"] != 1 for m in marks))
+
+
 def test_windows_leave_no_seam(segmenter, tmp_path):
     model, (pixels, _, _) = Model.rebuild(load_model(segmenter.model)), discs(300, 420, 7)
     single, tiled = windows.chances(model, pixels), np.full(pixels.shape[:2], np.nan)
@@ -205,6 +224,15 @@ def test_a_slide_is_segmented_at_the_models_scale_and_bad_ones_fail_alone(segmen
     assert predict(segmenter.model, other, out, Reading(overwrite=True)).done == 1
     with pytest.raises(SlidewiseError, match="fitted at 1 µm/px"):
         predict(segmenter.model, path, out, Reading(mpp=0.5))
+
+
+def test_a_damaged_stored_tile_is_told(segmenter, tmp_path):
+    write_tiff(path := tmp_path / "a.tif", discs(300, 300, 1)[0], 1.0)
+    with TiffFile(path) as file:
+        overwrite(path, file.pages[0].dataoffsets[0], bytes(64))
+    found = predict(segmenter.model, path, tmp_path / "out")
+    assert found.done == 1
+    assert any("stored tiles could not be read" in text for text in found.warnings)
 
 
 def test_the_command_detects_on_a_slide(detector, slide, tmp_path):

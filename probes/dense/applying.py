@@ -42,7 +42,6 @@ FILES = {
     REGIONS: ".csv",
     SEGMENTATIONS: ".png",
 }
-RIM_UM = 32  # around the tissue, whose outline is found at a coarse scale
 
 Totals = dict[str, float | None]
 
@@ -61,7 +60,7 @@ class Tissue:
         found = find_tissue(overview.pixels, overview.mpp)
         mask = found.mask | overview.unreadable  # so that damage is met and counted
         if rim:
-            mask = ndimage.maximum_filter(mask, 2 * round(RIM_UM / overview.mpp) + 1) & ~found.removed
+            mask = ndimage.maximum_filter(mask, 3) & ~found.removed  # a pixel wider, as its outline is coarse
         return cls(mask, overview.downsample, found.doubts)
 
     def cells(self, level0: np.ndarray, axis: int) -> np.ndarray:

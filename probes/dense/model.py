@@ -66,6 +66,8 @@ class Model(nn.Module):
         return SavedModel(self.blueprint.task, encoder, self.blueprint.classes, self.state_dict(), details)
 
     def on(self, device: torch.device) -> Self:
+        if device.type == "cuda":
+            torch.backends.cudnn.allow_tf32 = False  # or its convolutions would predict no more finely than float16
         return self.to(device=device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def put(self, values: np.ndarray) -> Tensor:

@@ -44,8 +44,14 @@ class Picture:
                 self._pen.rectangle(box, outline=colour, width=2 if box[2] - box[0] > 8 else 1)
 
     def polygon(self, polygon: shapely.Polygon, colour: Colour) -> None:
-        for ring in shapely.get_rings(polygon):
-            self._pen.line((shapely.get_coordinates(ring) * self.zoom).ravel().tolist(), colour, 2)
+        rings = [shapely.get_coordinates(ring) * self.zoom for ring in shapely.get_rings(polygon)]
+        corner = rings[0].min(0).astype(int)
+        inside = Image.new("1", (rings[0].max(0).astype(int) - corner + 1).tolist())
+        for number, ring in enumerate(rings):
+            ImageDraw.Draw(inside).polygon((ring - corner).ravel().tolist(), fill=number == 0)
+        self._marks.paste((*colour, 70), tuple(corner.tolist()), inside)
+        for ring in rings:
+            self._pen.line(ring.ravel().tolist(), colour, 2)
 
     def mask(self, mask: np.ndarray, colour: Colour, outline: bool = False) -> None:
         """`mask` is (H, W) bool over the whole image, at any size."""
