@@ -8,13 +8,14 @@ import torch
 
 from slidewise.kernels.topk import Backend, read_rows, top_k
 from slidewise.probes import backends, metrics, splits
-from slidewise.probes.dataset import Dataset, Selection
+from slidewise.probes.dataset import Dataset, Selection, memory_bytes
 from slidewise.probes.intervals import Estimate, over_groups
 from slidewise.probes.results import Neighbours, Result, Row
 from slidewise.probes.settings import Compute, Protocol, Retrieval
 from slidewise.probes.splits import Design
 
 QUERY_BYTES = 128 << 20  # of the queries searched in one pass over the database
+CARD_PARTS = 32  # on a GPU, where each pass uploads the database again, they take one such part of its memory
 COPY_COSINE = 1 - 1e-6
 
 
@@ -68,7 +69,8 @@ def _search(
     dataset.check_finite(encoder)
     matrix, groups = dataset.features[encoder], torch.from_numpy(plan.groups)
     database = Selection(matrix, plan.supplied.train) if plan.supplied else matrix
-    step = max(1, QUERY_BYTES // (4 * (matrix.shape[1] + 8 * k)))
+    room = memory_bytes(device) // CARD_PARTS if device.type == "cuda" else QUERY_BYTES
+    step = max(1, room // (4 * (matrix.shape[1] + 8 * k)))
     hits = [
         top_k(
             read_rows(matrix, rows).to(device), database, k, None if plan.supplied else (groups[rows], groups), search

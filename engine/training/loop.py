@@ -35,6 +35,7 @@ class Loop:
         elif not ranks.rank():
             self.snapshot(0)
         self.monitor, self.saved, self.alarmed = Monitor(course, state.history), time.monotonic(), False
+        anyone = ranks.poll()  # hosts run ahead of their GPUs, so one signal finds them at different steps
         with self._board() as self.board, _held_signals() as signals:
             while state.done < course.steps:
                 with closing(self.feed.batches(*divmod(state.done, course.epoch_steps))) as batches:
@@ -44,8 +45,9 @@ class Loop:
                         if reading := self.monitor.add(gauges, state.done, self.trainer.lr, self.feed.waited_s):
                             self._log(reading)
                         self.observer.stepped(state.done, course.steps, state.history[-1] if state.history else None)
-                        self._keep(stopping := bool(signals))
+                        self._keep(stopping := anyone(bool(signals)))
                         if stopping:
+                            anyone(stopping)  # the first process needs the others until its checkpoint is written
                             raise StoppedError("Training was stopped. The same call goes on from its checkpoint.")
 
     def _keep(self, stopping: bool) -> None:

@@ -59,7 +59,11 @@ def make_optimiser(model: nn.Module, training: Training, steady: Iterable[nn.Par
     if kind == "lars":
         return Lars(groups.values(), training.peak_lr)
     if kind == "sgd":
-        return torch.optim.SGD(groups.values(), training.peak_lr, MOMENTUM, fused=True)
+        sgd = torch.optim.SGD(groups.values(), training.peak_lr, MOMENTUM, fused=True)
+        for weight in (weight for group in groups.values() for weight in group["params"]):
+            # torch leaves these as arbitrary memory if the first step overflows in float16, and is skipped.
+            sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        return sgd
     return torch.optim.AdamW(groups.values(), training.peak_lr, fused=True)
 
 

@@ -1,7 +1,7 @@
 """The processes that torchrun starts, and what passes between them. With one process, nothing does."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -50,6 +50,19 @@ def first_rank_first() -> Iterator[None]:
     yield
     if group and rank() == 0:
         dist.barrier(group)
+
+
+def poll() -> Callable[[bool], bool]:
+    """A function that tells whether any process says yes. It passes between hosts, and so waits for no GPU."""
+    if world() == 1:
+        return bool
+    hosts = dist.new_group(backend="gloo")
+
+    def anyone(yes: bool) -> bool:
+        dist.all_reduce(votes := torch.tensor([int(yes)]), group=hosts)
+        return bool(votes)
+
+    return anyone
 
 
 def everyone(value: Any) -> list[Any]:

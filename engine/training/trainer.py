@@ -44,6 +44,10 @@ class Trainer:
         if on_gpu and several and method.shares_norm:
             convert_sync_batchnorm(method)
         accelerate(method.to(device))
+        if on_gpu:
+            torch.backends.cudnn.benchmark = True  # a run has a few shapes, and keeps them
+        if on_gpu and hardware.compile:
+            torch.compiler.reset()  # past eight variants of a network, as in a study, torch would stop compiling it
         for branch in (module for module in method.children() if isinstance(module, Branch)):
             branch.dtype = self.dtype
             if on_gpu and hardware.compile:
