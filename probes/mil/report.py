@@ -13,7 +13,7 @@ from slidewise.probes.report import summary
 from slidewise.probes.report.figures import confusion_matrix
 from slidewise.probes.report.files import FIGURES, PAGE, RESULTS, TABLE, csv_bytes, publish_results
 from slidewise.probes.report.markup import Html, join, page, table, tag
-from slidewise.probes.report.sections import Figures, folded, score_tables
+from slidewise.probes.report.sections import FOOTER, Figures, folded, score_tables
 
 PREDICTIONS, SPLITS = "predictions.csv", "splits.csv"
 FILES = (RESULTS, TABLE, PAGE, PREDICTIONS, SPLITS)
@@ -43,7 +43,7 @@ def write_report(validated: Validated, out: Path, heatmaps: int) -> Path:
         *_attention(validated, heatmaps),
         tag("h2", "Predictions"),
         *(_listing(validated, encoder) for encoder in validated.fitted),
-        tag("p", tag("small", "Made by Slidewise. For research, not for diagnosis.")),
+        FOOTER,
     )
     names = ["slide_id", "patient_id"] if kind == "slide" else ["patient_id"]
     predictions = (row for encoder in validated.fitted for row in _predictions(validated, encoder))

@@ -44,12 +44,6 @@ def predict(
         if store:
             raise SlidewiseError(f"{store.root} is a store, and a model of `finetune` reads pixels: give the slides.")
         return predict_dense(saved, given, out, reading, runtime, observer)
-    if saved.fitted_on is None:
-        if store is not None:
-            raise SlidewiseError(f"{store.root} is a store, and a model of `finetune` reads the slides themselves.")
-        from slidewise.probes.dense.predicting import predict_dense  # with timm and torchvision, which take seconds
-
-        return predict_dense(saved, given, out, reading, runtime, observer)
     folder = Folder(out, saved, store.root if store else None)
     model = TileModel(saved, choose_device(Compute(runtime.device)))
     if store is None:
