@@ -1,11 +1,14 @@
 """Say when an encoder is tested on what it was trained on. Only Slidewise's own snapshots know what that was."""
 
 from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
+from slidewise.engine.encoders.snapshots import patients_seen
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.probes.dataset import Dataset, some
+from slidewise.probes.dataset import Column, Dataset, some
 
 
 def trained_rows(file: SlideFeatures) -> np.ndarray:
@@ -13,6 +16,13 @@ def trained_rows(file: SlideFeatures) -> np.ndarray:
     rows, stated = np.zeros(len(file), bool), file.provenance.get("trained_on", [])
     rows[slice(None) if stated is True else stated] = True
     return rows
+
+
+def trained_patients(files: Iterable[SlideFeatures], patients: Column) -> np.ndarray:
+    """(N,) bool: the rows whose patient the files' encoder saw, though only a table of labels may name that patient."""
+    weights = {(file.provenance.get("spec") or "").partition("@")[2] for file in files}
+    seen = {name for path in weights if path for name in patients_seen(Path(path))}
+    return np.isin(patients.codes, [code for code, name in enumerate(patients.names) if name in seen])
 
 
 def overlap_warnings(dataset: Dataset, tested: np.ndarray, things: str = "tiles") -> list[str]:

@@ -14,7 +14,7 @@ from slidewise.engine.store.store import Store
 from slidewise.probes.annotations import Annotations
 from slidewise.probes.dataset import PART_NAMES, Column, Dataset, Origin, Places, some
 from slidewise.probes.labels import Facts, Labels, check_spelling, read_labels
-from slidewise.probes.overlap import trained_rows
+from slidewise.probes.overlap import trained_patients, trained_rows
 from slidewise.probes.saved import FittedOn
 from slidewise.probes.splits import linked, with_their_patients
 
@@ -87,6 +87,7 @@ def from_store(
         files, rows = [source.files[n] for source in sources], [source.rows[n] for source in sources]
         features[encoder], made_by[encoder] = StoredRows(files, rows), FittedOn.of(*files)
         trained_on[encoder] = np.concatenate([trained_rows(file)[own] for file, own in zip(files, rows, strict=True)])
+        trained_on[encoder] |= trained_patients(files, dataset.patients)
     trained_on = with_their_patients(trained_on, dataset.patients, dataset.slides)
     dataset = replace(dataset, features=features, made_by=made_by, trained_on=trained_on)
     return _labelled(dataset) if dataset.labels.names else dataset
@@ -126,6 +127,9 @@ def describe(
         ),
         notes=tuple(notes),
     )
+    if not tables.has_split and (folders := dataset.parts.names) and (len(folders) == 1 or "train" not in folders):
+        dataset = replace(dataset, parts=Column(np.full(len(dataset), -1)))
+        dataset = dataset.noting(f"The patches' folders give no split: they have only {' and '.join(folders)}.")
     if annotate:
         check_spelling(dataset.labels.names)
     if not dataset.labels.names and (annotate or tables.has_labels):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,28 @@ def findings(folder):
     return run_study(folder / "study.toml", folder / "out")
 
 
+@pytest.fixture
+def patches(tmp_path):
+    """Twenty of each class in train, and three in test."""
+    for number in range(46):
+        (own := tmp_path / "crc" / ("train" if number < 40 else "test") / "ab"[number % 2]).mkdir(
+            parents=True, exist_ok=True
+        )
+        Image.new("RGB", (8, 8), (number, 0, 0)).save(own / f"{number}.png")
+    return tmp_path
+
+
+def held_out(folder, data, out="out"):
+    (file := folder / "other.toml").write_text(f"[data]\n{data}\n[runs.simclr]")
+    return hold_out(read_study(file), folder / out, Observer())
+
+
+def numbers(holdout, *parts):
+    """Of the patches in these parts, or else of those that are trained on."""
+    names = [name for (_, name), part in holdout.parts.items() if part in parts]
+    return {int(Path(name).stem) for name in names or [n for seen in holdout.corpus.sources for n in seen.patches]}
+
+
 def test_no_run_sees_a_patient_of_val_or_test(findings, folder):
     with (folder / "out/split.csv").open() as file:
         parts = {row["id"]: row["split"] for row in csv.DictReader(file)}
@@ -116,6 +139,51 @@ def test_a_separate_archive_loses_the_held_out_slides_and_patients(findings, fol
     (folder / "more.csv").write_text(rows)
     (file := folder / "more.toml").write_text(STUDY.replace("tile = 64", 'tile = 64\npretrain = "more.csv"'))
     assert [seen.id for seen in hold_out(read_study(file), folder / "out", Observer()).corpus.sources] == ["stranger"]
+
+
+@pytest.mark.parametrize("data", ['inputs = "crc"\npretrain = "crc/train"', 'inputs = ["crc/train", "crc/test"]'])
+def test_no_patch_of_val_or_test_is_trained_on_under_another_name(patches, data):
+    holdout = held_out(patches, data)
+    assert numbers(holdout, "test") == {*range(40, 46)} and len(numbers(holdout, "val")) == 8
+    assert numbers(holdout) == numbers(holdout, "train") and bool(holdout.warnings) == ("pretrain" in data)
+    shutil.copy(patches / "crc/test/a/40.png", patches / "crc/train/a/99.png")
+    assert 99 not in numbers(held_out(patches, data))
+
+
+def test_a_table_of_labels_names_the_patients_of_pretrain_too(patches):
+    (patches / "more").mkdir()
+    rows = [f"{n}.png,p{n},{'ab'[n % 2]},{'train' if n < 40 else 'test'}" for n in range(46)]
+    for number, patient in ((100, "p45"), (101, "new")):
+        Image.new("RGB", (8, 8), (number, 0, 0)).save(patches / f"more/{number}.png")
+        rows.append(f"{number}.png,{patient},,")
+    (patches / "labels.csv").write_text("\n".join(["path,patient_id,label,split", *rows]))
+    holdout = held_out(patches, 'inputs = "crc"\npretrain = "more"\nlabels = "labels.csv"')
+    assert numbers(holdout) == {101} and not holdout.warnings
+
+
+@pytest.mark.parametrize("marks", [{"test": 6}, {"test": 6, "val": 12}, {"val": 6}, {"train": 30}])
+def test_a_split_that_names_only_some_parts_is_kept(patches, marks):
+    said = {n: part for part, end in reversed(marks.items()) for n in range(end)}
+    (patches / "split.csv").write_text("\n".join(["path,split", *(f"{n}.png,{part}" for n, part in said.items())]))
+    holdout = held_out(patches, 'inputs = "crc"\nlabels = "split.csv"')
+    for part in marks.keys() - {"train"}:
+        assert numbers(holdout, part) == {n for n in said if said[n] == part}
+    assert len(set(holdout.parts.values())) == 3 and not numbers(holdout) & numbers(holdout, "val", "test")
+    assert "train" not in marks or numbers(holdout, "train", "val", "test") == set(said)
+
+
+def test_mended_labels_cost_no_run_and_other_data_is_refused_before_any_work(findings, folder, tmp_path):
+    for name in ("runs", "tiles"):
+        shutil.copytree(folder / "out" / name, tmp_path / name)
+    rows = (folder / "manifest.csv").read_text().splitlines()
+    (folder / "mended.csv").write_text("\n".join([*rows[:-3], "s9.svs,p7,a", "s10.svs,p8,", rows[-1]]))
+    holdout = held_out(folder, 'inputs = "manifest.csv"\nlabels = "mended.csv"\ntile = 64', tmp_path)
+    assert (holdout.parts, holdout.corpus.digest) == (findings.holdout.parts, findings.holdout.corpus.digest)
+    fewer = STUDY.replace("tile = 64", "tile = 64\nmax_tiles = 8").replace("[runs]", "[runs]\nbyol = {}")
+    (folder / "fewer.toml").write_text(fewer)
+    with pytest.raises(SlidewiseError, match="simclr was trained on other tiles"):
+        run_study(folder / "fewer.toml", tmp_path)
+    assert not (tmp_path / "runs/byol").exists()
 
 
 @pytest.mark.parametrize(

@@ -15,13 +15,15 @@ import torch
 from archives import job, wait_until, write_archive
 from conftest import QUICK_ENCODER, command, needs
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training_parts import NARROW, a_few_steps
 
 from slidewise import probes
 from slidewise.engine import Embedder, Hardware, Runtime, Settings, SlidewiseError, Training, TrainingObserver, train
-from slidewise.engine.encoders.load import load_encoder
+from slidewise.engine.encoders.load import load_encoder, load_encoders
+from slidewise.engine.encoders.snapshots import Seen, patients_seen, write_snapshot
+from slidewise.engine.errors import StoppedError
 from slidewise.engine.training.data.corpus import open_corpus
 from slidewise.engine.training.data.feed import Batch
 from slidewise.engine.training.methods import METHODS
@@ -29,6 +31,7 @@ from slidewise.engine.training.methods.base import Course
 from slidewise.engine.training.monitor import collapse
 from slidewise.engine.training.start import load_start
 from slidewise.engine.training.trainer import Trainer, build_method
+from slidewise.probes.mil.cohort import gather
 
 CPU = Hardware("cpu")
 SMALL = Training("moco-v2", epochs=2, batch=8, size=32, snapshot_every=1)
@@ -93,6 +96,35 @@ def test_a_snapshot_keeps_its_weights_own_preprocessing(tmp_path, patches):
     assert load_encoder(f"resnet50@{moved}").mean == pytest.approx((0.7032, 0.5361, 0.6610), abs=1e-4)
     with pytest.raises(SlidewiseError, match="snapshot of lunit-bt, another network than resnet18"):
         load_encoder(f"resnet18@{moved}")
+
+
+def test_the_same_weights_at_two_sizes_cannot_share_a_folder(finished, tmp_path):
+    save_file(weights(finished.root, 0), tmp_path / "plain.safetensors")
+    assert len(load_encoders([finished.snapshots[0]] * 2)) == 1
+    with pytest.raises(SlidewiseError, match=r"another input size \(32 and 160\)"):
+        load_encoders([finished.snapshots[0], f"timm:test_resnet@{tmp_path / 'plain.safetensors'}"])
+
+
+def test_each_snapshot_of_a_continued_run_keeps_its_own_patients(tmp_path):
+    start, history = load_encoder(QUICK_ENCODER), {"0": "a", "1": "ab"}
+    for name, seen in history.items():
+        write_snapshot(tmp_path / name, start.module, start.preset, Seen({c * 16 for c in seen}, set(seen)))
+    assert [patients_seen(tmp_path / name) for name in (*history, "gone")] == [{"a"}, {"a", "b"}, set()]
+
+
+def test_a_full_disk_stops_a_run_that_then_goes_on(finished, patches, tmp_path):
+    class Filler(TrainingObserver):
+        def stepped(self, done, steps, latest):
+            if done == 5:
+                log = next((tmp_path / "tensorboard").iterdir())
+                log.unlink()
+                log.symlink_to("/dev/full")
+
+    with pytest.raises(StoppedError, match=r"No space left.*goes on"):
+        train(patches, tmp_path, QUICK_ENCODER, SMALL, hardware=CPU, observer=Filler())
+    assert same(
+        weights(train(patches, tmp_path, QUICK_ENCODER, SMALL, hardware=CPU).root, 2), weights(finished.root, 2)
+    )
 
 
 @pytest.mark.parametrize("encoder", ["resnet18", "swin-t", "ctranspath", "timm:test_vit"])
@@ -212,7 +244,10 @@ def test_a_probe_names_what_its_encoder_was_trained_on(archive, patches, finishe
     shutil.copy(leaky / "train/a/0.png", leaky / "test/a/copy.png")
     with Embedder([run.encoder, finished.encoder], Runtime("cpu")) as embedder:
         slides = probes.from_store(embedder.embed(every, tmp_path / "slides", TILES).store, every)
+        bare = embedder.embed([two, three], tmp_path / "bare", TILES).store  # only the labels name their patients
         stored = probes.from_store(embedder.embed(leaky, tmp_path / "patches").store)
+    for data, rows in ((probes.from_store(bare, every), 16), (gather(bare, [every], bare.encoders).dataset, 1)):
+        assert [seen.tolist() for seen in data.trained_on.values()] == [[True] * rows + [False] * rows]
     for data, expected in ((slides, ("16 of the 32 tiles", two.stem)), (stored, ("1 of the 9 tiles", "copy.png"))):
         page = probes.evaluate(data, tmp_path / expected[1], [probes.Retrieval(1)], examples=0).report.read_text()
         assert page.count("OVERLAP") == 1 and all(text in page.partition("OVERLAP")[2][:400] for text in expected)

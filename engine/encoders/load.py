@@ -1,6 +1,6 @@
 """From a spec to a ready encoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -71,6 +71,20 @@ def load_encoder(spec: str, amend: Callable[[Preset], Preset] = lambda preset: p
         preset=preset,
         seen=seen,
     )
+
+
+def load_encoders(specs: Iterable[str]) -> dict[str, Encoder]:
+    """By folder. The same weights count once, unless they are fed otherwise, as a run's epoch 0 may be."""
+    encoders: dict[str, Encoder] = {}
+    for new in map(load_encoder, specs):
+        old = encoders.setdefault(new.name, new)
+        for fact in ("size", "interpolation", "mean", "std"):
+            if getattr(old, fact) != getattr(new, fact):
+                raise SlidewiseError(
+                    f"{old.spec} and {new.spec} are the same weights with another input {fact} ({getattr(old, fact)} "
+                    f"and {getattr(new, fact)}), and a store has one folder for both, {new.name}: leave one out."
+                )
+    return encoders
 
 
 def _measure_width(module: nn.Module, preset: Preset) -> int:

@@ -43,19 +43,17 @@ class Seen:
 def write_snapshot(path: Path, backbone: nn.Module, preset: Preset, seen: Seen, **facts: Any) -> None:
     about = {"format_version": FORMAT_VERSION, "preset": asdict(preset), **facts, "seen": seen.text}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in backbone.state_dict().items()}
-    if seen.patients:
+    if seen.patients:  # epoch 0 has seen less than the others
+        lists = _patient_lists(path) | {_digest(seen.text): sorted(seen.patients)}
         with atomic_file(path.with_name(PATIENTS)) as file:
-            file.write(json.dumps({"for": _digest(seen.text), "patients": sorted(seen.patients)}).encode())
+            file.write(json.dumps({"format_version": FORMAT_VERSION, "patients": lists}).encode())
     with atomic_file(path) as file:
         file.write(save(tensors, {HEADER_KEY: json.dumps(about)}))
 
 
 def follow_snapshot(path: Path, preset: Preset) -> tuple[Preset, Seen]:
     """The row as the file amends it. Any other file of weights leaves it as it is."""
-    header = None
-    with suppress(SafetensorError), safe_open(path, "pt") as file:
-        header = (file.metadata() or {}).get(HEADER_KEY)
-    if header is None:
+    if (header := _header(path)) is None:
         return preset, Seen()
     try:
         about = json.loads(header)
@@ -70,14 +68,28 @@ def follow_snapshot(path: Path, preset: Preset) -> tuple[Preset, Seen]:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SlidewiseError(f"The header of the snapshot {path} is damaged.") from error
     marks = frozenset(text[start : start + MARK_DIGITS] for start in range(0, len(text), MARK_DIGITS))
-    return replace(preset, **facts, width=0), Seen(marks, _patients(path.with_name(PATIENTS), text))
+    return replace(preset, **facts, width=0), Seen(marks, frozenset(_patient_lists(path).get(_digest(text), ())))
 
 
-def _patients(path: Path, text: str) -> frozenset[str]:
-    with suppress(OSError, KeyError, TypeError, ValueError):
-        if (listed := json.loads(path.read_bytes()))["for"] == _digest(text):
-            return frozenset(listed["patients"])
+def patients_seen(path: Path) -> frozenset[str]:
+    """None, unless `path` is a snapshot with its list beside it."""
+    with suppress(OSError, AttributeError, KeyError, TypeError, ValueError):
+        if lists := _patient_lists(path):
+            return frozenset(lists[_digest(json.loads(_header(path) or "")["seen"])])
     return frozenset()
+
+
+def _header(path: Path) -> str | None:
+    with suppress(SafetensorError), safe_open(path, "pt") as file:
+        return (file.metadata() or {}).get(HEADER_KEY)
+    return None
+
+
+def _patient_lists(snapshot: Path) -> dict[str, list[str]]:
+    """By the digest of what a snapshot of this folder saw."""
+    with suppress(OSError, KeyError, TypeError, ValueError):
+        return {**json.loads(snapshot.with_name(PATIENTS).read_bytes())["patients"]}
+    return {}
 
 
 def _digest(text: str) -> str:

@@ -19,7 +19,7 @@ class Service:
         gc.disable()  # imports make many objects and no garbage
         import torch
 
-        from slidewise.engine.encoders.load import load_encoder
+        from slidewise.engine.encoders.load import load_encoders
         from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS
         from slidewise.engine.pipeline.job import encoder_identity
 
@@ -30,7 +30,7 @@ class Service:
         if runtime.decoder in LIBRARY_DECODERS:
             LIBRARY_DECODERS[runtime.decoder].library()
         self.runtime, self.device = runtime, torch.device("cuda:0" if gpus else "cpu")
-        self.encoders = {encoder.name: encoder for encoder in map(load_encoder, specs)}
+        self.encoders = load_encoders(specs)
         gc.freeze()
         gc.enable()
         return Loaded({name: encoder_identity(e) for name, e in self.encoders.items()}, self.device.type, gpus)

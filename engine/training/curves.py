@@ -13,6 +13,7 @@ TITLES = {
     "lr": "Learning rate",
     "positives": "Extra positives a tile",
 }
+LIMITS = {"loss": (None, None), "spread": (0, 1.02)}
 Readings = Sequence[Mapping[str, float]]
 
 
@@ -29,6 +30,6 @@ def as_picture(history: Readings) -> bytes:
         figure = Figure((3.3 * len(shown), 2.6), layout="constrained")
         for axes, key in zip(figure.subplots(1, len(shown)), shown, strict=True):
             axes.plot([row["epoch"] for row in history], [row[key] for row in history], color="#0072b2", lw=1.2)
-            axes.set(title=TITLES[key], xlabel="Epoch", xlim=(0, None), ylim=(None if key == "loss" else 0, None))
+            axes.set(title=TITLES[key], xlabel="Epoch", xlim=(0, None), ylim=LIMITS.get(key, (0, None)))
         figure.savefig(buffer := io.BytesIO(), format="png", dpi=130)
     return buffer.getvalue()

@@ -74,11 +74,12 @@ class RunFolder:
             ) from error
 
     def save(self, checkpoint: Checkpoint) -> None:
+        """The logs go first: after a run's last checkpoint, nothing would write them again."""
+        if checkpoint.history:
+            write_atomically(self.root / LOG, curves.as_table(checkpoint.history))
+            write_atomically(self.root / CURVES, curves.as_picture(checkpoint.history))
         with atomic_file(self.root / CHECKPOINT) as file:
             try:
                 torch.save(vars(checkpoint), file)
             except RuntimeError as error:  # torch's writer hides the system's error behind one of its own
                 raise error.__context__ or error from None
-        if checkpoint.history:
-            write_atomically(self.root / LOG, curves.as_table(checkpoint.history))
-            write_atomically(self.root / CURVES, curves.as_picture(checkpoint.history))

@@ -4,12 +4,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from slidewise.engine.errors import StoppedError
 from slidewise.engine.training import ranks
+from slidewise.engine.training.board import Board
 from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.folder import TENSORBOARD, Checkpoint, RunFolder
 from slidewise.engine.training.monitor import Monitor, collapse
@@ -36,7 +36,8 @@ class Loop:
             self.snapshot(0)
         self.monitor, self.saved, self.alarmed = Monitor(course, state.history), time.monotonic(), False
         anyone = ranks.poll()  # hosts run ahead of their GPUs, so one signal finds them at different steps
-        with self._board() as self.board, _held_signals() as signals:
+        self.board = None if ranks.rank() else Board(self.folder.root / TENSORBOARD, state.done + 1)
+        with _held_signals() as signals:
             while state.done < course.steps:
                 with closing(self.feed.batches(*divmod(state.done, course.epoch_steps))) as batches:
                     for batch in batches:
@@ -70,8 +71,8 @@ class Loop:
             raise self._diverged()
         met = (f"{name}: {why}" for damaged in ranks.everyone(self.feed.damaged) for name, why in damaged.items())
         self.state.damaged = sorted({*self.state.damaged, *met})
-        for key in reading.keys() - {"step", "epoch"} if self.board else ():
-            self.board.add_scalar(key, reading[key], reading["step"])
+        if self.board:
+            self.board.add(reading)
         why = collapse(self.state.history, self.trainer.course.training.epochs, self.trainer.method.chance)
         if why and not self.alarmed:
             self.observer.alarm(f"COLLAPSE at epoch {reading['epoch']:.3g}: {why}. Try a lower --lr.")
@@ -82,12 +83,6 @@ class Loop:
             f"Training diverged by step {self.state.done:,}: the loss or the weights are not finite. "
             "Earlier snapshots are kept. Try a lower --lr, in another --out."
         )
-
-    def _board(self) -> Any:
-        from torch.utils.tensorboard import SummaryWriter
-
-        folder, first = self.folder.root / TENSORBOARD, self.state.done + 1
-        return nullcontext() if ranks.rank() else SummaryWriter(folder, purge_step=first, flush_secs=20)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.encoders.networks import ClassAndMean
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen, write_snapshot
 from slidewise.engine.encoders.spec import parse_spec
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.errors import SlidewiseError, StoppedError
 from slidewise.engine.inputs.collect import Inputs
 from slidewise.engine.settings import InputKind, Settings
 from slidewise.engine.training import ranks
@@ -71,7 +71,12 @@ def train(
                 for note in (*feed.notes, _opening(start, trainer, feed, state.done)):
                     observer.note(note)
                 snapshot = _Snapshots(folder, start, trainer, corpus).write
-                Loop(trainer, feed, folder, state, snapshot, observer, hardware.checkpoint_s).run()
+                try:
+                    Loop(trainer, feed, folder, state, snapshot, observer, hardware.checkpoint_s).run()
+                except StoppedError:
+                    raise
+                except SlidewiseError as error:  # such as a full disk
+                    raise StoppedError(f"{error} The same command goes on from the last checkpoint.") from error
     specs = {epoch: f"{parse_spec(encoder).name}@{folder.snapshot(epoch)}" for epoch in training.snapshots}
     collapsed = collapse(state.history, training.epochs, METHODS[training.method].chance)
     return Run(folder.root, specs, state.history, len(corpus), corpus.failed, state.damaged, collapsed)

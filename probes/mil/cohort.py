@@ -16,7 +16,7 @@ from slidewise.probes.dataset import MAX_CLASSES, Column, Dataset, some
 from slidewise.probes.labels import Facts, Labels, read_labels
 from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.settings import BagKind
-from slidewise.probes.overlap import trained_rows
+from slidewise.probes.overlap import trained_patients, trained_rows
 from slidewise.probes.saved import FittedOn
 from slidewise.probes.splits import with_their_patients
 from slidewise.probes.stored import merged_patients
@@ -85,6 +85,8 @@ def gather(
     }
     seen = {encoder: np.array([any(map(_was_seen, bag.pieces)) for bag in own]) for encoder, own in bags.items()}
     patients = patients.take(np.array([rows[0] for rows in members.values()]))
+    for encoder, own in bags.items():
+        seen[encoder] |= trained_patients((piece.file for bag in own for piece in bag.pieces), patients)
     dataset = Dataset(
         dict.fromkeys(encoders, np.empty((len(members), 0))),
         column(read[0], "label"),

@@ -1,5 +1,7 @@
 """Divide a study's data before anything is trained, so that no encoder sees a patient that it is judged on."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -7,21 +9,28 @@ import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.pipeline.report import Observer
+from slidewise.engine.store.atomic import atomic_file
 from slidewise.engine.store.records import Record
 from slidewise.engine.training.data.corpus import Corpus, open_corpus, sample
 from slidewise.engine.training.data.members import Member
+from slidewise.engine.training.folder import ABOUT, RunFolder
 from slidewise.probes import splits
 from slidewise.probes.annotations import Annotations
 from slidewise.probes.dataset import Column, Dataset, Origin, Places
 from slidewise.probes.settings import Protocol
 from slidewise.probes.stored import Tiles, describe
+from slidewise.probes.study.barring import Item, Known, allowed
 from slidewise.probes.study.config import Data, Study
 
 PARTS = ("train", "val", "test")
 FOLDS = 5  # val and test are one each
 UNKNOWN_SIZE = (2**31, 2**31)  # of a slide; annotations are checked against the true one once it is embedded
-
-Item = tuple[str, str]  # a slide's id and "", or a part's id and a patch's path
+RUNS, HELD, FORMAT_VERSION = "runs", "held out.json", 1  # a run's name has no space
+TOO_FEW = "A study needs labelled patients (or else slides) for each of train, val and test, and there are too few."
+UNCHECKED = (
+    "Some of pretrain, val or test has no patient id. Copies of val and test were kept out of training, but other "
+    "slides and patches of their patients could not be told, and would make these scores optimistic."
+)
 
 
 @dataclass(frozen=True)
@@ -29,11 +38,26 @@ class Holdout:
     parts: dict[Item, str]  # of the slides and patches that have one
     corpus: Corpus  # what may be trained on
     statement: str
+    warnings: tuple[str, ...] = ()
 
     def applied(self, dataset: Dataset) -> Dataset:
         assert dataset.places
         items, index = _items(dataset.places)
         return replace(dataset, parts=Column.of([self.parts.get(item) for item in items]).take(index))
+
+    def commit(self, study: Study, out: Path) -> None:
+        """Refuse the runs that saw other tiles, before any is trained; and note val and test for the next call."""
+        for name in study.runs:
+            try:
+                RunFolder(out / RUNS / name).check({"data": self.corpus.digest})
+            except SlidewiseError as error:
+                raise SlidewiseError(
+                    f"{out / RUNS / name} was trained on other tiles than the study now allows: the inputs, their "
+                    "patients or the supplied split have changed. Restore them, or delete it to train it again."
+                ) from error
+        held = [(*item, part) for item, part in self.parts.items() if part != "train"]
+        with atomic_file(out / RUNS / HELD) as file:
+            file.write(json.dumps({"format_version": FORMAT_VERSION, "held": held}).encode())
 
 
 def annotations_of(data: Data) -> Annotations | None:
@@ -50,57 +74,66 @@ def hold_out(study: Study, out: Path, observer: Observer) -> Holdout:
     whole = opened(data.inputs, PARTS)
     sources = [_tiles(member) for member in whole.members]
     tiles = describe(sources, data.labels, annotations_of(data), data.label_column, data.split_file, [])
-    parts, how = _divide(tiles, study.seed)
-    held = splits.with_their_patients({"held": parts.codes > 0}, tiles.patients, tiles.slides)["held"]
     assert tiles.places
     items, index = _items(tiles.places)
-    held_items = {items[number] for number in np.unique(index[held])}
+    earlier = _held_earlier(out / RUNS)
+    parts, how = _divide(tiles, study.seed, Column.of([earlier.get(item) for item in items]).take(index))
+    held = splits.with_their_patients({"held": parts.codes > 0}, tiles.patients, tiles.slides)["held"]
     corpus = opened(data.pretrain, PARTS[:1]) if data.pretrain else whole
-    held_marks = {member.fingerprint for member in whole.members if (member.source.id, "") in held_items}
-    held_patients = set(tiles.patients.take(np.flatnonzero(held)).names)
-
-    members = []
-    for member in corpus.members:
-        source = member.source
-        patches = tuple(name for name in source.patches if (source.id, name) not in held_items)
-        barred = member.fingerprint in held_marks or source.patient in held_patients
-        if not barred and (patches or not source.patches):
-            chosen = sample(member, data.max_tiles) if data.max_tiles else member.chosen
-            members.append(replace(member, source=replace(source, patches=patches), chosen=chosen))
+    inputs = Known(whole, data.labels)
+    candidates = Known(corpus, data.labels) if data.pretrain else inputs
+    members, nameless = allowed(candidates, inputs, {items[number] for number in np.unique(index[held])})
     if not members:
-        raise SlidewiseError("Nothing is left to train on: every slide of pretrain is of a val or test patient.")
+        raise SlidewiseError("Nothing is left to train on: it all shares a file, slide or patient with val or test.")
+    if data.max_tiles:
+        members = [replace(member, chosen=sample(member, data.max_tiles)) for member in members]
     kept = Corpus(members, study.tiles, whole.failed | corpus.failed, corpus.notes)
     first = np.unique(index, return_index=True)[1]
     named = {item: part for item, row in zip(items, first, strict=True) if (part := parts[row])}
-    return Holdout(named, kept, f"{how} Self-supervised training saw {len(kept):,} tiles, none from val or test.")
+    if not study.runs:
+        return Holdout(named, kept, how)
+    unchecked = data.pretrain and (nameless or (tiles.patients.codes[held] < 0).any())
+    saw = f"Self-supervised training saw {len(kept):,} tiles, none from val or test."
+    return Holdout(named, kept, f"{how} {saw}", (UNCHECKED,) if unchecked else ())
 
 
-def _divide(tiles: Dataset, seed: int) -> tuple[Column, str]:
-    """A supplied split is kept, and the parts that it lacks are drawn from its train part."""
+def _held_earlier(runs: Path) -> dict[Item, str]:
+    """It binds for as long as a run exists: one mended label would otherwise move the draw, and cost every run."""
+    with suppress(OSError, KeyError, TypeError, ValueError):
+        if any(runs.glob(f"*/{ABOUT}")):
+            return {(name, patch): part for name, patch, part in json.loads((runs / HELD).read_bytes())["held"]}
+    return {}
+
+
+def _divide(tiles: Dataset, seed: int, earlier: Column) -> tuple[Column, str]:
+    """A supplied split is kept. The parts that it lacks come from its train part, as they did `earlier` if they can."""
     rows = np.flatnonzero(tiles.labels.codes >= 0)
-    labelled = tiles.take(rows)
+    labelled = replace(tiles.take(rows), parts=Column(np.full(len(rows), -1)))
     labelled.check_classes()
-    plan = splits.design(labelled, Protocol())
-    codes = np.zeros(len(tiles.labels.codes), int)
-    if plan.supplied:
-        codes = np.array([*map(PARTS.index, tiles.parts.names), -1])[tiles.parts.codes]
-    groups = splits.group_rows(len(codes), [tiles.patients, tiles.slides])
+    groups = splits.group_rows(len(tiles), [tiles.patients, tiles.slides])
+    codes = np.array([*map(PARTS.index, tiles.parts.names), -1])[tiles.parts.codes]
+    how = ["supplied"] * bool(tiles.parts.names)
+    if 0 not in codes[rows]:
+        codes[(codes < 0) & ~np.isin(groups, groups[codes > 0])] = 0
+        how += ["train is what it does not name"] * bool(how)
     lacking = [code for code in (2, 1) if code not in codes[rows]]
     pool = rows[codes[rows] == 0]
     if len(np.unique(groups[pool])) <= len(lacking):
-        raise SlidewiseError(f"A study needs labelled {plan.unit}s for each of train, val and test; there are too few.")
-    if lacking:
-        within = replace(plan, groups=np.unique(groups[pool], return_inverse=True)[1], supplied=None)
-        folds = splits.folds(tiles.labels.codes[pool], within, FOLDS, seed)
-        for code, fold in zip(lacking, folds, strict=False):
-            codes[np.isin(groups, groups[pool[fold.test]]) & (codes == 0)] = code
+        raise SlidewiseError(TOO_FEW)
+    plan = splits.design(labelled, Protocol())
+    drawn = [earlier.rows(PARTS[code]) for code in lacking]
+    if not all(np.isin(own, pool).any() for own in drawn):
+        within = replace(plan, groups=np.unique(groups[pool], return_inverse=True)[1])
+        drawn = [pool[fold.test] for fold in splits.folds(tiles.labels.codes[pool], within, FOLDS, seed)]
+    for code, own in zip(lacking, drawn, strict=False):
+        codes[np.isin(groups, groups[own]) & (codes == 0)] = code
     parts = Column(codes, PARTS)
+    if len(parts.take(rows).names) < len(PARTS):
+        raise SlidewiseError(TOO_FEW)
     for scored in ("val", "test"):  # what would stop the probes must stop the study before it trains
-        if not splits.design(replace(labelled, parts=parts.take(rows)), Protocol(score_on=scored)).supplied:
-            raise SlidewiseError(f"The labelled {plan.unit}s are too few to divide into train, val and test.")
+        splits.design(replace(labelled, parts=parts.take(rows)), Protocol(score_on=scored))
     counts = ", ".join(f"{len(np.unique(groups[rows][codes[rows] == n])):,} {part}" for n, part in enumerate(PARTS))
-    drawn = f"{' and '.join(PARTS[code] for code in lacking[::-1])} drawn at random, by class"
-    how = ["supplied"] * bool(plan.supplied) + [drawn] * bool(lacking)
+    how += [f"{' and '.join(PARTS[code] for code in lacking[::-1])} drawn at random, by class"] * bool(lacking)
     return parts, f"The labelled {plan.unit}s: {counts} ({'; '.join(how)})."
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from slidewise.engine.inputs.source import part_of
 from slidewise.probes.report import files, summary
 from slidewise.probes.report.markup import Html, page, table, tag
 from slidewise.probes.report.sections import FOOTER, Figures, cell, class_table, grid_table, section
@@ -46,7 +47,10 @@ def write_report(findings: Findings, out: Path) -> Path:
             for row in _only(result, findings.chosen).differences
         ],
     }
-    split = ((patch or name, part) for (name, patch), part in findings.holdout.parts.items())
+    split = (
+        (f"{part_of(name) or name}/{patch}" if patch else name, part)
+        for (name, patch), part in findings.holdout.parts.items()
+    )
     content = {f"{files.FIGURES}/{name}": figure for name, figure in drawn.items()}
     content |= {SPLIT: files.csv_bytes(("id", "split"), split), files.TABLE: files.rows_csv(rows, COLUMNS)}
     files.publish(out, document, content | {files.PAGE: html})
@@ -58,6 +62,7 @@ def warnings_of(findings: Findings) -> list[str]:
     found += [f"{name} failed, and is left out: {why}" for name, why in findings.failed.items()]
     if damaged := {tile for run in findings.runs.values() for tile in run.damaged}:
         found.append(f"Training passed over {len(damaged):,} unreadable tile(s), such as {min(damaged)}.")
+    found += findings.holdout.warnings
     return found + summary.statements([findings.validation, *findings.results.values()])[1]
 
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from slidewise.engine.encoders.load import load_encoder
+from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.paths import user_path
-from slidewise.engine.pipeline.embedder import embed
+from slidewise.engine.pipeline.embedder import Embedder
 from slidewise.engine.sample import write_sample
 from slidewise.engine.settings import Runtime
 from slidewise.engine.training import ranks
@@ -22,11 +23,11 @@ from slidewise.probes.settings import Compute, Linear, Protocol
 from slidewise.probes.stored import from_store
 from slidewise.probes.study.config import Study, read_study
 from slidewise.probes.study.findings import Entry, Findings
-from slidewise.probes.study.holdout import Holdout, annotations_of, hold_out
+from slidewise.probes.study.holdout import PARTS, RUNS, Holdout, annotations_of, hold_out
 from slidewise.probes.study.report import FILES, write_report
 from slidewise.probes.study.tasks import check_tasks, run_task
 
-STORE, RUNS, TASKS, SAMPLE = "store", "runs", "tasks", "sample"
+STORE, TASKS, SAMPLE = "store", "tasks", "sample"
 
 
 def run_study(
@@ -44,7 +45,9 @@ def run_study(
                 check_run(out / RUNS / name, encoder, training, hardware, device)
             study = _with_sample(study, out / SAMPLE) if study.data.sample else study
             holdout = hold_out(study, out, observer)
-        observer.note(holdout.statement)
+            holdout.commit(study, out)
+        for note in (holdout.statement, *holdout.warnings):
+            observer.note(note)
         runs = {
             name: train(holdout.corpus, out / RUNS / name, encoder, training, hardware=hardware, observer=observer)
             for name, (encoder, training) in study.runs.items()
@@ -78,19 +81,25 @@ def _judge(
     hardware: Hardware,
     observer: TrainingObserver,
 ) -> Findings:
-    data, specs = study.data, {entry.folder: entry.spec for entry in entries}  # runs may share their epoch 0
-    observer.note(f"Embedding with {len(specs)} encoders, on one decode.")
-    embedded = embed(
-        *(data.inputs, out / STORE, list(specs.values()), study.tiles),
-        Runtime(hardware.device, hardware.decoder, compile=hardware.compile),
-        slide_mpp=data.slide_mpp,
-        kind=data.kind,
-        masks=data.masks,
-        observer=observer,
-    )
-    options = {"encoders": list(specs), "label_column": data.label_column, "split_file": data.split_file}
+    data, folders = study.data, list(dict.fromkeys(entry.folder for entry in entries))  # runs may share their epoch 0
+    observer.note(f"Embedding with {len(folders)} encoders, on one decode.")
+    runtime = Runtime(hardware.device, hardware.decoder, compile=hardware.compile)
+    with Embedder([entry.spec for entry in entries], runtime) as embedder:
+        embedded = embedder.embed(
+            *(data.inputs, out / STORE, study.tiles),
+            slide_mpp=data.slide_mpp,
+            kind=data.kind,
+            masks=data.masks,
+            observer=observer,
+            skip=[out],
+        )
+    options = {"encoders": folders, "label_column": data.label_column, "split_file": data.split_file}
     stored = from_store(embedded.store, data.labels, annotations_of(data), **options)  # type: ignore[arg-type]
     dataset = holdout.applied(stored).sample(data.probe_tiles, study.seed).noting(*study.notes)
+    if lost := [part for part in PARTS if part not in dataset.parts.names]:
+        raise SlidewiseError(
+            f"No tile of {lost[0]} is left to probe: raise probe_tiles, or mend the slides that failed."
+        )
 
     linear, compute, protocol = study.probes[Linear.name], Compute(hardware.device), Protocol(seed=study.seed)
     assert isinstance(linear, Linear)
