@@ -72,6 +72,8 @@ def print_index(report: "IndexReport") -> None:
     if report.rebuilt:
         print(f"The index was built again: {report.rebuilt}.")
     changes = f"{report.added:,} added, {report.removed:,} removed" if report.added or report.removed else "no change"
+    if report.resumed:
+        changes = "a stopped build, now finished"
     print(
         f"{report.kind.capitalize()} index of {report.tiles:,} tiles in {report.slides:,} slide(s) ({changes}), "
         f"{decimal(report.bytes)}, in {report.seconds:.1f} s: {printable(str(report.path))}"
@@ -107,7 +109,9 @@ def search(
         str | None, Option(help="For --image: the encoder's weights, if they have moved since `embed`.")
     ] = None,
     exact: Annotated[bool, Option("--exact", help="Read every feature, and use no index.")] = False,
-    check_sources: Annotated[bool, Option(help="Leave out a slide whose file has changed since `embed`.")] = True,
+    unchecked: Annotated[
+        bool, Option("--no-check-sources", help="Do not look whether the hits' slides have changed since `embed`.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Find the tiles most like an image or a place on a slide, or the slides most like a slide.
@@ -119,7 +123,7 @@ def search(
 
     if (image and at) or (image is None and slide is None) or (image and slide is not None and not exclude):
         raise SlidewiseError("Give one query: --image FILE, or --slide ID --at X Y, or --slide ID for whole slides.")
-    archive = library.Archive(store, encoder, weights=weights, exact=exact, check_sources=check_sources)
+    archive = library.Archive(store, encoder, weights=weights, exact=exact, check_sources=not unchecked)
     if not exact and (unindexed := archive.unindexed):
         err.print(f"{len(unindexed):,} slide(s) are not indexed, so they are read in full: see `slidewise index`.")
     if image:
@@ -130,7 +134,7 @@ def search(
     print(json.dumps([asdict(hit) for hit in hits], indent=1)) if as_json else print_hits(hits)
     for doubt in patient_doubts(hits, exclude):
         err.print(doubt, style="yellow")
-    if check_sources and (away := {hit.slide for hit in hits if not hit.source and not hit.path}):
+    if not unchecked and (away := {hit.slide for hit in hits if not hit.source and not hit.path}):
         err.print(f"The files of {len(away):,} slide(s) among the hits are out of reach, so they were not checked.")
     end_with(archive.unreadable)
 

@@ -257,7 +257,7 @@ def test_a_stopped_build_leaves_the_old_index_and_goes_on(tmp_path, monkeypatch)
     assert (path.read_bytes(), len(Archive(tmp_path).unindexed)) == (before, 4)
     (tmp_path / f".{path.name}.{writer_name(2**22 + 1)}.tmp").write_bytes(before[:99])  # of a process that was killed
     report = build_index(tmp_path)
-    assert (report.added, report.tiles, report.recall) == (2, 6 * TILES, 1)
+    assert (report.added, report.tiles, report.recall, report.resumed) == (2, 6 * TILES, 1, True)
     assert [file.name for file in tmp_path.iterdir() if file.is_file()] == [path.name]
 
 

@@ -42,6 +42,7 @@ class IndexReport:
     tiles: int
     added: int  # slides; a changed one counts as removed and added
     removed: int
+    resumed: bool  # from a stopped build, whose additions and removals are not counted here
     rebuilt: str | None  # why an earlier index was not kept
     asked_recall: float
     recalls: list[Recall]
@@ -77,6 +78,7 @@ def build_index(
         build.index.faiss.ntotal,
         build.added,
         build.removed,
+        build.resumed,
         build.rebuilt,
         manifest.asked_recall,
         [Recall(**each) for each in manifest.recalls],
@@ -95,7 +97,7 @@ class Build:
         self.device, self.rng = choose_device(Compute(settings.device)), np.random.default_rng(settings.seed)
         self.path = index_path(store, encoder)
         self.checkpoint = self.path.with_name(f"{self.path.name}.partial")
-        self.added, self.removed = 0, 0
+        self.added, self.removed, self.resumed = 0, 0, False
         self.rebuilt: str | None = None
         self.index = self._earlier()
         old = self.index.manifest if self.index else Manifest()
@@ -124,7 +126,7 @@ class Build:
             reason = self._drifted(self.index)
         if not self.index or reason:
             self.rebuilt = reason if self.index else self.rebuilt
-            self.index = None  # so that two are never in memory
+            self.index, self.resumed = None, False  # so that two are never in memory
             self.progress("Training the quantiser." if self.compressed else "Making an exact index.")
             self.index = new_index(self.catalogue, self.asked, self.compressed, self.rng, self.device)
             self._complete(self.index, None)
@@ -136,6 +138,7 @@ class Build:
         """What a stopped build left, or else the index."""
         with suppress(DamagedIndexError):
             if index := read_index(self.checkpoint):
+                self.resumed = True
                 return index
         try:
             return read_index(self.path)

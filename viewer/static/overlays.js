@@ -90,7 +90,7 @@ const attention = (model, number, column) => async (slide, place, signal) => {
   return {
     colour: (row) => ramp(0.5 + Math.log(times(row)) / Math.log(MOST_ATTENTION) / 2),
     describe: (row) => `${times(row).toPrecision(2)}× an even share`,
-    legend: scale("Attention, against an even share", `1/${MOST_ATTENTION}`, "1", `${MOST_ATTENTION}×`),
+    legend: scale("Attention, against an even share", `≤ 1/${MOST_ATTENTION}`, "1", `≥ ${MOST_ATTENTION}×`),
     notes,
   };
 };
