@@ -3,6 +3,7 @@
 Nothing slow is imported until the signals are handled, so that Ctrl-C is as quiet during start-up as after it.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 RESUMING = {"demo", "embed", "finetune", "index", "predict", "study", "train"}
 ECHO_S = 1.0  # wrappers such as `timeout` deliver one signal twice
+RARE_FULL_COLLECTIONS = (700, 10, 100)  # at the default of 10, importing torch and timm takes six, and a fifth longer
 
 
 def make_app() -> "Typer":
@@ -109,6 +111,7 @@ class Stopper:
 
 
 def main() -> None:
+    gc.set_threshold(*RARE_FULL_COLLECTIONS)
     stopper = Stopper()
     sys.unraisablehook = stopper.raise_again
     try:
@@ -119,6 +122,7 @@ def main() -> None:
         finally:
             for number in STOP_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
+            gc.freeze()  # or Python would spend a second taking torch apart as it exits
     except BaseException:  # an interrupted import may turn the signal into an error of its own
         if not stopper.number:
             raise
