@@ -1,7 +1,6 @@
 """Scores of predictions and of retrieved neighbours. NaN stands for a score that the rows cannot give."""
 
 import numpy as np
-from scipy.stats import rankdata
 
 Scores = dict[tuple[str, int | None], float]  # by metric and class; None is the whole
 
@@ -11,11 +10,17 @@ def confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndar
     return np.bincount(truth * classes + predicted, minlength=classes**2).reshape(classes, classes)
 
 
+def ranks(values: np.ndarray) -> np.ndarray:
+    """From 1, and ties share their mean: SciPy's `rankdata`, without the third of a second that it takes to import."""
+    distinct, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.full(len(values), np.nan) if np.isnan(distinct).any() else (counts.cumsum() - (counts - 1) / 2)[places]
+
+
 def auc(positive: np.ndarray, scores: np.ndarray) -> float:
     """The chance that a positive outscores a negative, a tie counting half."""
     if not 0 < (count := int(positive.sum())) < len(positive):
         return np.nan
-    return float((rankdata(scores)[positive].sum() - count * (count + 1) / 2) / (count * (len(positive) - count)))
+    return float((ranks(scores)[positive].sum() - count * (count + 1) / 2) / (count * (len(positive) - count)))
 
 
 def classification(truth: np.ndarray, predicted: np.ndarray, scores: np.ndarray) -> Scores:

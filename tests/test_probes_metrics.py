@@ -74,3 +74,10 @@ def test_copies_of_a_patients_tile_do_not_narrow_its_interval():
     values = np.random.default_rng(0).random(12)
     found = over_groups(values.repeat(50), np.arange(12).repeat(50), "patient")
     assert found.ci95 == pytest.approx(tuple(stats.ttest_1samp(values, 0).confidence_interval()))
+
+
+def test_ranks_match_scipy_with_ties_infinities_and_nan():
+    for seed in range(25):
+        rng = np.random.default_rng(seed)
+        values = rng.choice([-np.inf, -0.0, 0.0, 1.5, 2.0, np.inf, *[np.nan] * (seed % 5 == 0)], rng.integers(1, 30))
+        np.testing.assert_array_equal(metrics.ranks(values), stats.rankdata(values))

@@ -7,12 +7,12 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
-from scipy.stats import rankdata
 
 from slidewise.engine.errors import SlideError
 from slidewise.engine.overview import one_by_one, reduce_level
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record
+from slidewise.probes.metrics import ranks
 from slidewise.probes.predict.geojson import class_colours
 from slidewise.probes.report.figures import short
 from slidewise.probes.report.tiles import open_recorded
@@ -29,11 +29,14 @@ def tile_size(file: SlideFeatures) -> tuple[int, int]:
 
 def attention_shades(attention: np.ndarray) -> np.ndarray:
     """Each tile's rank in its bag, from 0 to 1: attention itself spans many orders of magnitude."""
-    return (rankdata(attention) - 0.5) / len(attention)
+    return (ranks(attention) - 0.5) / len(attention)
 
 
 class Canvas:
-    """A slide's picture, or plain white where its file has moved, and where its tiles lie on that."""
+    """A slide's picture, or plain white where its file has moved, and where its tiles lie on that.
+
+    The tiles' edges cut the picture into cells of one colour each, which are far fewer than its pixels.
+    """
 
     def __init__(self, file: SlideFeatures, record: Record | None, side_px: int = SIDE_PX) -> None:
         attrs, corners = file.attrs, np.asarray(file.coords)
@@ -44,39 +47,41 @@ class Canvas:
         factors = (width, height) / extent
         starts = np.minimum(np.rint(corners * factors), (width - 1, height - 1)).astype(int)
         ends = np.maximum(np.rint((corners + tile_size(file)) * factors).astype(int), starts + 1)
-        self._boxes = np.hstack([starts, ends]).tolist()
+        (self._widths, left, across), (self._heights, top, down) = map(_cut, starts.T, ends.T, (width, height))
+        covers = across * down
+        self._tiles = tiles = np.repeat(np.arange(len(covers)), covers)  # each tile once for each cell that it covers
+        row, column = np.divmod(np.arange(len(tiles)) - (covers.cumsum() - covers)[tiles], across[tiles])
+        self._cells = (top[tiles] + row) * len(self._widths) + left[tiles] + column
+        self._counts = np.bincount(self._cells, minlength=len(self._heights) * len(self._widths))
 
     def heatmap(self, shades: np.ndarray) -> bytes:
         """A JPEG of (N,) values from 0 to 1."""
-        mean, covered = self._spread(shades)
         key = {"most attended": HEAT(1.0, bytes=True)[:3], "least attended": HEAT(0.0, bytes=True)[:3]}
-        return self._paint(HEAT(mean, bytes=True)[..., :3], covered, key)
+        return self._paint(HEAT(self._spread(shades), bytes=True)[:, :3], key)
 
     def class_map(self, probabilities: np.ndarray, classes: tuple[str, ...]) -> bytes:
         """A JPEG of the likeliest class, from (N, classes)."""
-        best, codes = np.zeros(self._picture.size[::-1], np.float32), np.zeros(self._picture.size[::-1], int)
+        best, codes = np.zeros(len(self._counts)), np.zeros(len(self._counts), int)
         for code, column in enumerate(probabilities.T):
-            mean, covered = self._spread(column)
+            mean = self._spread(column)
             codes[mean > best], best = code, np.maximum(best, mean)
-        colours, counts = class_colours(len(classes)), np.bincount(codes[covered], minlength=len(classes))
+        areas = np.outer(self._heights, self._widths).ravel() * (self._counts > 0)
+        colours, counts = class_colours(len(classes)), np.bincount(codes, areas, len(classes))
         shown = sorted(np.argsort(-counts, kind="stable")[:KEY_ENTRIES])
-        return self._paint(colours[codes], covered, {classes[code]: colours[code] for code in shown})
+        return self._paint(colours[codes], {classes[code]: colours[code] for code in shown})
 
-    def _spread(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each pixel's mean over the tiles that cover it, so that overlap leaves no seam; and where any does."""
-        sums, counts = np.zeros((2, *self._picture.size[::-1]), np.float32)
-        for (left, top, right, bottom), value in zip(self._boxes, values.tolist(), strict=True):
-            sums[top:bottom, left:right] += value
-            counts[top:bottom, left:right] += 1
-        return sums / counts.clip(1), counts > 0
+    def _spread(self, values: np.ndarray) -> np.ndarray:
+        """Each cell's mean over the tiles that cover it, so that overlap leaves no seam."""
+        return np.bincount(self._cells, values[self._tiles], len(self._counts)) / self._counts.clip(1)
 
-    def _paint(self, colours: np.ndarray, covered: np.ndarray, key: dict) -> bytes:
+    def _paint(self, colours: np.ndarray, key: dict) -> bytes:
         """Over the tissue in grey, since a stain's colour would be taken for a value."""
         width, height = self._picture.size
         picture = Image.new("RGB", (max(width, MIN_WIDTH_PX), height + KEY_LINE_PX * len(key) + 6), "white")
         picture.paste(self._picture.convert("L"))
-        mask = Image.fromarray(covered * np.uint8(255 * OPACITY))
-        picture.paste(Image.fromarray(np.ascontiguousarray(colours)), mask=mask)
+        cells = np.column_stack([colours, (self._counts > 0) * np.uint8(255 * OPACITY)])
+        pixels = cells.reshape(len(self._heights), -1, 4).repeat(self._widths, 1).repeat(self._heights, 0)
+        picture.paste(layer := Image.fromarray(pixels), mask=layer)
         draw, font = ImageDraw.Draw(picture), ImageFont.truetype(findfont("DejaVu Sans"), 13)
         for line, (name, colour) in enumerate(key.items()):
             top = height + 6 + KEY_LINE_PX * line
@@ -84,6 +89,13 @@ class Canvas:
             draw.text((28, top), short(name), "black", font)
         picture.save(buffer := io.BytesIO(), "JPEG", quality=85)
         return buffer.getvalue()
+
+
+def _cut(starts: np.ndarray, ends: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Along one axis: the cells' sizes, each tile's first cell, and its number of cells."""
+    starts, ends = starts.clip(0, length), ends.clip(0, length)
+    edges = np.unique(np.r_[0, starts, ends, length])
+    return np.diff(edges), (first := edges.searchsorted(starts)), edges.searchsorted(ends) - first
 
 
 def _thumbnail(record: Record, width: int, height: int) -> Image.Image | None:
