@@ -11,6 +11,7 @@ from conftest import DEVICES, needs, run_command
 from openslide import OpenSlide
 from PIL import Image
 from slide_files import corrupt_chunks, write_tiff
+from stores import slide_bytes
 
 from slidewise.engine.errors import SlidewiseError, StoppedError
 from slidewise.engine.inputs.collect import collect
@@ -399,3 +400,14 @@ def test_the_views_command_draws_each_tile_beside_its_views_and_overwrites_nothi
         with pytest.raises(SlidewiseError, match=message):
             show_views(patches, path, VIEWS)
     assert len(show_views(patches, out, VIEWS, gallery=Gallery(rows=64, draws=1), overwrite=True).tiles) == 26
+
+
+def test_a_preview_opens_only_the_slides_that_it_needs(tmp_path, monkeypatch):
+    for number in range(8):
+        (tmp_path / f"{number}.svs").write_bytes(slide_bytes(0, 0.5) + bytes(number) if number % 2 else b"damaged")
+    opened, survey = [], members.Surveyor.survey
+    monkeypatch.setattr(members.Surveyor, "survey", lambda *given: opened.append(given[1].source.id) or survey(*given))
+    shown = show_views(tmp_path, tmp_path / "grid.png", VIEWS, gallery=Gallery(rows=2, draws=1))
+    sound = {name for name in opened if int(name) % 2}
+    assert len(sound) == len(shown.tiles) == 2 and {name.split()[0] for name in shown.tiles} <= sound
+    assert set(opened) - sound <= set(shown.failed) and not sound & set(shown.failed)

@@ -95,6 +95,8 @@ def open_corpus(
     kind: InputKind = "auto",
     masks: str | Path | None = None,
     max_tiles: int | None = None,
+    max_sources: int | None = None,
+    seed: int = 0,
     keep: Keep | Collection[str] | None = None,
     splits: Collection[str] = ("train",),
     cache: str | Path | None = None,
@@ -105,6 +107,7 @@ def open_corpus(
 
     `max_tiles` is a random but fixed sample of each slide. Patches below a train, val or test folder are used only
     if it is among `splits`. `cache` is a folder that remembers where the tissue is. `skip` holds no inputs.
+    With `max_sources`, slides are opened in an order that `seed` draws, until that many have tiles.
     """
     settings, observer = settings or Settings(), observer or Observer()
     request = Request(settings, slide_mpp, own_masks=masks is not None)
@@ -117,7 +120,14 @@ def open_corpus(
     for note in notes:
         observer.note(note)
 
-    members, failed, empty = admit(wanted, request, None if cache is None else user_path(cache), observer)
+    members: list[Member] = []
+    failed, empty, waiting = dict[str, str](), list[str](), list(wanted)
+    if len(waiting) > (enough := max_sources or len(waiting)):
+        generator(seed, Purpose.SAMPLE).shuffle(waiting)  # type: ignore[arg-type]
+    while waiting and (lacking := enough - len(members)):
+        taken, waiting = {source: wanted[source] for source in waiting[:lacking]}, waiting[lacking:]
+        admitted = admit(taken, request, None if cache is None else user_path(cache), observer)
+        members, failed, empty = members + admitted[0], failed | admitted[1], empty + admitted[2]
     if empty:
         notes.append(f"Left out, with no tile of tissue: {some(empty)}.")
         observer.note(notes[-1])

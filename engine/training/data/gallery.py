@@ -43,7 +43,10 @@ def show_views(
     overwrite: bool = False,
     observer: Observer | None = None,
 ) -> Shown:
-    """Each row has a random tile, then its views at their true sizes, drawn `gallery.draws` times."""
+    """Each row has a random tile, then its views at their true sizes, drawn `gallery.draws` times.
+
+    Of many slides, only as many are opened as there are rows.
+    """
     path, whole = user_path(out), plain(max(view.size for view in views))
     if path.suffix.lower() not in FORMATS:
         raise SlidewiseError(f"--out must name a .png or .jpg file, not {out}.")
@@ -54,7 +57,16 @@ def show_views(
     width = GAP_PX + sum(view.size + GAP_PX for _, view in columns)
     check_range("The picture's number of pixels", width * gallery.rows * whole.size, 1, MAX_PICTURE_PX)
 
-    corpus = open_corpus(inputs, settings, slide_mpp=slide_mpp, kind=kind, masks=masks, observer=observer)
+    corpus = open_corpus(
+        inputs,
+        settings,
+        slide_mpp=slide_mpp,
+        kind=kind,
+        masks=masks,
+        max_sources=gallery.rows,
+        seed=gallery.seed,
+        observer=observer,
+    )
     rows, cpu = min(gallery.rows, len(corpus)), torch.device("cpu")
     every = [view for _, view in columns]
     with Feed(corpus, every, mean=[0] * 3, std=[1 / 255] * 3, batch=rows, seed=gallery.seed, device=cpu) as feed:
