@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.paths import user_path
 from slidewise.engine.settings import check_range
 from slidewise.probes import backends
@@ -32,26 +33,39 @@ class Evaluation:
     report: Path
 
 
+def _settings(probe: Probe | str) -> Probe:
+    if isinstance(probe, Probe):
+        return probe
+    for default in ALL_PROBES:
+        if probe == default.name:
+            return default
+    raise SlidewiseError(f"A probe is one of {', '.join(RUNNERS)}, or settings such as Linear(); not {probe!r}.")
+
+
 def evaluate(
     dataset: Dataset,
     out: str | Path,
-    probes: Sequence[Probe] = ALL_PROBES,
+    probes: Probe | str | Sequence[Probe | str] = ALL_PROBES,
     protocol: Protocol = Protocol(),
     compute: Compute = Compute(),
     examples: int = EXAMPLES,
     note: Callable[[str], None] = lambda _: None,
 ) -> Evaluation:
-    """Write results.json, results.csv, report.html, figures/ and models/ in `out`. `note` hears of each step."""
+    """Write results.json, results.csv, report.html, figures/ and models/ in `out`. `note` hears of each step.
+
+    A probe is given as its settings, or by name for its defaults.
+    """
     out = user_path(out)
-    check_kinds([probe.name for probe in probes])
+    chosen = [_settings(probe) for probe in ([probes] if isinstance(probes, Probe | str) else probes)]
+    check_kinds([probe.name for probe in chosen])
     check_range("examples", examples, 0, MAX_EXAMPLES)
     check_folder(out)
     check_task(out, "linear")
-    for probe in probes:
+    for probe in chosen:
         if isinstance(probe, Svm):  # its limit must not be met after the others have run
             plan_folds(dataset, probe, protocol, backends.choose(compute, probe.name)[1])
     results = {}
-    for probe in probes:
+    for probe in chosen:
         note(f"Running {probe.name} on {len(dataset):,} tiles, for {', '.join(dataset.features)}.")
         results[probe.name] = RUNNERS[probe.name](dataset, probe, protocol, compute)
     return Evaluation(results, write_report(list(results.values()), out, examples))

@@ -237,13 +237,20 @@ def _add_split_file(labels: Labels, path: Path, names: Names) -> None:
                 entries.append((subject if ticked else cell, part, row.place))
     if entries and all(text.lower() in PART_NAMES for text, _, _ in entries):
         raise SlidewiseError(f"{path} has no columns train and test. Give a table with a column split to --labels.")
-    unmatched = []
+    unmatched, matched_parts = [], set()
     for text, part, place in entries:
         if (item := names.find(text, place)) is None:
             unmatched.append(text)
         else:
             _add(labels.items[item], {"split": part}, item, place)
+            matched_parts.add(part)
     _report(labels, path, unmatched, len(entries), names)
+    for part in ("train", "test"):  # else another part, or another split, would be scored in its place
+        if part not in matched_parts and (named := [repr(text) for text, its, _ in entries if its == part]):
+            raise SlidewiseError(
+                f"No {part} entry of {path} matches the store. It names {some(named)}, and the store holds "
+                f"{some(names.ids)}. If they are held back on purpose, take them out of the file."
+            )
 
 
 def _report(labels: Labels, path: Path, unmatched: list[str], entries: int, names: Names) -> None:

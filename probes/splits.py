@@ -109,8 +109,11 @@ def _supplied(dataset: Dataset, groups: np.ndarray, protocol: Protocol, cautions
         return None
     scored = "val" if "test" not in parts.names else protocol.score_on
     if not {"train", scored} <= set(parts.names):
-        cautions.append(f"The supplied split is not used: it has only {' and '.join(parts.names)} tiles.")
-        return None
+        lacking = "train" if "train" not in parts.names else protocol.score_on
+        raise SlidewiseError(
+            f"The supplied split has no labelled tile in {lacking}, only in {' and '.join(parts.names)}. Mend it, or "
+            "set it aside with --split patient, slide or random."
+        )
     sides = sum(np.bincount(groups[parts.rows(name)], minlength=groups.max() + 1) > 0 for name in parts.names)
     if len(rows := np.flatnonzero(np.asarray(sides)[groups] > 1)):
         names = dataset.patients.take(rows).names or dataset.slides.take(rows).names

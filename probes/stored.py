@@ -127,9 +127,9 @@ def describe(
         ),
         notes=tuple(notes),
     )
-    if not tables.has_split and (folders := dataset.parts.names) and (len(folders) == 1 or "train" not in folders):
+    if not tables.has_split and len(folders := dataset.parts.names) == 1 and (dataset.parts.codes == 0).all():
         dataset = replace(dataset, parts=Column(np.full(len(dataset), -1)))
-        dataset = dataset.noting(f"The patches' folders give no split: they have only {' and '.join(folders)}.")
+        dataset = dataset.noting(f"The folders give no split: there are only {folders[0]} patches.")
     if annotate:
         check_spelling(dataset.labels.names)
     if not dataset.labels.names and (annotate or tables.has_labels):

@@ -60,6 +60,9 @@ def test_a_supplied_split_is_honoured_and_validation_rows_are_kept_out():
         (Protocol(), {"slides": ["s"] * 4}, "from one slide"),
         (Protocol("patient"), {"slides": list("abcd")}, "patient_id"),
         (Protocol(score_on="val"), {}, "needs a supplied split"),
+        (Protocol(), {"patients": list("ABCD"), "split": ["train", "train", None, None]}, "no labelled tile in test"),
+        (Protocol(), {"split": ["val", "val", "test", "test"]}, "no labelled tile in train"),
+        (Protocol(score_on="val"), {"split": ["train", "train", "test", "test"]}, "no labelled tile in val"),
     ],
 )
 def test_refusals(protocol, ids, message):

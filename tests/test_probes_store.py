@@ -78,6 +78,28 @@ def test_a_split_file_that_divides_a_patient_is_refused(slides, tmp_path):
         probes.svm_probe(from_store(slides / "store", slides / "labels.csv", split_file=tmp_path / "split.csv"))
 
 
+@pytest.mark.parametrize("split", ["train,test\ns0,s8\ns1,s9\n", "train,val,test\ns0,s2,s8\ns1,s3,s9\n"])
+def test_a_split_file_whose_test_matches_nothing_is_refused(slides, tmp_path, split):
+    (tmp_path / "split.csv").write_text(split)
+    with pytest.raises(SlidewiseError, match=r"No test entry of .*split\.csv.* names 's8', 's9'.* holds s0"):
+        from_store(slides / "store", slides / "labels.csv", split_file=tmp_path / "split.csv")
+
+
+def test_a_lone_train_folder_is_no_split(patches, embedder, tmp_path):
+    embedder.embed(patches / "set/train", tmp_path / "store")
+    dataset = from_store(tmp_path / "store")
+    assert "only train" in dataset.notes[0] and probes.retrieval_probe(dataset).design.kind == "random"
+
+
+def test_evaluate_takes_probes_by_name(tmp_path):
+    dataset = from_arrays(np.random.default_rng(0).normal(size=(20, 4)), np.arange(20) % 2)
+    assert list(probes.evaluate(dataset, tmp_path, ["retrieval", Svm(2)]).results) == ["retrieval", "svm"]
+    assert list(probes.evaluate(dataset, tmp_path, "retrieval").results) == ["retrieval"]
+    for wrong in ("knn", [Linear]):
+        with pytest.raises(SlidewiseError, match="one of linear, svm, retrieval, tsne"):
+            probes.evaluate(dataset, tmp_path, wrong)
+
+
 @pytest.mark.parametrize("kind", ["slides", "patches"])
 def test_encoders_are_aligned_by_place(kind, request, tmp_path):
     store = second_encoder(request.getfixturevalue(kind) / "store", tmp_path / "store", slice(None, 1, -1))
