@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from slidewise.cli import options
+from slidewise.cli.options import panel
 from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.settings import Device
 from slidewise.probes import search as library
 from slidewise.probes.search.settings import RECALL, Exclude, Indexing, IndexKind, K
 
 if TYPE_CHECKING:
     from slidewise.probes.search import Hit, IndexReport
 
-KEPT = "as the index has it, at first"
+KEPT, QUERY = "as the index has it, at first", "Query"
 
 
 def index(
@@ -30,8 +30,8 @@ def index(
         float | None, Option(help=f"The share of the {K} nearest tiles to find.", show_default=f"{KEPT} {RECALL}")
     ] = Indexing.recall,
     rebuild: Annotated[bool, Option("--rebuild", help="Keep nothing of the present index.")] = Indexing.rebuild,
-    device: Annotated[Device, Option(help="auto takes a GPU where there is one.")] = Indexing.device,
-    seed: Annotated[int, Option(help="Of the training sample and the measuring queries.")] = Indexing.seed,
+    device: options.OneDevice = Indexing.device,
+    seed: options.Seed = Indexing.seed,
     measure: Annotated[
         bool, Option("--measure", help="Measure the recall, even if little has changed.")
     ] = Indexing.measure,
@@ -41,7 +41,7 @@ def index(
 
     Example: slidewise index store/
     """
-    from slidewise.cli.display import LOG_EVERY_S, err, printable
+    from slidewise.cli.display import LOG_EVERY_S, err, warn
 
     settings, logged = Indexing(kind, recall, rebuild, device, seed, measure), time.monotonic()
     with err.status("Starting.") as status:
@@ -60,7 +60,7 @@ def index(
         print_index(report)
     if report.recall < report.asked_recall:
         advice = "A higher --recall makes queries look further; --kind exact misses nothing."
-        err.print(printable(f"Recall is below the {report.asked_recall:g} asked for. {advice}"), style="yellow")
+        warn(f"Recall is below the {report.asked_recall:g} asked for. {advice}")
     end_with(report.unreadable)
 
 
@@ -96,17 +96,19 @@ def print_index(report: "IndexReport") -> None:
 
 def search(
     store: options.StorePath,
-    image: Annotated[Path | None, Option(help="Find tiles like this image, which should show about one tile.")] = None,
-    slide: Annotated[str | None, Option(help="The query's slide. Alone, it finds whole slides like it.")] = None,
+    image: Annotated[Path | None, panel(QUERY, "Find tiles like this image, which should show about one tile.")] = None,
+    slide: Annotated[
+        str | None, panel(QUERY, "The query's slide. Alone, it finds slides like it.", metavar="ID")
+    ] = None,
     at: Annotated[
         tuple[int, int] | None,
-        Option(metavar="X Y", help="Find tiles like the one at these level-0 pixels of --slide."),
+        panel(QUERY, "Find tiles like the one at these level-0 pixels of --slide.", metavar="X Y"),
     ] = None,
-    k: Annotated[int, Option("-k", help="How many hits.")] = K,
-    exclude: Annotated[Exclude | None, Option(help="Leave out --slide, or every slide of its patient.")] = None,
+    k: Annotated[int, Option("-k", "--k", help="How many hits.")] = K,
+    exclude: Annotated[Exclude | None, panel(QUERY, "Leave out --slide, or every slide of its patient.")] = None,
     encoder: options.StoredEncoder = None,
     weights: Annotated[
-        str | None, Option(help="For --image: the encoder's weights, if they have moved since `embed`.")
+        str | None, Option(metavar="FILE", help="For --image: the encoder's weights, if they have moved since `embed`.")
     ] = None,
     exact: Annotated[bool, Option("--exact", help="Read every feature, and use no index.")] = False,
     unchecked: Annotated[
@@ -118,24 +120,23 @@ def search(
 
     Example: slidewise search store/ --slide case-1 --at 20480 8192 --exclude patient
     """
-    from slidewise.cli.display import err
+    from slidewise.cli.display import note, warn
     from slidewise.probes.search.view import patient_doubts
 
     if (image and at) or (image is None and slide is None) or (image and slide is not None and not exclude):
         raise SlidewiseError("Give one query: --image FILE, or --slide ID --at X Y, or --slide ID for whole slides.")
     archive = library.Archive(store, encoder, weights=weights, exact=exact, check_sources=not unchecked)
     if not exact and (unindexed := archive.unindexed):
-        err.print(f"{len(unindexed):,} slide(s) are not indexed, so they are read in full: see `slidewise index`.")
+        note(f"{len(unindexed):,} slide(s) are not indexed, so they are read in full: see `slidewise index`.")
     if image:
         hits = archive.like_image(image, k, exclude, slide)
     else:
         assert slide is not None
         hits = archive.at(slide, *at, k, exclude) if at else archive.similar_slides(slide, k, exclude)
     print(json.dumps([asdict(hit) for hit in hits], indent=1)) if as_json else print_hits(hits)
-    for doubt in patient_doubts(hits, exclude):
-        err.print(doubt, style="yellow")
+    warn(*patient_doubts(hits, exclude))
     if not unchecked and (away := {hit.slide for hit in hits if not hit.source and not hit.path}):
-        err.print(f"The files of {len(away):,} slide(s) among the hits are out of reach, so they were not checked.")
+        warn(f"The files of {len(away):,} slide(s) among the hits are out of reach, so they were not checked.")
     end_with(archive.unreadable)
 
 
@@ -149,10 +150,10 @@ def print_hits(hits: "list[Hit]") -> None:
 
 
 def end_with(unreadable: dict[str, str]) -> None:
-    from slidewise.cli.display import err, printable
+    from slidewise.cli.display import alarm
 
     for slide, why in unreadable.items():
-        err.print(printable(f"{slide}: left out: {why}"), style="red")
+        alarm(f"{slide}: left out: {why}")
     if unreadable:
         raise Exit(1)
 

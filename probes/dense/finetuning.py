@@ -74,7 +74,7 @@ def finetune(
         torch.manual_seed(settings.seed)
         model = Model(Blueprint(task, found.classes, preset, **job.shape), start.module).on(device)
         finished = _claim(checkpoint, start.name, bool(reported), overwrite)
-        for line in (*found.notes, split, *found.warnings):
+        for line in (*found.notes, split, *(f"Warning: {text}" for text in found.warnings)):
             note(line)
         try:
             if finished:
