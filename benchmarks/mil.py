@@ -141,7 +141,9 @@ def chance(job: Job) -> None:
         print(f"random labels, {model}: AUC {job.run(store, Mil(model, epochs=job.scaled(5)))[1]:.3f}")
 
 
-def synthetic(sizes: Iterable[int], width: int = WIDTH, shift: float = 0.1) -> Iterator[tuple[np.ndarray, int, object, str]]:
+def synthetic(
+    sizes: Iterable[int], width: int = WIDTH, shift: float = 0.1
+) -> Iterator[tuple[np.ndarray, int, object, str]]:
     """Noise. In every other bag, up to a fifth of the tiles are moved in one direction."""
     rng = np.random.default_rng(0)
     direction = rng.choice([-shift, shift], width).astype(np.float32)
