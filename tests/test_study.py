@@ -119,6 +119,7 @@ def test_snapshots_are_chosen_on_val_and_ranked_on_test(findings):
     assert counts == [7, 3, 3, 3]
     page = findings.report.read_text()
     assert "&lt;b&gt;Mine" in page and all(text in page for text in ("tsne-simclr", "accuracy-by-epoch", "By class"))
+    assert "runs embed at 32 px" in page and "are not used" not in page
 
 
 def test_the_same_command_resumes_without_training_again(findings, folder):
@@ -216,6 +217,11 @@ def test_a_mistake_is_named_before_any_work(folder, tmp_path, old, new, message)
 def test_a_file_from_windows_reads_the_same(folder):
     (folder / "windows.toml").write_text(STUDY, encoding="utf-8-sig", newline="\r\n")
     assert read_study(folder / "windows.toml") == read_study(folder / "study.toml")
+
+
+def test_a_title_may_be_pasted(folder):
+    (folder / "pasted.toml").write_text(STUDY.replace("Mine", "5\xa0µm"), encoding="utf-8")
+    assert read_study(folder / "pasted.toml").title == "<b>5\xa0µm</b>"
 
 
 def test_the_shipped_studies_are_what_they_say():

@@ -283,6 +283,8 @@ def test_a_folder_holds_one_run(finished, patches, tmp_path):
     with pytest.raises(SlidewiseError, match="tiles is 32, not 16"):
         train(patches / "train/a", finished.root, QUICK_ENCODER, SMALL)
     assert before == {path: path.read_bytes() for path in finished.root.rglob("*") if path.is_file()}
+    with pytest.raises(SlidewiseError, match="both an input and --out"):
+        train(patches, patches, QUICK_ENCODER, SMALL)
     (tmp_path / "log.csv").write_text("mine")
     with pytest.raises(SlidewiseError, match="is not a run"):
         train(patches, tmp_path, QUICK_ENCODER, SMALL)

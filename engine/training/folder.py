@@ -44,7 +44,7 @@ class RunFolder:
                 return
             try:
                 about = json.loads((self.root / ABOUT).read_bytes())
-                version, stored = about["format_version"], dict(about["settings"])
+                version, stored = int(about["format_version"]), dict(about["settings"])
             except (KeyError, TypeError, ValueError) as error:
                 raise SlidewiseError(f"{self.root / ABOUT} is not a Slidewise run's: choose another --out.") from error
         if version > FORMAT_VERSION:

@@ -56,7 +56,7 @@ def poll() -> Callable[[bool], bool]:
     """A function that tells whether any process says yes. It passes between hosts, and so waits for no GPU."""
     if world() == 1:
         return bool
-    hosts = dist.new_group(backend="gloo")
+    hosts: Any = dist.new_group(backend="gloo")
 
     def anyone(yes: bool) -> bool:
         dist.all_reduce(votes := torch.tensor([int(yes)]), group=hosts)

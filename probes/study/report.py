@@ -63,7 +63,12 @@ def warnings_of(findings: Findings) -> list[str]:
     if damaged := {tile for run in findings.runs.values() for tile in run.damaged}:
         found.append(f"Training passed over {len(damaged):,} unreadable tile(s), such as {min(damaged)}.")
     found += findings.holdout.warnings
-    return found + summary.statements([findings.validation, *findings.results.values()])[1]
+    if findings.study.baselines and (sizes := {training.size for _, training in findings.study.runs.values()} - {None}):
+        found.append(f"The runs embed at {sizes.pop()} px, and each baseline at its own size: compare with epoch 0.")
+    if unused := int((findings.validation.dataset.parts.codes < 0).sum()):
+        found.append(f"{unused:,} labelled tiles are in no part of the split, and are not scored.")
+    probed = summary.statements([findings.validation, *findings.results.values()])[1]
+    return found + [text for text in probed if "are in neither train nor" not in text]  # a study uses both val and test
 
 
 def ranking_table(findings: Findings) -> tuple[list[str], list[tuple[Entry, list[Row | None]]]]:

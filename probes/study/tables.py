@@ -71,6 +71,6 @@ def _as(hint: Any, value: Any, key: str) -> Any:
     wanted = get_origin(wanted) or wanted
     if type(value) is not wanted and (wanted, type(value)) != (float, int):
         raise SlidewiseError(f"{key} must be {WORDS[wanted]}, not {value!r}.")
-    if wanted is str and not (value.strip() and value.isprintable()):
+    if wanted is str and (not value.strip() or min(value) < " "):
         raise SlidewiseError(f"{key} is empty or holds a control character: {value!r}. Write paths with / in them.")
     return value

@@ -115,6 +115,9 @@ def open_corpus(
     if unknown := set(splits) - set(PART_NAMES.values()):
         raise SlidewiseError(f"A split is train, val or test, not {min(unknown)!r}.")
     found = collect(inputs, kind, masks, skip)
+    named = {origin.resolve() for origin in {source.origin for source in found.sources} if origin}
+    if both := named.intersection(map(Path.resolve, skip)):
+        raise SlidewiseError(f"{min(both)} is both an input and --out: its plots would be taken for patches.")
     wanted, notes = select(found.sources, keep, splits)
     notes = [*found.notes, *notes]
     for note in notes:
@@ -123,7 +126,7 @@ def open_corpus(
     members: list[Member] = []
     failed, empty, waiting = dict[str, str](), list[str](), list(wanted)
     if len(waiting) > (enough := max_sources or len(waiting)):
-        generator(seed, Purpose.SAMPLE).shuffle(waiting)  # type: ignore[arg-type]
+        generator(seed, Purpose.SAMPLE).shuffle(waiting)
     while waiting and (lacking := enough - len(members)):
         taken, waiting = {source: wanted[source] for source in waiting[:lacking]}, waiting[lacking:]
         admitted = admit(taken, request, None if cache is None else user_path(cache), observer)
