@@ -214,6 +214,13 @@ def test_a_mistake_is_named_before_any_work(folder, tmp_path, old, new, message)
     assert not (tmp_path / "out").exists()
 
 
+def test_a_batch_larger_than_the_data_is_refused_before_any_run(folder, tmp_path):
+    (file := folder / "large.toml").write_text(STUDY.replace('method = "moco-v2"', 'method = "moco-v2", batch = 999'))
+    with pytest.raises(SlidewiseError, match=r"runs.queue=on\]: batch is more"):
+        run_study(file, tmp_path)
+    assert not (tmp_path / "runs").exists()
+
+
 def test_a_file_from_windows_reads_the_same(folder):
     (folder / "windows.toml").write_text(STUDY, encoding="utf-8-sig", newline="\r\n")
     assert read_study(folder / "windows.toml") == read_study(folder / "study.toml")

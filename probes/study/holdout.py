@@ -46,8 +46,12 @@ class Holdout:
         return replace(dataset, parts=Column.of([self.parts.get(item) for item in items]).take(index))
 
     def commit(self, study: Study, out: Path) -> None:
-        """Refuse the runs that saw other tiles, before any is trained; and note val and test for the next call."""
-        for name in study.runs:
+        """Refuse the runs that these tiles do not suit, before any is trained; and note val and test for later."""
+        for name, (_, training) in study.runs.items():
+            if training.batch > len(self.corpus):
+                raise SlidewiseError(f"[runs.{name}]: batch is more than the {len(self.corpus):,} tiles to train on.")
+            if training.positives_from == "spatial" and any(seen.patches for seen in self.corpus.sources):
+                raise SlidewiseError(f"[runs.{name}]: spatial positives need slides, and there are patch images.")
             try:
                 RunFolder(out / RUNS / name).check({"data": self.corpus.digest})
             except SlidewiseError as error:
