@@ -56,7 +56,7 @@ def test_the_manuals_blocks_parse(page):
                 if "slidewise" in (words := shlex.split(line, comments=True)):
                     parse(words[words.index("slidewise") + 1 :])
             for module in re.findall(r"-m benchmarks\.(\w+)", block.code):
-                assert (ROOT / f"benchmarks/{module}.py").exists() or (ROOT / f"benchmarks/{module}").is_dir(), block.place
+                assert any((ROOT / "benchmarks" / name).exists() for name in (module, f"{module}.py")), block.place
         else:
             hidden = re.search(r"^(slidewise|torchrun) [\w-]", block.code, re.MULTILINE)
             assert not hidden, f"{block.place} holds a command: mark it as sh, so that it is run"
