@@ -68,12 +68,13 @@ class Bench:
         return last_json([str(PEERS / "bin/python"), "-P", str(script), json.dumps(arguments)], {})
 
 
+def unpinned() -> dict[str, str]:
+    """The environment. Some machines pin OpenBLAS to an old processor, which slows the peers and lowers the limit."""
+    return {name: value for name, value in os.environ.items() if name not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+
+
 def last_json(command: list[str], environment: dict[str, str]) -> Any:
-    # Some machines pin OpenBLAS to an old processor, which would slow the peers and lower the limit.
-    inherited = {
-        name: value for name, value in os.environ.items() if name not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-    }
-    finished = subprocess.run(command, capture_output=True, text=True, env=inherited | environment)
+    finished = subprocess.run(command, capture_output=True, text=True, env=unpinned() | environment)
     if finished.returncode:
         sys.exit(f"{' '.join(command[:4])} failed:\n{finished.stderr[-3000:]}")
     return json.loads(finished.stdout.splitlines()[-1])

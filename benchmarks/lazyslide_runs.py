@@ -4,6 +4,8 @@ import json
 import sys
 import tempfile
 import time
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import lazyslide
@@ -11,13 +13,15 @@ from lazyslide_models import TimmModel
 from wsidata import open_wsi
 
 
-def time_run(model: Any, slide: str, options: dict[str, Any]) -> float:
+def time_run(
+    model: Any, slide: str, options: dict[str, Any], tile: int = 256, mpp: float = 0.5, overlap: int = 0
+) -> float:
     """From opening the slide to the closed store."""
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         wsi = open_wsi(slide, store=f"{folder}/slide.zarr")
         lazyslide.pp.find_tissues(wsi)
-        lazyslide.pp.tile_tissues(wsi, 256, mpp=0.5)
+        lazyslide.pp.tile_tissues(wsi, tile, stride_px=tile - overlap, mpp=mpp)
         lazyslide.tl.feature_extraction(wsi, model, model_name="features", pbar=False, **options)
         wsi.write()
         return len(wsi["tiles"]) / (time.perf_counter() - start)
@@ -36,6 +40,17 @@ def time_runs(device: str, warm_up: str, runs: list[dict[str, Any]]) -> list[dic
             time_run(model, warm_up, options)
         results.append(run | {"rate": time_run(model, run["slide"], options)})
     return results
+
+
+@cache
+def untrained(name: str) -> Any:
+    return TimmModel(name, pretrained=False)
+
+
+def embed(given: Path, out: Path, encoder: str, **tiling: Any) -> None:
+    """For `benchmarks.commands`: a folder of slides, at the batch size that suits it best on a CPU."""
+    for slide in sorted(given.glob("*.svs")):
+        time_run(untrained(encoder.partition("@")[0]), str(slide), {"device": "cpu", "batch_size": 8}, **tiling)
 
 
 if __name__ == "__main__":

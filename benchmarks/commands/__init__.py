@@ -1,0 +1,1 @@
+"""Every command, its Python call and its peers, at three sizes."""
