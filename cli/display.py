@@ -14,30 +14,12 @@ from rich.progress import BarColumn, Progress, TextColumn
 from slidewise.engine.pipeline.report import Report
 from slidewise.engine.store.records import Record
 from slidewise.engine.survey import Survey
+from slidewise.engine.text import printable
 from slidewise.engine.training.report import Reading, Run, TrainingObserver
 
 LOG_EVERY_S = 30
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-
-
-def printable(text: str) -> str:
-    """File names may hold control characters, which must not reach a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def note(text: str) -> None:
-    err.print(printable(text))
-
-
-def warn(*texts: str) -> None:
-    """The word stays in a log, where the colour does not."""
-    for text in texts:
-        err.print(printable(f"Warning: {text}"), style="yellow")
-
-
-def alarm(text: str) -> None:
-    err.print(printable(text), style="red")
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -73,7 +73,8 @@ def run(
     encoder: options.StartEncoder = DEFAULT_ENCODER,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace another run in --out.")] = False,
 ) -> None:
-    from slidewise.cli.display import note, print_scores, printable
+    from slidewise.cli.display import note, print_scores
+    from slidewise.engine.text import printable
     from slidewise.probes.dense.finetuning import finetune
 
     result = finetune(settings.name, data, encoder, out, settings, overwrite=overwrite, note=note)

@@ -40,7 +40,8 @@ def predict(
 
     Example: slidewise predict run/ new_slides/ --out predictions/
     """
-    from slidewise.cli.display import Display, alarm, printable, warn
+    from slidewise.cli.display import Display, alarm, warn
+    from slidewise.engine.text import printable
     from slidewise.probes.predict import predict as apply
 
     reading = Reading(slide_mpp, kind, masks, mpp, tile, weights, overwrite)

@@ -37,7 +37,8 @@ def preview(
     """
     chosen, gallery = views_of(method, size, stain, recipe), Gallery(rows, draws, seed)
     settings = Settings(mpp, tile, min_tissue=min_tissue, icc=icc)
-    from slidewise.cli.display import Display, printable
+    from slidewise.cli.display import Display
+    from slidewise.engine.text import printable
     from slidewise.engine.training.data.gallery import show_views
 
     with Display() as display:

@@ -50,7 +50,8 @@ def run(
     backend: Annotated[settings.BackendName, panel(SPEED, "Of the classifiers and t-SNE.")] = Compute.backend,
     search: Annotated[settings.SearchName, panel(SPEED, "Of retrieval.")] = Compute.search,
 ) -> None:
-    from slidewise.cli.display import note, print_scores, printable, warn
+    from slidewise.cli.display import note, print_scores, warn
+    from slidewise.engine.text import printable
     from slidewise.probes.report import summary
 
     if not annotations and (background or min_cover != settings.MIN_COVER):

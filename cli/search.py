@@ -67,7 +67,8 @@ def index(
 def print_index(report: "IndexReport") -> None:
     from rich.filesize import decimal
 
-    from slidewise.cli.display import print_table, printable
+    from slidewise.cli.display import print_table
+    from slidewise.engine.text import printable
 
     if report.rebuilt:
         print(f"The index was built again: {report.rebuilt}.")

@@ -35,8 +35,8 @@ def doctor() -> None:
 
     Example: slidewise doctor
     """
-    from slidewise.cli.display import printable
     from slidewise.engine.doctor import run_checks
+    from slidewise.engine.text import printable
     from slidewise.probes import backends
 
     failed = False

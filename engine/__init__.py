@@ -1,12 +1,9 @@
-"""Slides in, features out: `embed`, `inspect`, `Store` and `export`. And `train`, for encoders.
+"""Slides in, features out: `embed`, `inspect`, `Store` and `export`. And `train`, for encoders."""
 
-Names are imported when first used, so that the command line starts at once.
-"""
-
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.lazy import lazy_names
 from slidewise.engine.settings import Runtime, Settings
 from slidewise.engine.training.settings import Hardware, Training
 
@@ -49,9 +46,4 @@ _MODULES = {
     "TrainingObserver": "training.report",
     "train": "training.run",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_names(__name__, _MODULES)

@@ -13,6 +13,7 @@ MICROSCOPE_MPP = (0.02, 20.0)  # a stated scale outside this range is not taken 
 
 Device = Literal["auto", "cpu", "cuda"]
 DecoderName = Literal["auto", "cucim", "nvimgcodec", "cpu"]
+SearchName = Literal["auto", "faiss", "torch"]
 InputKind = Literal["auto", "slides", "patches"]
 ExportFormat = Literal["clam", "stamp", "parquet"]
 FeatureType = Literal["float32", "float16"]

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from slidewise.kernels.products import products
+
 SPARE = 3  # shortlisted beyond k, so that a tie at the k-th place is seen
 TOO_CLOSE = 4e-6  # more than float32 loses on a dot product of unit vectors
 SMALL_GROUP = 16  # up to this size, a query's own group is fetched with the rest and dropped
@@ -63,13 +65,6 @@ def top_k(
         groups = groups[0].to(queries.device), groups[1].to(queries.device)
     with torch.autocast(queries.device.type, enabled=False):
         return _search(queries, database, k, groups, choose_search(backend, queries.device))
-
-
-def products(left: Tensor, right: Tensor) -> Tensor:
-    """left (M, D) @ right (N, D).T. On AMD processors oneDNN does this twice as fast as torch's default, MKL."""
-    if left.device.type == "cpu" and left.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
-    return left @ right.T
 
 
 def read_rows(matrix: Rows, rows: slice | np.ndarray) -> Tensor:

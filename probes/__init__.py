@@ -1,11 +1,8 @@
-"""Say how good an embedding is: make a dataset with `from_store` or `from_arrays`, then run a probe or `evaluate`.
+"""Say how good an embedding is: make a dataset with `from_store` or `from_arrays`, then run a probe or `evaluate`."""
 
-Names are imported when first used, so that the command line starts at once.
-"""
+from typing import TYPE_CHECKING
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
+from slidewise.engine.lazy import lazy_names
 from slidewise.probes.settings import Compute, Linear, Protocol, Retrieval, Svm, Tsne
 
 if TYPE_CHECKING:
@@ -38,9 +35,4 @@ _MODULES = {
 }
 __all__ = ["Compute", "Linear", "Protocol", "Retrieval", "Svm", "Tsne"]
 __all__ += list(_MODULES)
-
-
-def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_names(__name__, _MODULES)

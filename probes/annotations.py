@@ -12,7 +12,7 @@ from shapely import Geometry
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.paths import user_path
 from slidewise.engine.settings import check_range
-from slidewise.probes.dataset import some
+from slidewise.engine.text import some
 from slidewise.probes.labels import Names
 from slidewise.probes.outlines import SUFFIXES, Outline, read_outlines
 from slidewise.probes.settings import MIN_COVER

@@ -1,10 +1,9 @@
 """What the probes read: the same tiles as one or more encoders see them, with their classes, patients and slides."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +15,7 @@ from slidewise.engine.errors import SlidewiseError, cause
 from slidewise.engine.inputs.splits import PART_NAMES
 from slidewise.engine.settings import check_range
 from slidewise.engine.store.records import Record
+from slidewise.engine.text import some
 from slidewise.kernels.topk import Rows, read_rows
 from slidewise.probes.saved import FittedOn
 
@@ -23,11 +23,6 @@ BLOCK_ROWS = 8192
 MAX_CLASSES = 200
 MEMORY_SHARE = 0.8
 FLOATS = (np.float16, np.float32, np.float64)  # that torch reads without a copy
-
-
-def some(names: Collection[object], most: int = 5) -> str:
-    """The first few, for a message."""
-    return ", ".join(map(str, islice(names, most))) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 @dataclass(frozen=True)

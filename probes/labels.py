@@ -13,7 +13,8 @@ from slidewise.engine.inputs.manifest import PATH_COLUMNS, PATIENT_COLUMNS
 from slidewise.engine.inputs.source import without_suffix
 from slidewise.engine.slides.base import number
 from slidewise.engine.tables import Row, column_name, read_table
-from slidewise.probes.dataset import PART_NAMES, part_name, some
+from slidewise.engine.text import some
+from slidewise.probes.dataset import PART_NAMES, part_name
 
 SLIDE_COLUMNS = ("slide_id", "slide", "filename", *PATH_COLUMNS)
 PATCH_COLUMNS = ("path", "filename", "patch", "image")

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.text import some
 from slidewise.probes import backends, rapids, splits
-from slidewise.probes.dataset import Dataset, some
+from slidewise.probes.dataset import Dataset
 from slidewise.probes.logistic import MAX_LOGITS, LinearModel, fit_logistic, logits
 from slidewise.probes.metrics import best_marginal_fraction
 from slidewise.probes.results import Result

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.kernels.topk import products
+from slidewise.kernels.products import products
 from slidewise.probes.settings import Linear
 
 HISTORY = 12

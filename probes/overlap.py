@@ -8,7 +8,8 @@ import numpy as np
 
 from slidewise.engine.encoders.snapshots import patients_seen
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.probes.dataset import Column, Dataset, some
+from slidewise.engine.text import some
+from slidewise.probes.dataset import Column, Dataset
 
 
 def trained_rows(file: SlideFeatures) -> np.ndarray:

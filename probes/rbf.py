@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.kernels.topk import products
+from slidewise.kernels.products import products
 from slidewise.probes import rapids
 from slidewise.probes.logistic import moments
 

@@ -6,12 +6,11 @@ from operator import index
 from typing import Any, ClassVar, Literal
 
 from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.settings import Device, check_choice, check_range
+from slidewise.engine.settings import Device, SearchName, check_choice, check_range
 
 SplitChoice = Literal["auto", "patient", "slide", "random"]
 ScoredPart = Literal["test", "val"]
 BackendName = Literal["auto", "cuml", "torch"]
-SearchName = Literal["auto", "faiss", "torch"]
 
 FRACTIONS = (0.01, 0.1, 0.3, 0.5, 0.7, 0.9)
 MIN_COVER = 0.5  # the share of a tile that an annotated class must cover

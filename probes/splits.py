@@ -9,7 +9,8 @@ import numpy as np
 from scipy import sparse
 
 from slidewise.engine.errors import SlidewiseError
-from slidewise.probes.dataset import Column, Dataset, some
+from slidewise.engine.text import some
+from slidewise.probes.dataset import Column, Dataset
 from slidewise.probes.overlap import overlap_warnings
 from slidewise.probes.settings import Protocol
 

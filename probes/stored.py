@@ -11,8 +11,9 @@ from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.paths import user_path
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store
+from slidewise.engine.text import some
 from slidewise.probes.annotations import Annotations
-from slidewise.probes.dataset import PART_NAMES, Column, Dataset, Origin, Places, some
+from slidewise.probes.dataset import PART_NAMES, Column, Dataset, Origin, Places
 from slidewise.probes.labels import Facts, Labels, check_spelling, read_labels
 from slidewise.probes.overlap import trained_patients, trained_rows
 from slidewise.probes.saved import FittedOn

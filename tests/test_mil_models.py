@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from slidewise.kernels.products import Dense
 from slidewise.probes.mil import Mil, network
-from slidewise.probes.mil.layers import Dense, dropout, matmul, tanh
+from slidewise.probes.mil.layers import dropout, matmul, tanh
 from slidewise.probes.mil.models import MODELS, build
 from slidewise.probes.mil.optimisers import LookaheadRAdam
 from slidewise.probes.mil.transmil import nystrom, pseudo_inverse

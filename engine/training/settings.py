@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.settings import DecoderName, Device, check_choice, check_range, make_plain
+from slidewise.engine.settings import DecoderName, Device, SearchName, check_choice, check_range, make_plain
 from slidewise.engine.training.data.recipes import Augment, RecipeName, View, plain, recipe
 
 MethodName = Literal[
@@ -12,7 +12,6 @@ MethodName = Literal[
 ]  # fmt: skip
 Positives = Literal["mined", "spatial"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
-SearchName = Literal["auto", "faiss", "torch"]
 
 LOCAL_SHARE = 96 / 224  # a local crop's side, of a global one's
 Area = tuple[float, float]

@@ -14,8 +14,9 @@ from torch.nn import functional
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.errors import SlideError, SlidewiseError
 from slidewise.engine.slides.images import read_patch
+from slidewise.engine.text import some
 from slidewise.probes import metrics
-from slidewise.probes.dataset import MAX_CLASSES, Column, some
+from slidewise.probes.dataset import MAX_CLASSES, Column
 from slidewise.probes.dense.crops import turned
 from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.model import Model

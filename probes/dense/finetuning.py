@@ -18,8 +18,8 @@ from slidewise.engine.inputs.fingerprint import mask_fingerprint
 from slidewise.engine.paths import user_path
 from slidewise.engine.settings import check_choice
 from slidewise.engine.store.store import settings_difference
+from slidewise.engine.text import some
 from slidewise.probes.backends import choose_device
-from slidewise.probes.dataset import some
 from slidewise.probes.dense.checkpoint import CHECKPOINT, Checkpoint, Progress, Validation
 from slidewise.probes.dense.classifying import Classifying
 from slidewise.probes.dense.detecting import Detecting

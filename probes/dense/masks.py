@@ -11,7 +11,7 @@ from scipy import ndimage
 from slidewise.engine.errors import SlidewiseError, cause
 from slidewise.engine.masks import READ_ERRORS
 from slidewise.engine.slides.images import FORMATS, MAX_IMAGE_PX
-from slidewise.probes.dataset import some
+from slidewise.engine.text import some
 
 NOISE = 8  # grey levels that lossy compression adds to black
 LEAST_LOSSY_PEAK = 48

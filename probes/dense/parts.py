@@ -14,7 +14,8 @@ from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.manifest import row_mpp
 from slidewise.engine.inputs.source import without_suffix
 from slidewise.engine.tables import read_table
-from slidewise.probes.dataset import PART_NAMES, Column, some
+from slidewise.engine.text import some
+from slidewise.probes.dataset import PART_NAMES, Column
 from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.settings import Tuning
 from slidewise.probes.labels import PATCH_COLUMNS, PATIENTS, SLIDE_COLUMNS, Labels, Names, read_labels

@@ -14,12 +14,12 @@ from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.slides.images import read_patch
 from slidewise.engine.store.atomic import write_atomically
+from slidewise.engine.text import printable
 from slidewise.probes.dense.applying import shares
 from slidewise.probes.dense.classifying import probabilities
 from slidewise.probes.dense.model import Model
 from slidewise.probes.predict.folder import PATCHES
 from slidewise.probes.report.files import csv_bytes
-from slidewise.probes.report.markup import printable
 
 Entry = dict[str, Any]  # a row of predictions.csv, with the input's doubts and what it was read from
 

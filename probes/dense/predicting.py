@@ -19,9 +19,9 @@ from slidewise.engine.scale import choose_level, resolve_scale
 from slidewise.engine.settings import Runtime
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.store.atomic import write_atomically, writing
+from slidewise.engine.text import some
 from slidewise.engine.training.fast import accelerate
 from slidewise.probes.backends import choose_device
-from slidewise.probes.dataset import some
 from slidewise.probes.dense.applying import FILES, Application, EmptyError, Tissue, Totals
 from slidewise.probes.dense.canvas import Canvas
 from slidewise.probes.dense.model import Model

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from slidewise.engine.errors import SlidewiseError
-from slidewise.probes.dataset import some
+from slidewise.engine.text import some
 from slidewise.probes.dense import pictures as drawing
 from slidewise.probes.dense.canvas import Canvas
 from slidewise.probes.dense.crops import Images, measure, padded, place, turned

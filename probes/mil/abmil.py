@@ -2,7 +2,8 @@
 
 from torch import Generator, Tensor, nn
 
-from slidewise.probes.mil.layers import Dense, dropout, tanh
+from slidewise.kernels.products import Dense
+from slidewise.probes.mil.layers import dropout, tanh
 from slidewise.probes.mil.network import HIDDEN, Network, Output, cross_entropy, over_tiles
 from slidewise.probes.mil.settings import Mil
 

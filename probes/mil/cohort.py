@@ -12,7 +12,8 @@ from slidewise.engine.inputs.source import part_of
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
-from slidewise.probes.dataset import MAX_CLASSES, Column, Dataset, some
+from slidewise.engine.text import some
+from slidewise.probes.dataset import MAX_CLASSES, Column, Dataset
 from slidewise.probes.labels import Facts, Labels, read_labels
 from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.settings import BagKind

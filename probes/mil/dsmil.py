@@ -3,7 +3,8 @@
 import torch
 from torch import Generator, Tensor, nn
 
-from slidewise.probes.mil.layers import Dense, tanh
+from slidewise.kernels.products import Dense
+from slidewise.probes.mil.layers import tanh
 from slidewise.probes.mil.network import Network, Output, over_tiles
 from slidewise.probes.mil.settings import Mil
 

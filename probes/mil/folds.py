@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from slidewise.engine.errors import SlidewiseError, reading
+from slidewise.engine.text import some
 from slidewise.probes import splits
-from slidewise.probes.dataset import Column, Dataset, some
+from slidewise.probes.dataset import Column, Dataset
 from slidewise.probes.mil.cohort import Cohort
 from slidewise.probes.mil.settings import Mil
 from slidewise.probes.overlap import overlap_warnings

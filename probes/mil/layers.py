@@ -1,44 +1,16 @@
 """The few operations that a step's time goes into, in their fastest exact form."""
 
-from typing import Any
-
 import torch
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
-from slidewise.kernels.topk import products
-
-
-class _Product(torch.autograd.Function):
-    """rows @ weight.T, with the backward pass through `products` too."""
-
-    @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(rows, weight)
-        found = products(rows, weight)
-        return found if bias is None else found.add_(bias)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), (of_rows, _, of_bias) = context.saved_tensors, context.needs_input_grad
-        return (
-            products(gradient, weight.T) if of_rows else None,
-            products(gradient.T, rows.T),
-            gradient.sum(0) if of_bias else None,
-        )
-
-
-class Dense(nn.Linear):
-    """A linear layer on (N, width) rows."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input) if input.is_cuda else _Product.apply(input, self.weight, self.bias)
+from slidewise.kernels.products import Product
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """Of two stacks of matrices, (B, n, k) and (B, k, m)."""
     if left.is_cuda:
         return left @ right
-    return torch.stack([_Product.apply(one, other.T, None) for one, other in zip(left, right, strict=True)])
+    return torch.stack([Product.apply(one, other.T, None) for one, other in zip(left, right, strict=True)])
 
 
 def dropout(values: Tensor, noise: Generator | None) -> Tensor:

@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-from slidewise.probes.mil.layers import Dense, dropout
+from slidewise.kernels.products import Dense
+from slidewise.probes.mil.layers import dropout
 from slidewise.probes.mil.network import HIDDEN, Network, Output, cross_entropy
 from slidewise.probes.mil.settings import Mil
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention as attend
 
-from slidewise.probes.mil.layers import Dense, matmul
+from slidewise.kernels.products import Dense
+from slidewise.probes.mil.layers import matmul
 from slidewise.probes.mil.network import HIDDEN, Network, Output, cross_entropy
 from slidewise.probes.mil.settings import Mil
 

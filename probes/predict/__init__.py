@@ -4,18 +4,13 @@
 (score) and `outputs` (write, with `overlays` and `geojson`). A model of pixels goes to `probes.dense`.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from slidewise.engine.lazy import lazy_names
 from slidewise.probes.predict.settings import Reading
 
 if TYPE_CHECKING:
     from slidewise.probes.predict.run import predict
 
 __all__ = ["Reading", "predict"]
-
-
-def __getattr__(name: str) -> Any:
-    if name == "predict":
-        return import_module(f"{__name__}.run").predict
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_names(__name__, {"predict": "run"})

@@ -16,7 +16,7 @@ from slidewise.engine.store.atomic import atomic_file, write_atomically, writing
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
-from slidewise.probes.dataset import some
+from slidewise.engine.text import some
 from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.cohort import slides_of
 from slidewise.probes.predict.folder import GEOJSON, OVERLAYS, PATCHES, TABLE, TILES, Predictions

@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from slidewise.engine.text import printable
 from slidewise.probes.dataset import Column
-from slidewise.probes.report.markup import printable
 from slidewise.probes.results import Result
 
 STYLE: dict[Any, Any] = {

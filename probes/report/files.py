@@ -15,8 +15,8 @@ import numpy as np
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.paths import user_path
 from slidewise.engine.store.atomic import atomic_file, writing
+from slidewise.engine.text import printable
 from slidewise.probes.report import summary
-from slidewise.probes.report.markup import printable
 from slidewise.probes.report.sections import Figures, report_page
 from slidewise.probes.results import Result
 from slidewise.probes.saved import MODELS

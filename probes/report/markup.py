@@ -4,6 +4,8 @@ from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from slidewise.engine.text import printable
+
 HEAD = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="Slidewise report">'
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 STYLE = """
@@ -26,11 +28,6 @@ figure { margin: 12px 0 } img { max-width: 100% } summary { cursor: pointer; mar
 
 class Html(str):
     """Markup that is already safe."""
-
-
-def printable(text: str) -> str:
-    """File names may hold control characters and stray bytes, which no format takes."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def join(parts: Iterable[object]) -> Html:

@@ -1,11 +1,8 @@
-"""Search a store by example: `Archive` answers queries, and `build_index` makes them quick.
+"""Search a store by example: `Archive` answers queries, and `build_index` makes them quick."""
 
-Names are imported when first used, so that the command line starts at once.
-"""
+from typing import TYPE_CHECKING
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
+from slidewise.engine.lazy import lazy_names
 from slidewise.probes.search.settings import Exclude, Indexing
 
 if TYPE_CHECKING:
@@ -17,9 +14,4 @@ if TYPE_CHECKING:
 _MODULES = {"Archive": "archive", "Hit": "view", "IndexReport": "build", "build_index": "build"}
 __all__ = ["Exclude", "Indexing"]
 __all__ += list(_MODULES)
-
-
-def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_names(__name__, _MODULES)

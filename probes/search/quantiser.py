@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.kernels.topk import choose_search, products
+from slidewise.kernels.products import products
+from slidewise.kernels.topk import choose_search
 from slidewise.probes.search.index import import_faiss
 from slidewise.probes.search.shortlist import rotation
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from slidewise.kernels.topk import TOO_CLOSE, products
+from slidewise.kernels.products import products
+from slidewise.kernels.topk import TOO_CLOSE
 from slidewise.probes.search.catalogue import Entry
 from slidewise.probes.search.index import Effort
 from slidewise.probes.search.rows import blocks, draw_places, gather, unit

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -18,6 +18,7 @@ from slidewise.engine.paths import user_path
 from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.pipeline.task import Request
 from slidewise.engine.settings import InputKind, Settings, check_range
+from slidewise.engine.text import some
 from slidewise.engine.training.data.draws import Purpose, generator
 from slidewise.engine.training.data.members import Member, admit
 from slidewise.engine.training.data.places import Places
@@ -136,7 +137,7 @@ def open_corpus(
         observer.note(notes[-1])
     if not members:
         reasons = [f"{name}: {reason}" for name, reason in failed.items()]
-        raise SlidewiseError(f"There is nothing to train on. {some(reasons, '; ') or notes[-1]}")
+        raise SlidewiseError(f"There is nothing to train on. {some(reasons, between='; ') or notes[-1]}")
     if max_tiles:
         members = [replace(member, chosen=sample(member, max_tiles)) for member in members]
     return Corpus(members, settings, failed, notes)
@@ -176,8 +177,3 @@ def split_of(patch: str) -> str | None:
     """By the nearest train, val or test folder above it, within the folder that the user named."""
     folders = reversed(PurePosixPath(patch.lower()).parts[:-1])
     return next((PART_NAMES[folder] for folder in folders if folder in PART_NAMES), None)
-
-
-def some(texts: Iterable[str], between: str = ", ") -> str:
-    texts = list(texts)
-    return between.join(texts[:5]) + (f" and {len(texts) - 5:,} more" if len(texts) > 5 else "")

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from slidewise.engine.settings import SearchName
 from slidewise.engine.training.branches import Branch, follow, target_of
 from slidewise.engine.training.data.feed import Batch
 from slidewise.engine.training.optimisers import cosine
-from slidewise.engine.training.settings import SearchName, Training
+from slidewise.engine.training.settings import Training
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,15 @@
+"""Users' names, made fit for a message."""
+
+from collections.abc import Collection
+from itertools import islice
+
+
+def some(names: Collection[object], most: int = 5, between: str = ", ") -> str:
+    """The first few."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return between.join(map(str, islice(names, most))) + rest
+
+
+def printable(text: str) -> str:
+    """File names may hold control characters and stray bytes, which must not reach a terminal or a page."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
