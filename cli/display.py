@@ -22,6 +22,20 @@ out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
+def note(text: str) -> None:
+    err.print(printable(text))
+
+
+def warn(*texts: str) -> None:
+    """The word stays in a log, where the colour does not."""
+    for text in texts:
+        err.print(printable(f"Warning: {text}"), style="yellow")
+
+
+def alarm(text: str) -> None:
+    err.print(printable(text), style="red")
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned, with nothing cut or wrapped, so that it can be searched line by line."""
     lines = [list(headers), *([printable("" if cell is None else str(cell)) for cell in row] for row in rows)]
