@@ -52,10 +52,28 @@ def _assemble(matrix: np.ndarray, centres: np.ndarray, residuals: np.ndarray, *,
     coarse.add(centres)
     ivf = faiss.IndexIVFPQ(coarse, axes, len(centres), parts, 8)
     ivf.use_precomputed_table = -1  # it would take as much memory as the codes
-    ivf.pq.cp.niter, ivf.pq.cp.seed, ivf.pq.cp.min_points_per_centroid = ITERATIONS, seed % 2**31, 1
-    ivf.pq.train(np.resize(residuals, (max(len(residuals), ivf.pq.ksub), axes)))
+    _fit_code_books(ivf.pq, residuals, np.random.default_rng(seed))
     ivf.is_trained = transform.is_trained = True
     return faiss.IndexPreTransform(transform, ivf)
+
+
+def _fit_code_books(pq: Any, residuals: np.ndarray, rng: np.random.Generator) -> None:
+    """k-means for all bytes of the code at once. FAISS's encoder assigns rows far faster than its `train` does."""
+    faiss, pieces = import_faiss(), residuals.reshape(len(residuals), pq.M, pq.dsub)
+    columns, first_words = np.ascontiguousarray(pieces.reshape(-1, pq.dsub).T), pq.ksub * np.arange(pq.M)
+
+    def publish(words: np.ndarray) -> None:
+        faiss.copy_array_to_vector(words.astype(np.float32).ravel(), pq.centroids)
+        pq.sync_transposed_centroids()
+
+    def drawn() -> np.ndarray:
+        return pieces[np.resize(rng.permutation(len(pieces)), pq.ksub)].swapaxes(0, 1).reshape(-1, pq.dsub)
+
+    publish(drawn())
+    for _ in range(ITERATIONS):
+        members = (pq.compute_codes(residuals) + first_words).ravel()
+        sizes, *sums = (np.bincount(members, column, pq.M * pq.ksub)[:, None] for column in (None, *columns))
+        publish(np.where(sizes > 0, np.hstack(sums) / sizes.clip(1), drawn()))
 
 
 def adder(compressed: Any, device: torch.device) -> Callable[[np.ndarray, np.ndarray], None]:
