@@ -1,23 +1,16 @@
 """Check and time embedding on a GPU, offline, in under eight minutes: `python -m benchmarks.gpu_embedding`."""
 
-import argparse
-import os
-import signal
 import sys
-import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
 
-from benchmarks.__main__ import found_device
 from benchmarks.gpu_case import KINDS, Case
-from benchmarks.schedule import LIMIT_S, Row, Schedule, Slot, Step, call, steps_of
+from benchmarks.gpu_command import main
+from benchmarks.schedule import Row, Schedule, Slot, Step, call
 from slidewise.engine.pipeline.process import ENVIRONMENT
 
 LIBRARIES = {"nvimgcodec": ["nvidia.nvimgcodec"], "cucim": ["cucim"]}
 AT_20X, AT_40X, YCBCR, JPEG2000 = KINDS
 CHECKS_S = 165
-REHEARSAL_SLACK = 4  # a rehearsal has fewer cores for the steps that run side by side
 # Each of these compiles, so they run side by side. The other commands' GPU tests are not among them.
 TESTS = {
     "kernels and decoders": ["tests/test_kernels.py", "tests/test_decoders.py"],
@@ -110,37 +103,5 @@ def judge(schedule: Schedule) -> None:
     schedule.add("target", what="start-up with a warm cache", seconds=start_up, asked=10, result=result)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_embedding", description=__doc__)
-    parser.add_argument("--rehearse", action="store_true", help="tiny slides and encoders, on any device")
-    parser.add_argument("--out", type=Path, default=Path("build/gpu-embedding"), help="for results.jsonl and log.txt")
-    parser.add_argument(
-        "--data", type=Path, default=os.environ.get("SLIDEWISE_TEST_DATA"), help="real slides and weights"
-    )
-    parser.add_argument("--only", nargs="+", metavar="WORD", help="the steps with one of these in their name")
-    options = parser.parse_args()
-    if (device := found_device()) != "cuda" and not options.rehearse:
-        parser.error("torch finds no GPU; --rehearse runs without one")
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the steps end with us
-    slack, schedule = REHEARSAL_SLACK if options.rehearse else 1, Schedule(options.out)
-    with tempfile.TemporaryDirectory() as folder:
-        case = Case(folder, device, options.rehearse, str(options.data.resolve()) if options.data else None)
-        words = ["make slides", *options.only] if options.only else [""]
-        slots = [
-            [
-                replace(step, seconds=slack * step.seconds)
-                for step in steps_of(slot)
-                if any(w in step.name for w in words)
-            ]
-            for slot in plan(case)
-        ]
-        passed = schedule.run([slot for slot in slots if slot], slack * LIMIT_S)
-    print("\nThis was a rehearsal: its figures mean nothing." if options.rehearse else "")
-    schedule.print_verdicts()
-    judge(schedule)
-    sys.exit(not passed)
-
-
 if __name__ == "__main__":
-    main()
+    main("embedding", __doc__, plan, judge)

@@ -1,4 +1,4 @@
-"""Pack what `gpu_embedding` needs on a machine that has torch and the usual scientific packages, but no network."""
+"""Pack what `gpu_embedding` and `gpu_training` need on a machine with the usual scientific packages but no network."""
 
 import argparse
 import io

@@ -5,6 +5,7 @@ import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from multiprocessing import get_context
 from typing import Any
@@ -47,17 +48,20 @@ def correlated(count: int, width: int, classes: int = 3, gap: float = 0.15) -> t
     return features, labels
 
 
+def scikit_learn_accuracy(
+    features: np.ndarray, labels: np.ndarray, train: np.ndarray, test: np.ndarray, tolerance: float = 1e-4
+) -> float:
+    model = make_pipeline(StandardScaler(), LogisticRegression(tol=tolerance, max_iter=SWEEP.max_iterations))
+    return model.fit(features[train], labels[train]).score(features[test], labels[test])
+
+
 def linear(scale: float, tolerance: float = 1e-4, settings: probes.Linear = SWEEP) -> None:
     """`tolerance` is the peer's. At its default, a hundred times looser than ours, it stops short of the optimum."""
     features, labels = correlated(round(19_456 * scale), 2048)
     dataset = probes.from_arrays(features, labels)
     ours, result = timed(probes.linear_probe, dataset, settings, compute=ON_CPU)
     draws = draw_splits(labels, design(dataset, probes.Protocol()), settings, 0)
-
-    def accuracy(train: np.ndarray, test: np.ndarray) -> float:
-        model = make_pipeline(StandardScaler(), LogisticRegression(tol=tolerance, max_iter=settings.max_iterations))
-        return model.fit(features[train], labels[train]).score(features[test], labels[test])
-
+    accuracy = partial(scikit_learn_accuracy, features, labels, tolerance=tolerance)
     peer, means = timed(lambda: {f: np.mean([accuracy(*split) for split in drawn]) for f, drawn in draws.items()})
     gap = max(abs(result.mean("accuracy", fraction=fraction) - mean) for fraction, mean in means.items())
     print(
