@@ -9,6 +9,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib import style
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -32,6 +33,7 @@ FORMATS: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationDa
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#f0e442")
 MARKERS = "os^Dv"
 NAME_CHARACTERS, LEGEND_ENTRIES, NUMBERED_CLASSES, VECTOR_POINTS = 32, 20, 12, 3000
+MARGIN_INCHES = 0.1
 
 
 def render(draw: Callable[..., Figure], *arguments: Any) -> dict[str, bytes]:
@@ -40,8 +42,14 @@ def render(draw: Callable[..., Figure], *arguments: Any) -> dict[str, bytes]:
     with style.context(["default", STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the SVG leaves fonts to the browser
         figure = draw(*arguments)
+        # Laid out and measured once: `bbox_inches="tight"` would draw it twice for each format.
+        FigureCanvasAgg(figure)
+        if layout := figure.get_layout_engine():
+            layout.execute(figure)
+            figure.set_layout_engine(None)
+        bounds = figure.get_tightbbox().padded(MARGIN_INCHES)
         for suffix, metadata in FORMATS.items():
-            figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=300, bbox_inches="tight", metadata=metadata)
+            figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=300, bbox_inches=bounds, metadata=metadata)
             files[suffix] = buffer.getvalue()
     return files
 
@@ -80,8 +88,8 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str], title: str) -> 
         figure.colorbar(picture, shrink=0.6)
         return figure
     for (row, column), share in np.ndenumerate(shares):
-        text = f"{share:.2f}" if counts[row].any() else "-"
-        axes.text(column, row, text, ha="center", va="center", size=8, color="white" if share > 0.55 else "black")
+        text, colour = f"{share:.2f}" if counts[row].any() else "-", "white" if share > 0.55 else "black"
+        axes.text(column, row, text, ha="center", va="center", size=8, color=colour, in_layout=False)
     return figure
 
 
