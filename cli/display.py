@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rich.console import Console
 from rich.filesize import decimal
@@ -13,9 +13,11 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from slidewise.engine.pipeline.report import Report
 from slidewise.engine.store.records import Record
-from slidewise.engine.survey import Survey
 from slidewise.engine.text import printable
 from slidewise.engine.training.report import Reading, Run, TrainingObserver
+
+if TYPE_CHECKING:
+    from slidewise.engine.survey import Survey
 
 LOG_EVERY_S = 30
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -141,8 +143,8 @@ def print_run(run: Run) -> None:
     out.print(printable(f"Curves: {run.root / 'curves.png'}. To use it: --encoder {shlex.quote(run.encoder)}"))
 
 
-def print_surveys(surveys: Sequence[Survey]) -> None:
-    def row(survey: Survey) -> tuple[object, ...]:
+def print_surveys(surveys: Sequence["Survey"]) -> None:
+    def row(survey: "Survey") -> tuple[object, ...]:
         size = survey.width and f"{survey.width} x {survey.height}"
         scale = survey.mpp and " x ".join(dict.fromkeys(f"{mpp:.3g}" for mpp in survey.mpp))
         origin = survey.stated_scale if survey.mpp_source == "file" else survey.mpp_source

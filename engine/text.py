@@ -13,3 +13,8 @@ def some(names: Collection[object], most: int = 5, between: str = ", ") -> str:
 def printable(text: str) -> str:
     """File names may hold control characters and stray bytes, which must not reach a terminal or a page."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def as_utf8(name: str) -> str:
+    """A file's name may hold bytes that are no text, which HDF5 and Parquet refuse."""
+    return name.encode(errors="backslashreplace").decode()

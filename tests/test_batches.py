@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from slidewise.engine.grid import Grid
-from slidewise.engine.pipeline.batches import slide_batches
-from slidewise.engine.pipeline.cpu import cut
+from slidewise.engine.pipeline.batches import cut, slide_batches
 from slidewise.engine.slides.images import ArrayLevel
 
 

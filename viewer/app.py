@@ -11,7 +11,7 @@ from fastapi import FastAPI, Query, Request, Response
 from xstatic.pkg import leaflet
 
 from slidewise.engine.errors import SlideError, SlidewiseError
-from slidewise.engine.store.layout import as_utf8
+from slidewise.engine.text import as_utf8
 from slidewise.probes.search.settings import Exclude
 from slidewise.viewer.catalog import Catalog, Entry, UnknownError
 from slidewise.viewer.neighbours import Neighbours

@@ -3,7 +3,7 @@
 from typing import Any
 
 from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.store.layout import as_utf8
+from slidewise.engine.text import as_utf8
 from slidewise.probes.search.archive import Archive
 from slidewise.probes.search.settings import Exclude
 from slidewise.probes.search.view import Hit, patient_doubts

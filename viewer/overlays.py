@@ -9,7 +9,7 @@ import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.engine.store.layout import as_utf8
+from slidewise.engine.text import as_utf8
 from slidewise.probes.search.rows import cosines, unit
 from slidewise.viewer.cache import Cache
 from slidewise.viewer.catalog import Catalog, Entry, UnknownError

@@ -6,6 +6,7 @@ Tiles come row by row, as chunks are stored, so each chunk is decoded once and k
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -66,3 +67,27 @@ def ahead(started: Iterable[T], depth: int) -> Iterator[T]:
             yield waiting.popleft()
     while waiting:
         yield waiting.popleft()
+
+
+def cut(batch: Batch, row: int, chunks: dict[int, np.ndarray]) -> np.ndarray:
+    """(H, W, 3): one tile, put together from the chunks under it."""
+    under = batch.chunks[row].tolist()
+    first = chunks[under[0][0]]
+    if batch.shape is None or (first.shape[:2] == batch.shape and under[0][0] == under[-1][-1]):
+        return first
+    tile = np.empty((*batch.shape, 3), np.uint8)
+    left, top = batch.offsets[row].tolist()
+    columns = overlaps(left, batch.shape[1], first.shape[1])
+    for indices, (to_rows, from_rows) in zip(under, overlaps(top, batch.shape[0], first.shape[0]), strict=False):
+        for index, (to_columns, from_columns) in zip(indices, columns, strict=False):
+            tile[to_rows, to_columns] = chunks[index][from_rows, from_columns]
+    return tile
+
+
+@lru_cache(maxsize=1024)
+def overlaps(offset: int, length: int, chunk: int) -> list[tuple[slice, slice]]:
+    """Along one axis, for each chunk in turn: the part of the tile that it fills, and the part of it that does."""
+    return [
+        (slice(max(0, start), min(length, start + chunk)), slice(max(0, -start), min(chunk, length - start)))
+        for start in range(-offset, length, chunk)
+    ]

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ import torch
 from slidewise.engine.encoders.cpu import tune_for_cpu
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.encoders.lossy import Lossy, approximate
-from slidewise.engine.pipeline.batches import Batch, ahead
+from slidewise.engine.pipeline.batches import Batch, ahead, cut
 from slidewise.engine.pipeline.decoders import Decoder, Pixels
 from slidewise.engine.pipeline.runner import Encoded, Runner, Work
 from slidewise.engine.settings import FAITHFUL, Precision
@@ -89,27 +88,3 @@ class CpuRunner(Runner):
                     exact = self.networks[name](tiles[sampled]).double()
                     encoded.cosines[name] = torch.cosine_similarity(features[sampled].double(), exact).tolist()
         return encoded
-
-
-def cut(batch: Batch, row: int, chunks: dict[int, np.ndarray]) -> np.ndarray:
-    """(H, W, 3): one tile, put together from the chunks under it."""
-    under = batch.chunks[row].tolist()
-    first = chunks[under[0][0]]
-    if batch.shape is None or (first.shape[:2] == batch.shape and under[0][0] == under[-1][-1]):
-        return first
-    tile = np.empty((*batch.shape, 3), np.uint8)
-    left, top = batch.offsets[row].tolist()
-    columns = overlaps(left, batch.shape[1], first.shape[1])
-    for indices, (to_rows, from_rows) in zip(under, overlaps(top, batch.shape[0], first.shape[0]), strict=False):
-        for index, (to_columns, from_columns) in zip(indices, columns, strict=False):
-            tile[to_rows, to_columns] = chunks[index][from_rows, from_columns]
-    return tile
-
-
-@lru_cache(maxsize=1024)
-def overlaps(offset: int, length: int, chunk: int) -> list[tuple[slice, slice]]:
-    """Along one axis, for each chunk in turn: the part of the tile that it fills, and the part of it that does."""
-    return [
-        (slice(max(0, start), min(length, start + chunk)), slice(max(0, -start), min(chunk, length - start)))
-        for start in range(-offset, length, chunk)
-    ]

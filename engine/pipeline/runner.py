@@ -6,17 +6,20 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.pipeline.batches import Batch, ahead
 from slidewise.engine.pipeline.decoders import Decoder
 from slidewise.engine.pipeline.stopwatch import Stopwatch
 from slidewise.engine.settings import FAITHFUL, Precision
 from slidewise.kernels.filters import InputFormat
+
+if TYPE_CHECKING:
+    from slidewise.engine.encoders.load import Encoder
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Runner(ABC):
     batch: int
     depth: int  # batches under way at once
 
-    def __init__(self, encoders: Sequence[Encoder], threads: int) -> None:
+    def __init__(self, encoders: Sequence["Encoder"], threads: int) -> None:
         self.threads = threads
         self.formats = {e.name: InputFormat(e.size, e.interpolation, e.mean, e.std) for e in encoders}
         self.pool = ThreadPoolExecutor(threads, initializer=self.prepare_thread)

@@ -12,8 +12,8 @@ from slidewise.engine.paths import user_path
 from slidewise.engine.settings import ExportFormat, check_choice
 from slidewise.engine.store.atomic import atomic_file, writing
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.engine.store.layout import as_utf8
 from slidewise.engine.store.store import Store
+from slidewise.engine.text import as_utf8
 
 ROWS_A_GROUP = 8192
 
@@ -89,7 +89,7 @@ def to_parquet(store: Store, slides: list[SlideFeatures], encoder: str, out: Pat
 
     def groups(slide: SlideFeatures) -> Iterator[pa.Table]:
         features, coords, record = slide.features, slide.coords, store.record(slide.id)
-        paths = [as_utf8(path) for path in slide.paths or ()]
+        paths = [as_utf8(path) for path in slide.paths or ()] if coords is None else []
         for start in range(0, len(slide), ROWS_A_GROUP):
             rows = slice(start, start + ROWS_A_GROUP)
             values = np.asarray(features[rows], np.float32)
@@ -99,9 +99,10 @@ def to_parquet(store: Store, slides: list[SlideFeatures], encoder: str, out: Pat
             vectors = pa.FixedSizeListArray.from_arrays(values.ravel(), width)
             yield pa.table([*ids, x, y, paths[rows] or nothing, vectors], schema=schema)
 
+    ids = ["slide_id", "patient_id"]
     with (
         atomic_file(out / "features.parquet") as file,
-        ParquetWriter(file, schema, use_dictionary=["slide_id", "patient_id"], compression="none") as writer,
+        ParquetWriter(file, schema, use_dictionary=ids, write_statistics=list(columns), compression="none") as writer,
     ):
         for slide in slides:
             for group in groups(slide):

@@ -6,13 +6,9 @@ from slidewise.engine.grid import Grid
 from slidewise.engine.scale import Scale
 from slidewise.engine.settings import Settings
 from slidewise.engine.slides.base import Slide
+from slidewise.engine.text import as_utf8
 
 MPP_AT_1X = 10.0
-
-
-def as_utf8(name: str) -> str:
-    """A file's name may hold bytes that are no text, which HDF5 and Parquet refuse."""
-    return name.encode(errors="backslashreplace").decode()
 
 
 def coords_attributes(

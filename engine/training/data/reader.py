@@ -9,9 +9,8 @@ import torch
 
 from slidewise.engine.errors import SlideError, SlidewiseError
 from slidewise.engine.grid import Grid
-from slidewise.engine.pipeline.batches import Batch, chunks_under, slide_batches
+from slidewise.engine.pipeline.batches import Batch, chunks_under, cut, slide_batches
 from slidewise.engine.pipeline.choose import RECHECKED_CHUNKS, pixel_mismatch
-from slidewise.engine.pipeline.cpu import cut
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, LibraryDecoder, Pixels
 from slidewise.engine.settings import DecoderName, check_choice
 from slidewise.engine.slides.base import Level
