@@ -19,17 +19,17 @@ IMAGE_MPP, IMAGE_PX = 2.0, (352, 224)  # the same field, for fine-tuning
 def write_inputs(folder):
     seeds = count()
 
-    def slide(name, **options):
-        drawing = draw_kidney(*SLIDE_PX, MPP, next(seeds), **options)
+    def slide(name):
+        drawing = draw_kidney(*SLIDE_PX, MPP, next(seeds))
         (path := folder / f"{name}.svs").parent.mkdir(parents=True, exist_ok=True)
         write_svs(path, drawing.pixels, MPP, downsamples=(1, 4))
         return drawing
 
     labels, manifest = ["slide_id,patient_id,label"], ["path,slide_id,patient_id"]
     for n, case in enumerate(CASES):
-        drawing = slide(f"slides/{case}", sclerotic=bool(n % 2))
+        drawing = slide(f"slides/{case}")
         put(folder / f"annotations/{case}.geojson", json.dumps(as_geojson(drawing.annotations)))
-        labels.append(f"{case},P{n},{('normal', 'sclerotic')[n % 2]}")
+        labels.append(f"{case},P{n},{'ab'[n % 2]}")  # nothing to learn, so MIL stops early
         manifest.append(f"slides/{case}.svs,{case},P{n}")
     for name in OTHER_SLIDES:
         slide(name)

@@ -36,7 +36,7 @@ def execute(language, code, folder):
 
 def run_page(page, scratch, verbose):
     """Whether every block ended with status 0. Later blocks may need an earlier one, so the first failure ends it."""
-    folder, found = shutil.copytree(scratch / "inputs", scratch / page.stem), blocks(page)
+    folder, found = shutil.copytree(scratch / "inputs", scratch / page.name), blocks(page)
     if not any(WRITES_STORE.search(block.code) for block in found if block.runs):
         shutil.copytree(scratch / "given-store", folder / "store")
     for block in found:

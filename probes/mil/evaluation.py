@@ -73,8 +73,10 @@ def classify_slides(
 
 def cross_validate(cohort: Cohort, settings: Mil, device: torch.device, note: Note = lambda _: None) -> Validated:
     plan, folds = make_folds(cohort, settings)
-    for text in (plan.statement, *cohort.dataset.notes, *plan.warnings):  # before the hours of training
+    for text in (plan.statement, *cohort.dataset.notes):
         note(text)
+    for text in plan.warnings:  # before the hours of training
+        note(f"Warning: {text}")
     fitted = {encoder: _fit(cohort, encoder, folds, settings, device, note) for encoder in cohort.bags}
     result = Result("mil", cohort.dataset, plan, _method(settings), asdict(settings))
     truths = [cohort.dataset.labels.codes[fold.test] for fold in folds]
