@@ -12,6 +12,8 @@ def some(names: Collection[object], most: int = 5, between: str = ", ") -> str:
 
 def printable(text: str) -> str:
     """File names may hold control characters and stray bytes, which must not reach a terminal or a page."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

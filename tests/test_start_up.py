@@ -13,6 +13,7 @@ SLIDE_READERS = {"openslide", "pydicom", "scipy", "torch"}
     [
         ("cli.display", SLIDE_READERS),
         ("engine.store.export", SLIDE_READERS),
+        ("engine.inspection", {"pydicom", "torch"}),
         ("engine.training.data.gallery", {"timm", "torchvision"}),
         ("probes.evaluation", {"scipy.stats", "sklearn", "timm"}),
         ("probes.predict.run", {"scipy.stats", "sklearn", "timm"}),

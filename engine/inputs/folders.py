@@ -14,7 +14,7 @@ from slidewise.engine.errors import cause
 from slidewise.engine.inputs.source import PATCH_SUFFIXES, SLIDE_SUFFIXES, Source, part_id, without_suffix
 from slidewise.engine.scale import is_believable
 from slidewise.engine.settings import InputKind
-from slidewise.engine.slides.dicom import is_dicom, series_of
+from slidewise.engine.slides.base import is_dicom
 from slidewise.engine.slides.images import FORMATS, image_scale
 from slidewise.engine.slides.tiff_directories import check_directories
 from slidewise.engine.slides.tiff_scale import base_scale
@@ -142,6 +142,8 @@ def dicom_series(folder: Path) -> dict[Path, list[Path]]:
     series = defaultdict(list)
     for path in listing(folder):
         if not path.name.startswith(".") and may_be_dicom(path):
+            from slidewise.engine.slides.dicom import series_of  # pydicom takes a tenth of a second
+
             series[series_of(path)].append(path)
     return {path: files for files in series.values() for path in files}
 

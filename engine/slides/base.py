@@ -151,3 +151,8 @@ def unreadable(error: Exception) -> SlideError:
 
 def not_brightfield(what: str) -> SlideError:
     return SlideError(f"it is not brightfield RGB: {what}")
+
+
+def is_dicom(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"

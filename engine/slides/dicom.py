@@ -30,11 +30,6 @@ class UncompressedLevel(StoredLevel):
         return np.frombuffer(self.extents[index], np.uint8).reshape(self.chunk_height, self.chunk_width, 3).copy()
 
 
-def is_dicom(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
-
-
 def series_of(path: Path) -> str:
     """What the files of one slide share. A file too damaged to say is a slide by itself, and fails as one."""
     try:

@@ -7,8 +7,7 @@ from pathlib import Path
 from openslide import OpenSlide
 
 from slidewise.engine.errors import SlideError
-from slidewise.engine.slides.base import Slide, unreadable
-from slidewise.engine.slides.dicom import is_dicom, open_dicom
+from slidewise.engine.slides.base import Slide, is_dicom, unreadable
 from slidewise.engine.slides.images import open_image
 from slidewise.engine.slides.philips import open_philips
 from slidewise.engine.slides.tiff import open_tiff
@@ -42,6 +41,8 @@ def open_by_content(files: tuple[Path, ...], resources: ExitStack) -> Slide:
     if suffix == ".mrxs" and not (path.with_suffix("") / "Slidedat.ini").exists():
         raise SlideError(f"an MRXS slide needs its folder {path.stem}/ beside it, with Slidedat.ini and the data")
     if is_dicom(path):
+        from slidewise.engine.slides.dicom import open_dicom  # pydicom takes a tenth of a second
+
         return open_dicom(files, resources)
 
     vendor = OpenSlide.detect_format(path)
