@@ -21,6 +21,7 @@ from benchmarks.harness import PEERS, unpinned
 
 HERE = Path(__file__).parent
 SAMPLE_S = 0.05
+AS_INSTALLED = {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 class FailedError(Exception):
@@ -61,7 +62,7 @@ def tree_bytes(process: int) -> int:
 def launch(command: list[str], serves: bool = False, **environment: str) -> tuple[float, float, str]:
     """Seconds, the peak in GB, and what it printed. A server is timed until it has answered a first visit."""
     peaks, ended = [0], Event()
-    environment = unpinned() | {"HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": ""} | environment
+    environment = unpinned() | AS_INSTALLED | environment
     with tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, env=environment) as process:
@@ -108,6 +109,8 @@ def run(case: Case, inputs: dict[str, Path], scratch: Path) -> dict[str, Any]:
     result: dict[str, Any] = {"command": {}, "peak": {}, "peers": {}}
     for size, (given, out, options) in runs("command").items():
         out.parent.mkdir()
+        for file in filter(Path.is_file, given.rglob("*")):
+            file.read_bytes()  # so that the first to read it does not pay for the disk
         words = [word.format(given=given, out=out) for word in case.command.split()]
         command = [str(Path(sys.executable).with_name("slidewise")), *words, *flags(options)]
         result["command"][size], result["peak"][size], _ = launch(command, serves=case.name == "view")
