@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FasterRCNN, FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.rpn import RPNHead
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 
@@ -14,7 +16,9 @@ WIDTH, POOLED_PX, HEAD_WIDTH = 128, 7, 512
 REGIONS = 64  # sampled from each training crop
 LEAST_SCORE = 0.05
 SAME_OBJECT_IOU = 0.3
-PIXELS_A_PROPOSAL = 100  # limits grow with the input, so that a large window loses nothing that a small one finds
+UNLIMITED = 2**31
+PIXELS_A_PROPOSAL = 100  # in training
+LEAST_OBJECTNESS = 0.5  # lenient for rare objects, since training samples far fewer of the background's anchors
 
 
 class Features(nn.Module):
@@ -37,27 +41,48 @@ class SameSize(GeneralizedRCNNTransform):
         return image, target
 
 
+class Peaks(RPNHead):
+    """In prediction, only an anchor that beats all within one cell of it is proposed, and no count is limited.
+
+    With the usual limit on their number, what is found in a place would depend on how full the rest of its window is.
+    """
+
+    def forward(self, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        logits, shifts = super().forward(maps)
+        return logits if self.training else list(map(self._peaks, logits)), shifts
+
+    @staticmethod
+    def _peaks(logits: Tensor) -> Tensor:
+        """(B, anchors, H, W). Of equals only the first counts, so no two neighbouring cells do."""
+        best, anchors = logits.max(1, keepdim=True)
+        _, winners = nn.functional.max_pool2d(best, 3, 1, 1, return_indices=True)
+        cells = torch.arange(best[0].numel(), device=best.device).view_as(best[0])
+        return torch.full_like(logits, -torch.inf).scatter_(1, anchors, best.masked_fill(winners != cells, -torch.inf))
+
+
 class Detector(FasterRCNN):
     """`anchor_px` is the side of the smallest anchors. Images come normalised."""
 
     def __init__(self, encoder: nn.Module, name: str, classes: int, anchor_px: float) -> None:
         sizes = tuple((anchor_px * 2**level, anchor_px * 2 ** (level + 0.5)) for level in range(len(STRIDES)))
+        anchors = AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * len(STRIDES))
         super().__init__(
             Features(Pyramid(encoder, name, finest=STRIDES[0])),
-            rpn_anchor_generator=AnchorGenerator(sizes, ((0.5, 1.0, 2.0),) * len(STRIDES)),
+            rpn_anchor_generator=anchors,
+            rpn_head=Peaks(WIDTH, anchors.num_anchors_per_location()[0]),
             box_roi_pool=MultiScaleRoIAlign(list(map(str, STRIDES)), POOLED_PX, sampling_ratio=1),
             box_head=TwoMLPHead(WIDTH * POOLED_PX**2, HEAD_WIDTH),
             box_predictor=FastRCNNPredictor(HEAD_WIDTH, classes + 1),
             box_batch_size_per_image=REGIONS,
             box_score_thresh=LEAST_SCORE,
             box_nms_thresh=SAME_OBJECT_IOU,
+            box_detections_per_img=UNLIMITED,
         )
         self.transform = SameSize(1, 1, [0.0] * 3, [1.0] * 3)
 
     def forward(self, images: Tensor, targets: list[dict[str, Tensor]] | None = None) -> Any:
         most = max(images[0, 0].numel() // PIXELS_A_PROPOSAL, 2 * REGIONS)
-        self.rpn._pre_nms_top_n = dict.fromkeys(("training", "testing"), 3 * most)
-        self.rpn._post_nms_top_n = dict.fromkeys(("training", "testing"), most)
-        self.rpn.score_thresh = 0.0 if self.training else LEAST_SCORE
-        self.roi_heads.detections_per_img = most
+        self.rpn._pre_nms_top_n = {"training": 3 * most, "testing": UNLIMITED}
+        self.rpn._post_nms_top_n = {"training": most, "testing": UNLIMITED}
+        self.rpn.score_thresh = 0.0 if self.training else LEAST_OBJECTNESS
         return super().forward(list(images), targets)
