@@ -95,6 +95,7 @@ def read_labels(
     patches: Collection[str] = (),
     label_column: str | None = None,
     split_file: Path | None = None,
+    holder: str = "the store",
 ) -> Labels:
     """Join tables of slides, tiles, patches or patients. `slides` gives each slide's recorded patient, if any."""
     labels, names = Labels(), Names([*slides, *patches])
@@ -112,12 +113,12 @@ def read_labels(
         else:
             known = {*slides.values(), *(facts.get("patient") for facts in labels.items.values())}
             unmatched = _add_patients(labels, rows, label, known)
-        _report(labels, path, unmatched, len(rows), names)
+        _report(labels, path, unmatched, len(rows), names, holder)
     if label_column and not labels.has_labels:
         columns = [name for _, rows in read for name in rows[0].cells if name]
         raise SlidewiseError(f"No table has a column {label_column}. Their columns: {some(columns, 20) or 'none'}.")
     if split_file is not None:
-        _add_split_file(labels, split_file, names)
+        _add_split_file(labels, split_file, names, holder)
     stated = [*labels.items.values(), *labels.patients.values()]
     labels.has_split = any("split" in facts for facts in stated)
     labels.notes += _lookalikes([*slides.values(), *(facts.get("patient") for facts in stated)])
@@ -223,7 +224,7 @@ def _add_patients(labels: Labels, rows: list[Row], label: str | None, known: Col
     return unmatched
 
 
-def _add_split_file(labels: Labels, path: Path, names: Names) -> None:
+def _add_split_file(labels: Labels, path: Path, names: Names, holder: str) -> None:
     """CLAM's two forms: a column of ids for each part, or a row for each id with True under its part."""
     rows = read_table(path, ("train", "training"))
     columns = {name: part for name, part in PART_NAMES.items() if rows and name in rows[0].cells}
@@ -245,20 +246,20 @@ def _add_split_file(labels: Labels, path: Path, names: Names) -> None:
         else:
             _add(labels.items[item], {"split": part}, item, place)
             matched_parts.add(part)
-    _report(labels, path, unmatched, len(entries), names)
+    _report(labels, path, unmatched, len(entries), names, holder)
     for part in ("train", "test"):  # else another part, or another split, would be scored in its place
         if part not in matched_parts and (named := [repr(text) for text, its, _ in entries if its == part]):
             raise SlidewiseError(
-                f"No {part} entry of {path} matches the store. It names {some(named)}, and the store holds "
+                f"No {part} entry of {path} matches {holder}. It names {some(named)}, and {holder} holds "
                 f"{some(names.ids)}. If they are held back on purpose, take them out of the file."
             )
 
 
-def _report(labels: Labels, path: Path, unmatched: list[str], entries: int, names: Names) -> None:
+def _report(labels: Labels, path: Path, unmatched: list[str], entries: int, names: Names, holder: str) -> None:
     missing = some([repr(text) for text in dict.fromkeys(unmatched)])
     if len(unmatched) == entries:
         raise SlidewiseError(
-            f"Nothing in {path} matches the store. It names {missing or 'nothing'}, and the store holds "
+            f"Nothing in {path} matches {holder}. It names {missing or 'nothing'}, and {holder} holds "
             f"{some(names.ids)}. A table of patients needs a table or a manifest that gives each slide's patient."
         )
     if unmatched:

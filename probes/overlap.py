@@ -33,8 +33,11 @@ def overlap_warnings(dataset: Dataset, tested: np.ndarray, things: str = "tiles"
         if len(rows := tested[dataset.trained_on[encoder][tested]]):
             names = dataset.slides.take(rows).names or [dataset.place(row) for row in rows]
             encoders[len(rows), some(names)].append(encoder)
-    return [
-        f"OVERLAP: {count:,} of the {len(tested):,} {things} that are tested, or their patients, were in the "
-        f"self-supervised training of {some(names)}, so those scores are optimistic for new patients: {listed}."
-        for (count, listed), names in encoders.items()
-    ]
+    return [overlap_warning(count, len(tested), things, names, listed) for (count, listed), names in encoders.items()]
+
+
+def overlap_warning(count: int, tested: int, things: str, encoders: list[str], listed: str) -> str:
+    return (
+        f"OVERLAP: {count:,} of the {tested:,} {things} that are tested, or their patients, were in the "
+        f"self-supervised training of {some(encoders)}, so those scores are optimistic for new patients: {listed}."
+    )

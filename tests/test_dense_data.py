@@ -214,6 +214,9 @@ def test_a_supplied_split_is_kept_and_checked(tmp_path):
     (table := tmp_path / "patients.csv").write_text("Image;Patient ID\ntrain_2.png;007\ntestA_1.png;007\nval_1;7\n")
     with pytest.raises(SlidewiseError, match=r"side of it: 007\."):
         divided(tmp_path, names, labels=table)
+    table.write_text("image,patient_id\nother,1\n")
+    with pytest.raises(SlidewiseError, match=r"matches the data\. It names 'other', and the data holds"):
+        divided(tmp_path, names, labels=table)
     table.write_text("image,split\ntrain_1,test\ntrain_2,val\nval_1,train\n")
     parts, warnings = divided(tmp_path, names, labels=table)
     assert parts == {"train_1": "test", "train_2": "val", "val_1": "train"}

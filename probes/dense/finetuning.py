@@ -14,7 +14,7 @@ from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.errors import SlideError, SlidewiseError
-from slidewise.engine.inputs.fingerprint import mask_fingerprint
+from slidewise.engine.inputs.fingerprint import mask_fingerprint, patch_fingerprint
 from slidewise.engine.paths import user_path
 from slidewise.engine.settings import check_choice
 from slidewise.engine.store.store import settings_difference
@@ -31,6 +31,7 @@ from slidewise.probes.dense.report import FILES, Finetuned, write_report
 from slidewise.probes.dense.segmenting import Segmenting
 from slidewise.probes.dense.settings import SETTINGS, Classify, Detect, Segment, TaskName, Tuning
 from slidewise.probes.dense.task import Task
+from slidewise.probes.overlap import overlap_warning
 from slidewise.probes.report.files import check_folder
 from slidewise.probes.saved import SavedModel, load_model, saved_encoders
 from slidewise.probes.settings import Compute
@@ -63,7 +64,7 @@ def finetune(
     split = divide(found, settings)
     start = load_encoder(encoder)
     preset = replace(start.preset, width=start.width)
-    found.warnings += _overlap(found, start.seen)
+    found.warnings += _overlap(found, start.seen, start.name)
     job = _prepare(found, settings, preset)
     run = {key: value for key, value in asdict(settings).items() if key not in INCIDENTAL}
     run |= {"task": task, "encoder": start.name, "data": _digest(found)}
@@ -104,10 +105,16 @@ def _prepare(found: Found, settings: Tuning, preset: Preset) -> Task:
     return Classifying(found, settings, preset)
 
 
-def _overlap(found: Found, seen: Seen) -> list[str]:
-    known = [example.id for example in found.part("test") if seen.holds(example.fingerprint, example.group)]
-    text = f"The encoder was trained on {len(known):,} test images or their patients, so its scores may be optimistic"
-    return [f"{text}: {some(known)}."] if known else []
+def _overlap(found: Found, seen: Seen, encoder: str) -> list[str]:
+    """Training may have taken an image for a slide or for a patch, whose fingerprints differ."""
+    tested = found.part("test")
+    known = [
+        each.id
+        for each in tested
+        if seen.holds(each.fingerprint, each.source.patient or each.group)
+        or (seen.marks and seen.holds(patch_fingerprint(each.source.path) or ""))
+    ]
+    return [overlap_warning(len(known), len(tested), "images", [encoder], some(known))] if known else []
 
 
 def _digest(found: Found) -> str:

@@ -78,13 +78,16 @@ def divide(found: Found, settings: Tuning) -> str:
 def _read_tables(found: Found, settings: Tuning) -> Labels:
     paths, ids = [Path(path).expanduser() for path in settings.labels], [example.id for example in found.examples]
     split_file = Path(settings.split_file).expanduser() if settings.split_file else None
-    tables = read_labels(paths, {}, ids, getattr(settings, "label_column", None), split_file)
+    tables = read_labels(paths, {}, ids, getattr(settings, "label_column", None), split_file, "the data")
     found.warnings += tables.notes
     keys, names, scales = (*PATCH_COLUMNS, *SLIDE_COLUMNS), Names(ids), {}
     for row in (row for path in paths for row in read_table(path, (*keys, *PATIENTS)) if "mpp" in row.cells):
         if name := next((row.cells[key] for key in keys if key in row.cells), ""):
             scales[names.find(name, row.place, is_path=True)] = row_mpp(row)
-    found.examples = [replace(each, source=replace(each.source, mpp=scales.get(each.id))) for each in found.examples]
+    found.examples = [
+        replace(each, source=replace(each.source, mpp=scales.get(each.id), patient=tables.of(each.id).get("patient")))
+        for each in found.examples
+    ]
     if settings.name == "classify":
         if tables.has_labels:
             found.examples = [replace(each, label=tables.of(each.id).get("label")) for each in found.examples]

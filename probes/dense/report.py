@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from slidewise.probes.dense.checkpoint import Progress
 from slidewise.probes.dense.task import Task, Verdict
 from slidewise.probes.report import figures, summary
-from slidewise.probes.report.files import COLUMNS, FIGURES, PAGE, RESULTS, TABLE, csv_bytes, publish
+from slidewise.probes.report.files import FIGURES, PAGE, RESULTS, TABLE, csv_bytes, publish, rows_csv
 from slidewise.probes.report.markup import Html, image, page, table, tag
-from slidewise.probes.report.sections import Figures
+from slidewise.probes.report.sections import FOOTER, Figures
 from slidewise.probes.results import Row
 from slidewise.probes.saved import SavedModel
 
@@ -60,12 +60,11 @@ def write_report(
     drawn = Figures()
     html = page(f"{TITLES[model.task]}: {model.encoder}", *_content(result, task, verdict, progress, model, drawn))
     listed = [{"probe": model.task, **row.as_dict()} for row in rows]
-    flat = (row | dict(zip(("ci95_low", "ci95_high"), row.get("ci95", ()), strict=False)) for row in listed)
     files = {f"{FIGURES}/{name}": content for name, content in drawn.items()} | {
         model.file: model.as_bytes(),
         SPLIT: csv_bytes(("image", "split", "patient_id"), ((e.id, e.part, e.group) for e in found.examples)),
         TESTED: csv_bytes(("image", *verdict.columns), _lines(result, verdict)),
-        TABLE: csv_bytes(COLUMNS, ([row.get(key) for key in COLUMNS] for row in flat)),
+        TABLE: rows_csv(listed),
         PAGE: html,
     }
     about = {"method": task.method, "settings": model.details["run"], "mpp": task.shape["mpp"], **verdict.details}
@@ -120,7 +119,7 @@ def _content(
     shown = [tag("figure", image(jpeg, "jpeg", text), tag("figcaption", text)) for text, jpeg in verdict.pictures]
     if result.task == "classify":
         shown = [tag("div", *shown[n : n + PATCHES_A_ROW], style="strip") for n in range(0, len(shown), PATCHES_A_ROW)]
-    yield from shown
+    yield from (*shown, FOOTER)
 
 
 def _scores(grid: summary.Grid) -> Html:
