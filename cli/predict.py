@@ -1,6 +1,5 @@
 """The command that applies a saved model."""
 
-from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +9,6 @@ from slidewise.cli import options
 from slidewise.cli.options import TILES
 from slidewise.engine.settings import Runtime
 from slidewise.probes.predict.settings import Reading
-
-SHOWN_FAILURES = 5  # the table has them all
 
 
 def predict(
@@ -40,7 +37,7 @@ def predict(
 
     Example: slidewise predict run/ new_slides/ --out predictions/
     """
-    from slidewise.cli.display import Display, alarm, warn
+    from slidewise.cli.display import Display, warn
     from slidewise.engine.text import printable
     from slidewise.probes.predict import predict as apply
 
@@ -50,8 +47,6 @@ def predict(
             run, inputs, out, reading, Runtime(device, batch=batch, threads=threads), encoder=encoder, observer=display
         )
     warn(*found.warnings)
-    for name, reason in islice(found.failed.items(), SHOWN_FAILURES):
-        alarm(f"Not done: {name}: {reason}")
     failed = f", {len(found.failed):,} not done" * bool(found.failed)
     print(printable(f"{found.done:,} done{failed}: {found.table}"))
     raise Exit(bool(found.failed))

@@ -2,8 +2,10 @@
 
 import csv
 import json
+import tracemalloc
 from dataclasses import replace
 from itertools import permutations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +21,7 @@ from tifffile import TiffFile
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, Seen, write_snapshot
 from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.inputs.fingerprint import fingerprint
+from slidewise.engine.inputs.fingerprint import fingerprint, patch_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.slides.formats import open_slide
 from slidewise.probes.dense import windows
@@ -28,6 +30,7 @@ from slidewise.probes.dense.examples import Boxes
 from slidewise.probes.dense.finetuning import finetune
 from slidewise.probes.dense.matching import Pairing, best_threshold, pooled
 from slidewise.probes.dense.model import Model
+from slidewise.probes.dense.pyramid import STRIDES
 from slidewise.probes.dense.regions import regions
 from slidewise.probes.dense.segmenting import dice, whole_mask
 from slidewise.probes.dense.settings import SETTINGS, Classify, Detect, Segment
@@ -130,6 +133,7 @@ def test_a_segmenter_learns_and_reports(segmenter, data, tmp_path):
     page = segmenter.report.read_text()
     assert "data:image/jpeg" in page
     assert "<b>" not in page
+    assert "not for diagnosis" in page
     assert not (run / "checkpoint.safetensors").exists()
 
     found = predict(run, data / "images", tmp_path, Reading(slide_mpp=1.0))
@@ -186,6 +190,33 @@ def test_windows_find_each_object_once(detector, tmp_path):
     assert (np.abs(centres - 176).min(1) < RADIUS).sum() > 5  # on the joins
     assert Pairing(tiled, single[single.scores >= model.threshold], np.ones(2)).counts(0) == (len(tiled), 0, 0)
     assert len(tiled) > 0.9 * len(centres)
+
+
+def test_no_limit_makes_detections_depend_on_how_full_the_window_is(detector):
+    network, counts = Model.rebuild(load_model(detector.model)).network, []
+    network.rpn.register_forward_hook(lambda _, __, output: counts.append(len(output[0][0])))
+    logits = [torch.full((1, 6, 192 // stride, 192 // stride), -9.0) for stride in STRIDES]
+    logits[0][0, 0] = 1  # every cell holds something, and one in four stands out
+    logits[0][0, 2, ::2, ::2] = 2
+    found = [network.rpn.head._peaks(level) for level in logits]
+    assert torch.equal(found[0].isfinite(), logits[0] == 2)
+    shifts = [torch.zeros(1, 24, *level.shape[2:]) for level in logits]
+    network.rpn.head.register_forward_hook(lambda *_: (found, shifts))
+    with torch.no_grad():
+        network(torch.zeros(1, 3, 192, 192))
+    assert counts == [24 * 24]
+
+
+def test_a_taller_slide_is_segmented_in_the_same_memory(monkeypatch):
+    monkeypatch.setattr(windows, "chances", lambda _, pixels: np.pad(np.ones((64, 64), np.float32), 80))
+    peaks = []
+    for rows in (3, 30):
+        canvas = SimpleNamespace(width=3 * 128 + 96, height=rows * 128 + 96, read=lambda *_: None)
+        tracemalloc.start()
+        assert sum(1 for _ in regions(windows.segment(None, canvas, SMALL))) == 3 * rows
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.3 * peaks[0]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -263,7 +294,10 @@ def test_a_classifier_learns_and_maps_a_slide(tmp_path):
     pixels = np.pad(np.hstack([patch(name, 192) for name in colours]), ((320,), (320,), (0,)), constant_values=GLASS)
     write_tiff(tmp_path / "a.tif", pixels, 0.5)
     predict(result.model, [tmp_path / "a.tif", tmp_path / "data/test"], out := tmp_path / "out")
-    predict(result.model, tmp_path / "data/test/purple", out)
+    assert "each patch is 32 µm wide" in predict(result.model, tmp_path / "data/test/purple", out).warnings[0]
+    for mpp, failed in ((1.0, []), (0.5, ["it spans 16 x 16 µm, and the model's patches 32"] * 2)):
+        found = predict(result.model, tmp_path / "data/test/purple", tmp_path / str(mpp), Reading(slide_mpp=mpp))
+        assert (list(found.failed.values()), found.warnings) == (failed, [])
     assert [row["predicted"] for row in table(out / "patches.csv")] == ["'=pink"] * 2 + ["purple"] * 2
     tiles = [(int(row["x"]), int(row["width"]), row["predicted"]) for row in table(out / "tiles/a.csv")]
     assert tiles == [(x, 64, "'=pink" if x < 512 else "purple") for x in range(320, 704, 64)] * 3
@@ -307,15 +341,18 @@ def test_ctranspath_trains_at_other_sizes(data, tmp_path, settings):
 
 def test_a_snapshot_is_not_needed_again_and_its_overlap_is_told(data, tmp_path):
     start, mark = load_encoder(QUICK_ENCODER), fingerprint(Source("", data / "images/test_2.png"))[:MARK_DIGITS]
-    write_snapshot(file := tmp_path / "a.safetensors", start.module, start.preset, Seen(frozenset([mark])))
+    seen = Seen(frozenset([mark, patch_fingerprint(data / "images/test_<b>1.png")]))  # as a slide, and as a patch
+    write_snapshot(file := tmp_path / "a.safetensors", start.module, start.preset, seen)
     settings = replace(SEGMENT, steps=1, slide_mpp=None, examples=0)
     result = finetune("segment", data, f"timm:test_resnet@{file}", tmp_path / "run", settings)
-    assert any("trained on 1 test images" in text for text in result.warnings)
+    assert any(text.startswith("OVERLAP: 2 of the 2 images") for text in result.warnings)
     file.unlink()
     write_tiff(slide := tmp_path / "slide.tif", discs(64, 64, 0)[0])
     found = predict(result.model, [data / "images/test_2.png", slide], tmp_path / "out")
     assert found.done == 1
     assert "does not know the scale" in found.failed["slide"]
+    (manifest := tmp_path / "list.csv").write_text(f"path\n{data}/images/train_1.png\n")
+    assert predict(result.model, manifest, tmp_path / "out", Reading(kind="patches")).done == 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import io
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from slidewise.probes.outlines import read_outlines
 from slidewise.probes.predict import Reading, predict
 from slidewise.probes.predict.features import spec_for, tiling_for
 from slidewise.probes.predict.geojson import Shape, class_colours, write_geojson
+from slidewise.probes.predict.outputs import Writer
 from slidewise.probes.predict.overlays import Canvas
 from slidewise.probes.predict.tiles import TileModel
 from slidewise.probes.saved import FittedOn, SavedModel, load_model, save_model
@@ -144,8 +146,10 @@ def test_a_broken_slide_fails_alone_and_its_old_files_go(made_up, tmp_path):
     store = shutil.copytree(made_up / "new", tmp_path / "store")
     predict(made_up / "linear", store, tmp_path / "out")
     put(store / "renamed/z.h5", b"not HDF5")
-    found = predict(made_up / "linear", store, tmp_path / "out")
+    heard = []
+    found = predict(made_up / "linear", store, tmp_path / "out", observer=SimpleNamespace(settled=heard.append))
     assert found.done == 2 and "not a readable" in found.failed["z"] and not list(tmp_path.glob("out/*/z.*"))
+    assert [record.id for record in heard] == ["z"]
 
 
 def test_a_folder_belongs_to_one_model_and_one_store(made_up, tmp_path):
@@ -168,12 +172,22 @@ def test_new_slides_are_embedded_as_the_models_were_and_a_rerun_resumes(embedded
     put(tmp_path / "torn.svs", b"II*\0")
     done = invoke(command.predict, embedded / "run", tmp_path, "--out", out := tmp_path / "out")
     assert done.exit_code == 1 and "1 done, 1 not done" in done.stdout
+    assert done.output.count("torn:") == 1
     expected = TileModel.load(embedded / "run").score(Store(embedded / "store")["1"])
     np.testing.assert_allclose(columns(read_csv(out / "tiles/new.csv"), ["p_a", "p_b"]), expected, atol=2e-3)
     before = snapshot(out)
     again = predict(embedded / "run", tmp_path, out)  # whose overlays now lie among the inputs
     statuses = {row["slide_id"]: row["status"] for row in read_csv(again.table)}
     assert statuses == {"glass": "empty", "new": "done", "torn": "failed"} and snapshot(out) == before
+
+
+def test_an_input_that_cannot_be_read_does_not_get_the_answer_stored_under_its_name(made_up, tmp_path):
+    store, heard = Store(made_up / "new"), []
+    observer = SimpleNamespace(settled=heard.append)
+    refused = [store.record("z").failed("it cannot be read")]
+    found = Writer(TileModel.load(made_up / "mil"), store, "renamed", tmp_path, observer, refused).run()
+    assert (found.done, found.failed, heard) == (2, {"z": "it cannot be read"}, [])
+    assert found.warnings[-1] == "These patients' answers lack a slide that was not done: B."
 
 
 def test_weights_that_have_moved_are_named_again_and_checked_by_their_hash(embedded, tmp_path):

@@ -1,21 +1,18 @@
 """Predictions drawn over a small picture of their image or slide."""
 
-import io
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import shapely
-from matplotlib.font_manager import findfont
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from scipy import ndimage
 
 from slidewise.engine.overview import one_by_one, reduce_level
 from slidewise.engine.slides.base import Slide
-from slidewise.probes.report.figures import short
+from slidewise.probes.predict.overlays import keyed_jpeg
 
 Colour = tuple[int, int, int]
 MAX_SIDE_PX, LEAST_SIDE_PX = 1600, 400
-KEY_LINE_PX, KEY_ENTRIES = 20, 12
 GREEN, YELLOW, BLUE, BLACK = (0, 200, 80), (255, 220, 0), (0, 120, 255), (0, 0, 0)
 
 
@@ -61,15 +58,5 @@ class Picture:
         self._marks.paste((*colour, 255 if outline else 100), mask=Image.fromarray(small))
 
     def jpeg(self, key: Sequence[tuple[str, Colour]] = ()) -> bytes:
-        """`key` names colours, below the picture."""
-        key, (width, height) = key[:KEY_ENTRIES], self.image.size
-        whole = Image.new("RGB", (width, height + KEY_LINE_PX * len(key)), "white")
-        whole.paste(self.image)
-        whole.paste(self._marks, (0, 0), self._marks)
-        pen, font = ImageDraw.Draw(whole), ImageFont.truetype(findfont("DejaVu Sans"), 13)
-        for line, (name, colour) in enumerate(key):
-            top = height + KEY_LINE_PX * line + 3
-            pen.rectangle((4, top, 17, top + 13), colour)
-            pen.text((24, top - 1), short(name), "black", font)
-        whole.save(out := io.BytesIO(), "JPEG", quality=85)
-        return out.getvalue()
+        (whole := self.image.copy()).paste(self._marks, (0, 0), self._marks)
+        return keyed_jpeg(whole, key)

@@ -13,7 +13,7 @@ from slidewise.engine.encoders.snapshots import MARK_DIGITS, Seen
 from slidewise.engine.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.collect import Inputs, collect, with_unique_ids
 from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
-from slidewise.engine.inputs.source import Source, without_suffix
+from slidewise.engine.inputs.source import PATCH_SUFFIXES, Source, without_suffix
 from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.scale import choose_level, resolve_scale
 from slidewise.engine.settings import Runtime
@@ -95,9 +95,14 @@ class _Job:
         plain, entries = {image.path for image in images}, []
         queue = [source for source in sources if not source.patches]
         if self.model.blueprint.task == "classify":
-            entries += classify_patches(self.model, images, self.seen, self.out, self.observer) if images else []
+            if images:
+                entries += classify_patches(
+                    self.model, images, self.reading.slide_mpp, self.seen, self.out, self.observer
+                )
         else:
             queue = with_unique_ids(queue + images)
+            if self.reading.kind == "patches":  # those of a manifest too
+                plain |= {source.path for source in queue if source.path.suffix.lower() in PATCH_SUFFIXES}
         for number, source in enumerate(queue):
             self.number, self.total = number, len(queue)
             entries.append(entry := self._settle(source, source.path in plain))

@@ -2,8 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ import shapely
 
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.inputs.source import part_of
-from slidewise.engine.store.atomic import atomic_file, write_atomically, writing
+from slidewise.engine.pipeline.report import Observer
+from slidewise.engine.store.atomic import write_atomically, writing
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
@@ -38,7 +39,8 @@ class Writer:
     store: Store
     encoder: str
     out: Path
-    note: Callable[[str], None]
+    observer: Observer
+    refused: Sequence[Record] = ()  # by this run's embedding, though the store may keep older features of that name
     rows: dict[str, list[Any]] = field(default_factory=dict)  # of predictions.csv
     patches: list[list[Any]] = field(default_factory=list)
     warnings: dict[str, None] = field(default_factory=dict)
@@ -46,11 +48,13 @@ class Writer:
     def run(self) -> Predictions:
         """One slide that cannot be scored fails alone."""
         self.records = {record.id: record for record in self.store.status(self.encoder)}
+        self.told = {record.id: record for record in self.refused}
+        self.records |= self.told
         bags, noted = self._bags(), time.monotonic()
         for number, (name, slides) in enumerate(bags.items()):
             if time.monotonic() - noted > NOTE_EVERY_S:
                 noted = time.monotonic()
-                self.note(f"{number:,}/{len(bags):,} bags scored.")
+                self.observer.note(f"{number:,}/{len(bags):,} bags scored.")
             try:
                 scored = self.model.apply(Bag(name, [piece for pieces in slides.values() for piece in pieces]))
             except SlidewiseError as error:
@@ -87,16 +91,9 @@ class Writer:
     def _without(self, name: str, record: Record) -> None:
         """An earlier run's files for it would now be wrong."""
         reason = record.reason or f"it has not been embedded by {self.encoder}"
-        self.rows[name] = [
-            name,
-            record.patient,
-            record.status,
-            reason,
-            0,
-            None,
-            None,
-            *[None] * len(self.model.classes),
-        ]
+        self.rows[name] = [name, record.patient, record.status, reason, 0, *[None] * (2 + len(self.model.classes))]
+        if record.status != "empty" and record.id not in self.told:
+            self.observer.settled(replace(record, id=name, reason=reason))
         for kind in SLIDE_FILES:
             with writing(path := self._path(kind, name)):
                 path.unlink(missing_ok=True)
@@ -165,14 +162,15 @@ class Writer:
     def _finish(self) -> Predictions:
         rows = [row for _, row in sorted(self.rows.items())]
         prefix = "share" if self.model.task == "linear" else "p"
-        with atomic_file(self.out / TABLE) as file:
-            file.write(csv_bytes([*COLUMNS, *(f"{prefix}_{name}" for name in self.model.classes)], rows))
+        write_atomically(self.out / TABLE, csv_bytes([*COLUMNS, *(f"{prefix}_{c}" for c in self.model.classes)], rows))
         if self.patches or (self.out / PATCHES).exists():
-            with atomic_file(self.out / PATCHES) as file:
-                file.write(self._tile_table(["path"], self.patches))
+            write_atomically(self.out / PATCHES, self._tile_table(["path"], self.patches))
         if seen := [row[0] for row in rows if row[COLUMNS.index("seen_in_training")]]:
             self.warnings[
                 f"The model learnt from {len(seen):,} of these slides, so is no test of them: {some(seen)}."
             ] = None
         failed = {name: reason for name, _, status, reason, *_ in rows if status in ("failed", "pending")}
+        lacking = {row[1] for row in rows if row[0] in failed} & {row[1] for row in rows if row[2] == "done"}
+        if self.model.pools_patients and (patients := sorted(filter(None, lacking))):
+            self.warnings[f"These patients' answers lack a slide that was not done: {some(patients)}."] = None
         return Predictions(self.out / TABLE, sum(row[2] == "done" for row in rows), failed, list(self.warnings))

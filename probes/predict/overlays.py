@@ -1,6 +1,7 @@
 """Paint a value or a class for each tile over a small picture of the slide."""
 
 import io
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -76,19 +77,25 @@ class Canvas:
 
     def _paint(self, colours: np.ndarray, key: dict) -> bytes:
         """Over the tissue in grey, since a stain's colour would be taken for a value."""
-        width, height = self._picture.size
-        picture = Image.new("RGB", (max(width, MIN_WIDTH_PX), height + KEY_LINE_PX * len(key) + 6), "white")
-        picture.paste(self._picture.convert("L"))
+        picture = self._picture.convert("L").convert("RGB")
         cells = np.column_stack([colours, (self._counts > 0) * np.uint8(255 * OPACITY)])
         pixels = cells.reshape(len(self._heights), -1, 4).repeat(self._widths, 1).repeat(self._heights, 0)
         picture.paste(layer := Image.fromarray(pixels), mask=layer)
-        draw, font = ImageDraw.Draw(picture), ImageFont.truetype(findfont("DejaVu Sans"), 13)
-        for line, (name, colour) in enumerate(key.items()):
-            top = height + 6 + KEY_LINE_PX * line
-            draw.rectangle((6, top, 21, top + 15), tuple(map(int, colour)))
-            draw.text((28, top), short(name), "black", font)
-        picture.save(buffer := io.BytesIO(), "JPEG", quality=85)
-        return buffer.getvalue()
+        return keyed_jpeg(picture, list(key.items()))
+
+
+def keyed_jpeg(picture: Image.Image, key: Sequence[tuple[str, Sequence[int]]]) -> bytes:
+    """`key` names colours, below the picture."""
+    (width, height), key = picture.size, key[:KEY_ENTRIES]
+    size = (max(width, MIN_WIDTH_PX), height + KEY_LINE_PX * len(key) + 6) if key else picture.size
+    (whole := Image.new("RGB", size, "white")).paste(picture)
+    draw, font = ImageDraw.Draw(whole), ImageFont.truetype(findfont("DejaVu Sans"), 13)
+    for line, (name, colour) in enumerate(key):
+        top = height + 6 + KEY_LINE_PX * line
+        draw.rectangle((6, top, 21, top + 15), tuple(map(int, colour)))
+        draw.text((28, top), short(name), "black", font)
+    whole.save(buffer := io.BytesIO(), "JPEG", quality=85)
+    return buffer.getvalue()
 
 
 def _cut(starts: np.ndarray, ends: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

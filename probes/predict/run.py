@@ -7,7 +7,7 @@ from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.inputs.collect import Inputs
 from slidewise.engine.paths import user_path
 from slidewise.engine.pipeline.embedder import Embedder
-from slidewise.engine.pipeline.report import Observer
+from slidewise.engine.pipeline.report import Observer, Report
 from slidewise.engine.settings import Runtime
 from slidewise.engine.store.store import Store
 from slidewise.probes.backends import choose_device
@@ -46,14 +46,16 @@ def predict(
         return predict_dense(saved, given, out, reading, runtime, observer)
     folder = Folder(out, saved, store.root if store else None)
     model = TileModel(saved, choose_device(Compute(runtime.device)))
+    refused = []
     if store is None:
-        store, name = _embed(model, given, folder, reading, runtime, observer)
+        report, name = _embed(model, given, folder, reading, runtime, observer)
+        store, refused = report.store, report.failed
     elif reading != Reading():
         raise SlidewiseError(f"{store.root} is a store, so the options about reading slides do not apply.")
     else:
         name = model.check(store)
     folder.claim()
-    found = Writer(model, store, name, out, observer.note).run()
+    found = Writer(model, store, name, out, observer, refused).run()
     folder.claim(found.warnings)
     return found
 
@@ -65,7 +67,7 @@ def _embed(
     reading: Reading,
     runtime: Runtime,
     observer: Observer,
-) -> tuple[Store, str]:
+) -> tuple[Report, str]:
     settings = tiling_for(model, reading)
     with Embedder(spec_for(model, reading.weights), runtime) as embedder:
         name = check_encoder(model, embedder)
@@ -78,4 +80,4 @@ def _embed(
             observer=observer,
             skip=[folder.out],
         )
-    return report.store, name
+    return report, name
