@@ -2,9 +2,12 @@
 
 import errno
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from slidewise.engine.errors import SlidewiseError
+
+Paths = str | Path | Sequence[str | Path]
 
 
 def user_path(given: str | Path) -> Path:
@@ -18,3 +21,8 @@ def user_path(given: str | Path) -> Path:
         if error.errno == errno.ELOOP:
             raise SlidewiseError(f"Cannot use {given}: it leads through a loop of symbolic links.") from error
     return path
+
+
+def user_paths(given: Paths) -> list[Path]:
+    """A lone path stands for a list of one."""
+    return [user_path(path) for path in ([given] if isinstance(given, str | Path) else given)]

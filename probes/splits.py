@@ -57,6 +57,15 @@ def group_rows(count: int, columns: Sequence[Column]) -> np.ndarray:
     return np.unique(linked(np.concatenate(rows), np.concatenate(nodes), size)[:count], return_inverse=True)[1]
 
 
+def merged_patients(patients: Column, recorded: list[str | None]) -> Column:
+    """Slides are one patient's if either the tables or the store's records say so."""
+    both = Column.of([*(patients[row] for row in range(len(recorded))), *recorded])
+    stated, stored = np.split(both.codes, 2)
+    pairs = (stated >= 0) & (stored >= 0)
+    first = linked(stated[pairs], stored[pairs], len(both.names))
+    return Column(np.append(first, -1)[stated], both.names)
+
+
 def with_their_patients(rows: Mapping[str, np.ndarray], *ids: Column) -> dict[str, np.ndarray]:
     """Each (N,) bool that marks any row, widened to the rows that share a patient or a slide with a marked one."""
     if not (marking := {name: marked for name, marked in rows.items() if marked.any()}):

@@ -11,10 +11,10 @@ import numpy as np
 from slidewise.engine.errors import SlidewiseError, reading
 from slidewise.engine.inputs.collect import collect
 from slidewise.engine.inputs.source import Source, without_suffix
+from slidewise.engine.inputs.splits import PART_NAMES
 from slidewise.engine.paths import user_path
 from slidewise.engine.scale import Scale
 from slidewise.engine.text import some
-from slidewise.probes.dataset import PART_NAMES
 from slidewise.probes.dense.coco import FORMS, Listed, choose_classes, read_coco
 from slidewise.probes.dense.settings import Classify, Detect, Tuning
 from slidewise.probes.labels import Names

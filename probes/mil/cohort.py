@@ -19,8 +19,7 @@ from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.settings import BagKind
 from slidewise.probes.overlap import trained_patients, trained_rows
 from slidewise.probes.saved import FittedOn
-from slidewise.probes.splits import with_their_patients
-from slidewise.probes.stored import merged_patients
+from slidewise.probes.splits import merged_patients, with_their_patients
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from slidewise.engine.paths import user_path
+from slidewise.engine.paths import Paths, user_path, user_paths
 from slidewise.engine.settings import Device, check_range
 from slidewise.engine.store.store import Store
 from slidewise.probes import backends
@@ -29,7 +29,6 @@ from slidewise.probes.stored import choose_encoders
 
 NOTE_EVERY_S = 30
 
-Paths = str | Path | Sequence[str | Path]
 Note = Callable[[str], None]
 
 
@@ -65,8 +64,8 @@ def classify_slides(
     check_folder(out, FILES)
     check_task(out, "mil")
     chosen = backends.choose_device(Compute(device))
-    splits = find_split_files(_paths(split_files))
-    cohort = gather(store, _paths(labels), choose_encoders(store, encoders), settings.bag, label_column, splits)
+    splits = find_split_files(user_paths(split_files))
+    cohort = gather(store, user_paths(labels), choose_encoders(store, encoders), settings.bag, label_column, splits)
     validated = cross_validate(cohort, settings, chosen, note)
     return Classification(validated.result, write_report(validated, out, examples))
 
@@ -139,7 +138,3 @@ def _method(settings: Mil) -> str:
         f"the classes drawn equally often, for at most {settings.epochs} epochs. Each fold's test bags are scored "
         "once, with the weights of its lowest validation loss."
     )
-
-
-def _paths(given: Paths) -> list[Path]:
-    return [user_path(path) for path in ([given] if isinstance(given, str | Path) else given)]

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.inputs.splits import PARTS
 from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.store.atomic import atomic_file
 from slidewise.engine.store.records import Record
@@ -15,14 +16,14 @@ from slidewise.engine.training.data.corpus import Corpus, open_corpus, sample
 from slidewise.engine.training.data.members import Member
 from slidewise.engine.training.folder import ABOUT, RunFolder
 from slidewise.probes import splits
+from slidewise.probes.aligned import Tiles
 from slidewise.probes.annotations import Annotations
 from slidewise.probes.dataset import Column, Dataset, Origin, Places
+from slidewise.probes.labelling import describe
 from slidewise.probes.settings import Protocol
-from slidewise.probes.stored import Tiles, describe
 from slidewise.probes.study.barring import Item, Known, allowed
 from slidewise.probes.study.config import Data, Study
 
-PARTS = ("train", "val", "test")
 FOLDS = 5  # val and test are one each
 UNKNOWN_SIZE = (2**31, 2**31)  # of a slide; annotations are checked against the true one once it is embedded
 RUNS, HELD, FORMAT_VERSION = "runs", "held out.json", 1  # a run's name has no space

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.inputs.splits import PARTS
 from slidewise.engine.paths import user_path
 from slidewise.engine.pipeline.embedder import Embedder
 from slidewise.engine.sample import write_sample
@@ -23,7 +24,7 @@ from slidewise.probes.settings import Compute, Linear, Protocol
 from slidewise.probes.stored import from_store
 from slidewise.probes.study.config import Study, read_study
 from slidewise.probes.study.findings import Entry, Findings
-from slidewise.probes.study.holdout import PARTS, RUNS, Holdout, annotations_of, hold_out
+from slidewise.probes.study.holdout import RUNS, Holdout, annotations_of, hold_out
 from slidewise.probes.study.report import FILES, write_report
 from slidewise.probes.study.tasks import check_tasks, run_task
 

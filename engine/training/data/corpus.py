@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.fingerprint import patch_fingerprint
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.inputs.splits import PART_NAMES
+from slidewise.engine.inputs.splits import PARTS, split_of
 from slidewise.engine.paths import user_path
 from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.pipeline.task import Request
@@ -113,7 +113,7 @@ def open_corpus(
     settings, observer = settings or Settings(), observer or Observer()
     request = Request(settings, slide_mpp, own_masks=masks is not None)
     check_range("max_tiles", max_tiles, 1)
-    if unknown := set(splits) - set(PART_NAMES.values()):
+    if unknown := set(splits) - set(PARTS):
         raise SlidewiseError(f"A split is train, val or test, not {min(unknown)!r}.")
     found = collect(inputs, kind, masks, skip)
     named = {origin.resolve() for origin in {source.origin for source in found.sources} if origin}
@@ -171,9 +171,3 @@ def select(
     notes = [f"Left out, as asked: {refused:,} of the slides and patches."] if refused else []
     notes += [f"Left out the {count:,} patches of the {split} split." for split, count in sorted(held_out.items())]
     return wanted, notes
-
-
-def split_of(patch: str) -> str | None:
-    """By the nearest train, val or test folder above it, within the folder that the user named."""
-    folders = reversed(PurePosixPath(patch.lower()).parts[:-1])
-    return next((PART_NAMES[folder] for folder in folders if folder in PART_NAMES), None)
