@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.errors import SlidewiseError, writing
 from slidewise.engine.kidney import Annotation, draw_kidney
 from slidewise.engine.slides.svs import write_svs
-from slidewise.engine.store.atomic import temporary_beside, write_atomically, writing
+from slidewise.engine.store.atomic import temporary_beside, write_atomically
 
 MARK = "Slidewise synthetic sample"  # near the start of each slide and annotation file
 MANIFEST_HEADER = "path,slide_id,patient_id,label"

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from slidewise.engine.errors import writing
 from slidewise.engine.pipeline.embedder import embed
 from slidewise.engine.pipeline.report import Observer, Report
 from slidewise.engine.sample import write_sample
-from slidewise.engine.store.atomic import writing
 from slidewise.engine.store.sheet import write_sheet
 from slidewise.probes.evaluation import Evaluation, evaluate
 from slidewise.probes.settings import Linear, Retrieval, Svm, Tsne

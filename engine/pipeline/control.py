@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
+from slidewise.engine.errors import writing
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.task import Request, Task
-from slidewise.engine.store.atomic import writing
 from slidewise.engine.store.store import create_store
 
 SIDE_PX = 768

@@ -16,7 +16,7 @@ from slidewise.engine.encoders.agreement import DOUBTFUL_COSINE, Agreement, samp
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.encoders.snapshots import Seen
 from slidewise.engine.encoders.spec import absolute_spec
-from slidewise.engine.errors import SlideError, writing
+from slidewise.engine.errors import SlideError
 from slidewise.engine.inputs.fingerprint import patch_fingerprint
 from slidewise.engine.overlay import draw_overlay
 from slidewise.engine.overview import read_overview
@@ -29,7 +29,7 @@ from slidewise.engine.pipeline.task import OnProgress, Outcome, Task
 from slidewise.engine.scale import choose_level, resolve_scale
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.images import read_patch, to_srgb
-from slidewise.engine.store.atomic import write_atomically
+from slidewise.engine.store.atomic import remove, write_atomically
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.layout import coords_attributes
 from slidewise.engine.store.writer import FeatureWriter
@@ -201,8 +201,7 @@ class Job:
     def remove_replaced(self) -> None:
         """A slide that was replaced by one without tissue keeps no features."""
         for name in self.task.encoders if self.task.request.overwrite else ():
-            with writing(path := self.task.store.features_path(name, self.task.source.id)):
-                path.unlink(missing_ok=True)
+            remove(self.task.store.features_path(name, self.task.source.id))
 
     def map_blocks(self, function: Callable, blocks: Iterable) -> None:
         """Read an overview on all cores, a few blocks at a time, so that other slides' batches get in between."""

@@ -66,6 +66,22 @@ def name_if_new(temporary: Path, path: Path) -> None:
             temporary.replace(path)
 
 
+def remove(*paths: Path) -> None:
+    """Those of these files that exist."""
+    for path in paths:
+        with writing(path):
+            path.unlink(missing_ok=True)
+
+
+def remove_abandoned(*paths: Path) -> None:
+    """What dead writers left of these files."""
+    for path in paths:
+        for temporary in path.parent.glob(".*.tmp"):
+            found = TEMPORARY.fullmatch(temporary.name)
+            if found and found["final"] == path.name and has_ended(found["writer"]):
+                remove(temporary)
+
+
 def temporary_files(root: Path) -> Iterator[tuple[Path, Path, str]]:
     """Each temporary file below `root`, the file it was to become, and its writer."""
     for folder, _, names in os.walk(root):

@@ -7,10 +7,10 @@ from shutil import copyfileobj, rmtree
 import h5py
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.errors import SlidewiseError, writing
 from slidewise.engine.paths import user_path
 from slidewise.engine.settings import ExportFormat, check_choice
-from slidewise.engine.store.atomic import atomic_file, writing
+from slidewise.engine.store.atomic import atomic_file
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store
 from slidewise.engine.text import as_utf8

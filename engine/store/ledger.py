@@ -5,9 +5,10 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from slidewise.engine.errors import SlideError, SlidewiseError, writing
+from slidewise.engine.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source, ids_in_the_way, part_of
+from slidewise.engine.store.atomic import remove
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record, write_record
 from slidewise.engine.store.store import Store
@@ -32,9 +33,7 @@ class Ledger:
 
     def remove(self, slide_id: str) -> None:
         features = [self.store.features_path(encoder, slide_id) for encoder in self.stored.pop(slide_id, [])]
-        with writing(self.store.root):
-            for file in (*features, self.store.overlay_path(slide_id), self.store.record_path(slide_id)):
-                file.unlink(missing_ok=True)
+        remove(*features, self.store.overlay_path(slide_id), self.store.record_path(slide_id))
         del self.records[slide_id]
 
     def clashes(self, sources: list[Source], encoders: list[str]) -> dict[str, str]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from slidewise.engine.errors import SlidewiseError, reading, writing
+from slidewise.engine.errors import SlidewiseError, reading
 from slidewise.engine.paths import user_path
-from slidewise.engine.store.atomic import atomic_file, has_ended, temporary_files, write_atomically
+from slidewise.engine.store.atomic import atomic_file, has_ended, remove, temporary_files, write_atomically
 from slidewise.engine.store.store import settings_difference
 from slidewise.engine.training import curves
 from slidewise.engine.training.report import Reading
@@ -60,8 +60,7 @@ class RunFolder:
                 file.write(json.dumps(content, indent=1).encode())
         for temporary, _, writer in temporary_files(self.root):
             if has_ended(writer):
-                with writing(temporary):
-                    temporary.unlink(missing_ok=True)
+                remove(temporary)
 
     def load(self) -> Checkpoint:
         if not (path := self.root / CHECKPOINT).exists():

@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from slidewise.engine.errors import SlidewiseError, cause
-from slidewise.engine.store.atomic import atomic_file, has_ended, temporary_files, writing
+from slidewise.engine.store.atomic import atomic_file, remove, remove_abandoned
 
 FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.safetensors"
@@ -56,10 +56,7 @@ class Checkpoint:
             file.write(save(tensors, {"slidewise": json.dumps(about)}))
 
     def resume(self, model: nn.Module, optimiser: torch.optim.Optimizer) -> Progress:
-        for temporary, final, writer in temporary_files(self.path.parent):
-            if final == self.path and has_ended(writer):
-                with writing(temporary):
-                    temporary.unlink(missing_ok=True)
+        remove_abandoned(self.path)
         if not self.path.exists():
             return Progress()
         about, parts = self._read(tensors=True)
@@ -75,8 +72,7 @@ class Checkpoint:
         return Progress(about["step"], about["loss"], [Validation(**each) for each in about["history"]], parts["best"])
 
     def remove(self) -> None:
-        with writing(self.path):
-            self.path.unlink(missing_ok=True)
+        remove(self.path)
 
     def _read(self, tensors: bool) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
         parts: dict[str, dict[str, Tensor]] = {"model": {}, "best": {}, "optimiser": {}}

@@ -14,7 +14,7 @@ import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.paths import user_path
-from slidewise.engine.store.atomic import atomic_file, writing
+from slidewise.engine.store.atomic import atomic_file, remove
 from slidewise.engine.text import printable
 from slidewise.probes.report import summary
 from slidewise.probes.report.sections import Figures, report_page
@@ -123,8 +123,7 @@ def publish(out: Path, document: Mapping[str, Any], files: Mapping[str, bytes]) 
             file.flush()
     for path in (*(out / FIGURES).glob("*"), *(out / MODELS).glob("*"), out / POINTS):
         if (name := path.relative_to(out).as_posix()) in earlier and name not in files:
-            with writing(path):
-                path.unlink(missing_ok=True)
+            remove(path)
 
 
 def about(result: Result) -> dict[str, Any]:

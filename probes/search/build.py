@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.store.atomic import TEMPORARY, has_ended, temporary_beside, writing
+from slidewise.engine.store.atomic import remove, remove_abandoned, temporary_beside
 from slidewise.engine.store.store import Store
 from slidewise.probes.backends import choose_device
 from slidewise.probes.search.catalogue import Catalogue
@@ -131,8 +131,7 @@ class Build:
             self.index = new_index(self.catalogue, self.asked, self.compressed, self.rng, self.device)
             self._complete(self.index, None)
         write_index(self.path, self.index)
-        with writing(self.checkpoint):
-            self.checkpoint.unlink(missing_ok=True)
+        remove(self.checkpoint)
 
     def _earlier(self) -> Index | None:
         """What a stopped build left, or else the index."""
@@ -150,10 +149,7 @@ class Build:
         """Fail before the work if it cannot be saved, and remove what a killed build was writing."""
         with temporary_beside(self.path) as temporary:
             temporary.touch()
-            for file in self.path.parent.iterdir():
-                found = TEMPORARY.fullmatch(file.name)
-                if found and found["final"].startswith(self.path.name) and has_ended(found["writer"]):
-                    file.unlink(missing_ok=True)
+        remove_abandoned(self.path, self.checkpoint)
 
     def _unfit(self, index: Index) -> str | None:
         if self.settings.rebuild:
