@@ -51,7 +51,8 @@ class Job:
         for number, (rows, label, patient, split) in enumerate(bags):
             slide, side = f"{number:05d}", int(len(rows) ** 0.5) + 1
             lines.append(f"{slide},{label},{patient},{split}")
-            places = {"patch_size_level0": 256, "level0_width": 256 * side, "level0_height": 256 * side}
+            places = {"patch_size_level0": 256, "patch_height_level0": 256}
+            places |= {"level0_width": 256 * side, "level0_height": 256 * side}
             provenance = json.dumps(
                 {"tiles": len(rows), "fingerprint": slide, "settings": {}, "dropped": 0, "doubts": []}
             )

@@ -26,6 +26,11 @@ def missing_extra(package: str, extra: str) -> SlidewiseError:
     return SlidewiseError(f"{package} is not installed. It comes with the `{extra}` extra: pip install '.[{extra}]'.")
 
 
+def check_format(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise SlidewiseError(f"{path} has format {version}, from a newer Slidewise than this one.")
+
+
 def cause(error: BaseException) -> str:
     """A library's error in one line."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)

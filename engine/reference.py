@@ -8,7 +8,7 @@ from openslide import OpenSlide
 from PIL import Image
 
 from slidewise.engine.encoders.load import Encoder
-from slidewise.engine.store.features import SlideFeatures
+from slidewise.engine.store.features import SlideFeatures, tile_level0
 
 MIN_COSINE = {"cpu": 0.9999, "cuda": 0.999}
 
@@ -26,7 +26,8 @@ def worst_cosine(slide: Path, stored: SlideFeatures, encoder: Encoder, samples: 
     cosines = []
     with OpenSlide(slide) as reader:
         factor = reader.level_downsamples[attrs["level"]]
-        size = (round(attrs["patch_size_level0"] / factor), round(attrs["patch_height_level0"] / factor))
+        width, height = tile_level0(attrs)
+        size = (round(width / factor), round(height / factor))
         for row in np.unique(np.linspace(0, len(coords) - 1, samples).astype(int)):
             region = reader.read_region(coords[row].tolist(), int(attrs["level"]), size)
             image = Image.alpha_composite(Image.new("RGBA", size, "white"), region).convert("RGB")

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from slidewise.engine.errors import SlidewiseError, cause, reading
+from slidewise.engine.errors import SlidewiseError, cause, check_format, reading
 from slidewise.engine.paths import user_path
 from slidewise.engine.store.atomic import atomic_file
 from slidewise.engine.store.features import SlideFeatures
@@ -34,7 +34,7 @@ class FittedOn:
     def of(cls, *files: SlideFeatures) -> Self:
         """`files` are of one folder of a store."""
         spec = next(filter(None, (file.provenance.get("spec") for file in files)), None)
-        patches = all(file.provenance.get("format") == "patches" for file in files)
+        patches = all(file.holds_patches for file in files)
         return cls(files[0].provenance["settings"], spec, patches)
 
 
@@ -93,8 +93,7 @@ def load_model(run_or_file: str | Path, encoder: str | None = None) -> SavedMode
     try:
         with safe_open(path, "pt") as file:
             about = json.loads((file.metadata() or {})[HEADER_KEY])
-            if (version := about["format_version"]) > FORMAT_VERSION:
-                raise SlidewiseError(f"{path} has format {version}, from a newer Slidewise than this one.")
+            check_format(path, about["format_version"], FORMAT_VERSION)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
         fitted_on = about["fitted_on"] and FittedOn(**about["fitted_on"])
         classes = tuple(map(str, about["classes"]))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from slidewise.engine.paths import Paths
-from slidewise.engine.store.store import Store
+from slidewise.engine.store.store import Store, as_store
 from slidewise.engine.text import some
 from slidewise.probes.aligned import StoredRows, align
 from slidewise.probes.annotations import Annotations
@@ -31,7 +31,7 @@ def from_store(
 
     Classes come from `annotations`, else from the tables in `labels`, else from the patches' folders.
     """
-    store = store if isinstance(store, Store) else Store(store)
+    store = as_store(store)
     chosen = choose_encoders(store, encoders)
     sources, notes = align(store, chosen)
     dataset = describe(sources, labels, annotations, label_column, split_file, notes)

@@ -19,7 +19,8 @@ SETTINGS = {"weights_hash": "0" * 64, "mpp": 0.5, "tile": 256, "overlap": 0}
 def put_bag(root, name, rows, encoder="enc", patient=None, dtype="float32", **settings):
     store = create_store(root)
     made = {"tiles": len(rows), "dropped": 0, "doubts": [], "fingerprint": name, "settings": SETTINGS | settings}
-    places = {"patch_size_level0": 16, "level0_width": 64, "level0_height": 16 * (len(rows) // 4 + 1)}
+    places = {"patch_size_level0": 16, "patch_height_level0": 16}
+    places |= {"level0_width": 64, "level0_height": 16 * (len(rows) // 4 + 1)}
     corners = 16 * np.stack(np.divmod(np.arange(len(rows)), 4)[::-1], 1)
     with closing(FeatureWriter(store.features_path(encoder, name), rows.shape[1], dtype)) as writer:
         writer.append(rows)

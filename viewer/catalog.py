@@ -12,7 +12,7 @@ import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.inputs.source import part_of
-from slidewise.engine.store.features import SlideFeatures
+from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import RECORDS, Store, names_below
 from slidewise.engine.text import as_utf8
@@ -61,7 +61,7 @@ class Entry:
 
     @property
     def tile_level0(self) -> tuple[int, int]:
-        return int(self.attrs["patch_size_level0"]), int(self.attrs["patch_height_level0"])
+        return tile_level0(self.attrs)
 
     def row_at(self, x: int, y: int) -> int:
         """The tile with that top-left corner."""
@@ -116,8 +116,7 @@ class Catalog:
                 stored = self.store.slide(slide_id, self.encoder)
             except SlidewiseError as error:
                 return Entry(record, None, version, str(error))
-            patches = stored.provenance.get("format") == "patches"
-            problem = f"This is a part of a patch folder, and {PATCHES}." if patches else None
+            problem = f"This is a part of a patch folder, and {PATCHES}." if stored.holds_patches else None
             return Entry(record.done(stored.provenance), stored, version, problem)
         if record.status == "empty":
             return Entry(record, None, record.fingerprint or version)

@@ -11,7 +11,7 @@ import uvicorn
 
 from slidewise.engine.errors import SlidewiseError, cause
 from slidewise.engine.settings import check_range
-from slidewise.engine.store.store import Store
+from slidewise.engine.store.store import Store, as_store
 from slidewise.viewer.app import create_app
 from slidewise.viewer.catalog import Catalog
 from slidewise.viewer.guard import Guard
@@ -25,7 +25,7 @@ def serve(
 ) -> Iterator[str]:
     """Show a store until the block ends. Gives the address, which holds the token. Without `port`, any free one."""
     check_range("port", port, 0, 65535)
-    catalog = Catalog(store if isinstance(store, Store) else Store(store), encoder)
+    catalog = Catalog(as_store(store), encoder)
     token = secrets.token_hex(16)
     config = uvicorn.Config(
         Guard(create_app(catalog, models), token),

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import nn
 
 from slidewise.engine.encoders.presets import Preset
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.errors import SlidewiseError, check_format
 from slidewise.engine.store.atomic import atomic_file
 
 FORMAT_VERSION, HEADER_KEY = 1, "slidewise_snapshot"
@@ -57,8 +57,7 @@ def follow_snapshot(path: Path, preset: Preset) -> tuple[Preset, Seen]:
         return preset, Seen()
     try:
         about = json.loads(header)
-        if (version := about["format_version"]) > FORMAT_VERSION:
-            raise SlidewiseError(f"{path} has format {version}, from a newer Slidewise than this one.")
+        check_format(path, about["format_version"], FORMAT_VERSION)
         stored, text = about["preset"], about["seen"]
         untagged = {name.partition(".")[0] for name in (stored["architecture"], preset.architecture)}
         if len(untagged) > 1 or stored["variant"] != preset.variant:

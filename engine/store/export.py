@@ -12,7 +12,7 @@ from slidewise.engine.paths import user_path
 from slidewise.engine.settings import ExportFormat, check_choice
 from slidewise.engine.store.atomic import atomic_file
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.engine.store.store import Store
+from slidewise.engine.store.store import Store, as_store
 from slidewise.engine.text import as_utf8
 
 ROWS_A_GROUP = 8192
@@ -21,7 +21,7 @@ ROWS_A_GROUP = 8192
 def export(store: Store | str | Path, to: ExportFormat, out: str | Path, encoder: str | None = None) -> int:
     """Export one encoder's features into the new or empty folder `out`. Returns the number of slides."""
     check_choice("to", to, ExportFormat)
-    store, out = store if isinstance(store, Store) else Store(store), user_path(out)
+    store, out = as_store(store), user_path(out)
     encoder = store.choose_encoder(encoder)
     with writing(out):
         taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
@@ -30,7 +30,7 @@ def export(store: Store | str | Path, to: ExportFormat, out: str | Path, encoder
     if out.resolve().is_relative_to(store.root.resolve()):
         raise SlidewiseError(f"{out} is inside the store; export to a folder of its own.")
     slides = list(store.slides(encoder))
-    if to != "parquet" and (parts := [slide.id for slide in slides if slide.provenance["format"] == "patches"]):
+    if to != "parquet" and (parts := [slide.id for slide in slides if slide.holds_patches]):
         raise SlidewiseError(f"{to.upper()} takes slides, and {parts[0]} holds patches. Parquet takes both.")
     if not slides:
         raise SlidewiseError(f"{store.root / encoder} has no slide that is up to date.")

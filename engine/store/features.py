@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError, cause
+from slidewise.engine.errors import SlidewiseError, cause, check_format
 
 FORMAT_VERSION = 1
 
@@ -21,8 +21,7 @@ class SlideFeatures:
     def __init__(self, path: Path, slide_id: str) -> None:
         self.path, self.id = path, slide_id
         with self._reading(), closing(open_unlocked(path)) as file:
-            if (version := attribute(file, b"format_version", np.int64)) > FORMAT_VERSION:
-                raise SlidewiseError(f"{path} has format {version}, from a newer Slidewise than this one.")
+            check_format(path, attribute(file, b"format_version", np.int64), FORMAT_VERSION)
             self.provenance: dict[str, Any] = json.loads(attribute(file, b"provenance", h5py.string_dtype()))
 
     def __repr__(self) -> str:
@@ -59,6 +58,10 @@ class SlideFeatures:
             found = {**file.attrs, **(file["coords"].attrs if "coords" in file else {})}
         return {key: value for key, value in found.items() if key != "provenance"}
 
+    @property
+    def holds_patches(self) -> bool:
+        return self.provenance.get("format") == "patches"
+
     @contextmanager
     def _open(self) -> Iterator[h5py.File]:
         with self._reading(), h5py.File(self.path, "r", locking=False) as file:
@@ -70,6 +73,11 @@ class SlideFeatures:
             yield
         except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
             raise SlidewiseError(f"{self.path} is not a readable Slidewise feature file: {cause(error)}") from error
+
+
+def tile_level0(attrs: Mapping[str, Any]) -> tuple[int, int]:
+    """A tile's width and height in level-0 pixels, from a slide's `attrs`."""
+    return int(attrs["patch_size_level0"]), int(attrs["patch_height_level0"])
 
 
 def open_unlocked(path: Path) -> h5py.h5f.FileID:

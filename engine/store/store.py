@@ -165,6 +165,10 @@ class Store:
         return record is not None and record.status != "pending"
 
 
+def as_store(given: Store | str | Path) -> Store:
+    return given if isinstance(given, Store) else Store(given)
+
+
 def create_store(root: str | Path) -> Store:
     try:
         for folder in (RECORDS, OVERLAYS):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from slidewise.engine.errors import SlidewiseError, reading
+from slidewise.engine.errors import SlidewiseError, check_format, reading
 from slidewise.engine.paths import user_path
 from slidewise.engine.store.atomic import atomic_file, has_ended, remove, temporary_files, write_atomically
 from slidewise.engine.store.store import settings_difference
@@ -47,8 +47,7 @@ class RunFolder:
                 version, stored = int(about["format_version"]), dict(about["settings"])
             except (KeyError, TypeError, ValueError) as error:
                 raise SlidewiseError(f"{self.root / ABOUT} is not a Slidewise run's: choose another --out.") from error
-        if version > FORMAT_VERSION:
-            raise SlidewiseError(f"{self.root} has format {version}, from a newer Slidewise than this one.")
+        check_format(self.root, version, FORMAT_VERSION)
         if difference := settings_difference({key: stored.get(key) for key in identity}, identity):
             raise SlidewiseError(
                 f"{self.root} holds a run with other settings or data ({difference}). Use the same, or another --out."

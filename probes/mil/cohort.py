@@ -35,7 +35,7 @@ class Cohort:
 
 def slides_of(file: SlideFeatures, record: Record | None) -> Iterator[tuple[str, Piece]]:
     """A slide is itself. Among patches, each folder stands for a slide."""
-    if file.provenance.get("format") != "patches":
+    if not file.holds_patches:
         yield file.id, Piece(file)
         return
     folders, top = defaultdict(list), Path(record.source).name if record else ""

@@ -10,7 +10,7 @@ import torch
 
 from slidewise.engine.paths import Paths, user_path, user_paths
 from slidewise.engine.settings import Device, check_range
-from slidewise.engine.store.store import Store
+from slidewise.engine.store.store import Store, as_store
 from slidewise.probes import backends
 from slidewise.probes.mil.bags import Feed
 from slidewise.probes.mil.cohort import Cohort, gather
@@ -59,7 +59,7 @@ def classify_slides(
 
     Every encoder is trained and tested on the same folds. `note` hears of the progress.
     """
-    store, out = store if isinstance(store, Store) else Store(store), user_path(out)
+    store, out = as_store(store), user_path(out)
     check_range("examples", examples, 0, MAX_HEATMAPS)
     check_folder(out, FILES)
     check_task(out, "mil")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.store.store import Store
+from slidewise.engine.store.store import Store, as_store
 from slidewise.probes.search.catalogue import Catalogue, Entry, stamp_of
 from slidewise.probes.search.index import index_path, read_index
 from slidewise.probes.search.queries import any_entry, check_k, covering_tile, unit_query, whole_slide
@@ -39,7 +39,7 @@ class Archive:
         exact: bool = False,
         check_sources: bool = True,
     ) -> None:
-        self.store = store if isinstance(store, Store) else Store(store)
+        self.store = as_store(store)
         self.encoder = self.store.choose_encoder(encoder)
         self._weights, self._exact, self._sources = weights, exact, Sources(check_sources)
         self._lock, self._network_lock = Lock(), Lock()

@@ -10,7 +10,7 @@ import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.store.atomic import remove, remove_abandoned, temporary_beside
-from slidewise.engine.store.store import Store
+from slidewise.engine.store.store import Store, as_store
 from slidewise.probes.backends import choose_device
 from slidewise.probes.search.catalogue import Catalogue
 from slidewise.probes.search.contents import add_slides, drop_stale, new_index
@@ -66,7 +66,7 @@ def build_index(
 ) -> IndexReport:
     """Write `STORE/<encoder>.index`. The earlier index answers until the new one is whole and measured."""
     began, settings = time.perf_counter(), settings or Indexing()
-    store = store if isinstance(store, Store) else Store(store)
+    store = as_store(store)
     build = Build(store, store.choose_encoder(encoder), settings, progress)
     build.run()
     assert build.index

@@ -105,7 +105,7 @@ class Catalogue:
             features.shape[1],
             features.dtype.str,
             features.offset if isinstance(features, np.memmap) else None,
-            provenance.get("format") == "patches",
+            slide.holds_patches,
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError, missing_extra, reading
+from slidewise.engine.errors import SlidewiseError, check_format, missing_extra, reading
 from slidewise.engine.store.atomic import atomic_file
 from slidewise.engine.store.store import Store
 from slidewise.probes.search.catalogue import Entry
@@ -97,8 +97,8 @@ def read_index(path: Path) -> Index | None:
 def _read(path: Path, file: BinaryIO) -> Index:
     end = file.seek(max(0, file.seek(0, 2) - FOOTER.size))
     means_at, manifest_at, expected, version, magic = FOOTER.unpack(file.read().ljust(FOOTER.size))
-    if magic == MAGIC and version > FORMAT_VERSION:
-        raise SlidewiseError(f"{path} has format {version}, from a newer Slidewise than this one.")
+    if magic == MAGIC:
+        check_format(path, version, FORMAT_VERSION)
     damaged = DamagedIndexError(f"{path} is damaged; `slidewise index` builds it again.")
     if magic != MAGIC or not means_at < manifest_at < end or checksum(file, end) != expected:
         raise damaged

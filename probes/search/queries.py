@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.store.features import tile_level0
 from slidewise.probes.search.catalogue import Entry
 from slidewise.probes.search.rows import read_runs, unit
 from slidewise.probes.search.settings import MAX_K
@@ -16,8 +17,7 @@ def covering_tile(view: View, slide: str, x: float, y: float) -> tuple[Hit, np.n
     """Where tiles overlap, the one whose corner it is, or else the one with the nearest centre."""
     entry = whole_slide(view, slide)
     file = view.catalogue.open(entry)
-    attrs, coords = file.attrs, np.asarray(file.coords)
-    size = np.array([attrs["patch_size_level0"], attrs.get("patch_height_level0", attrs["patch_size_level0"])])
+    size, coords = np.array(tile_level0(file.attrs)), np.asarray(file.coords)
     if not (abs(x) < 2**40 and abs(y) < 2**40):
         raise SlidewiseError(f"{x}, {y} is no place on a slide.")
     within = np.floor([x, y]) - coords
