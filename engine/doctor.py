@@ -11,6 +11,7 @@ import numpy as np
 import openslide
 import torch
 
+from slidewise.engine.devices import usable_gpus
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.kidney import draw_kidney
@@ -44,7 +45,7 @@ class Check:
 
 
 def run_checks() -> Iterator[Check]:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = usable_gpus()
     device = torch.device("cuda:0" if gpus else "cpu")
     found = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "none found"
     yield Check("GPU", "ok" if gpus else "absent", f"{found} (torch {torch.__version__})")

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.kidney import draw_kidney
-from slidewise.kernels.filters import InputFormat
 from slidewise.kernels.resample import resample
 
 TILES, BATCH = 16, 2
@@ -40,7 +39,7 @@ def calibration_tiles() -> list[np.ndarray]:
 
 def calibration_inputs(encoder: Encoder) -> Tensor:
     """(TILES, 3, S, S) float32."""
-    to = InputFormat(encoder.size, encoder.interpolation, encoder.mean, encoder.std)
+    to = encoder.input_format
     return resample(calibration_tiles(), TILES, [to])[to]
 
 

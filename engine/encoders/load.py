@@ -16,6 +16,7 @@ from slidewise.engine.encoders.snapshots import Seen, follow_snapshot
 from slidewise.engine.encoders.spec import TIMM, HubWeights, parse_spec
 from slidewise.engine.encoders.weights import convert_as_timm, hash_weights, load_strictly
 from slidewise.engine.errors import SlidewiseError
+from slidewise.kernels.filters import InputFormat
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Encoder:
     weights_hash: str
     preset: Preset = field(repr=False)
     seen: Seen = Seen()  # known only of Slidewise's own snapshots
+
+    @property
+    def input_format(self) -> InputFormat:
+        return InputFormat(self.size, self.interpolation, self.mean, self.std)
 
 
 def load_encoder(spec: str, amend: Callable[[Preset], Preset] = lambda preset: preset) -> Encoder:

@@ -2,17 +2,16 @@
 
 import threading
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 import torch
 
-from slidewise.engine.errors import SlideError, SlidewiseError, cause
+from slidewise.engine.errors import SlideError, cause
 from slidewise.engine.grid import Grid
 from slidewise.engine.pipeline.batches import chunks_under, slide_batches
-from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, Decoder, LibraryDecoder
+from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, Decoder, LibraryDecoder, libraries_to_try
 from slidewise.engine.pipeline.runner import Runner, Work
 from slidewise.engine.pipeline.stopwatch import Stopwatch
 from slidewise.engine.settings import DecoderName
@@ -37,12 +36,7 @@ class Trial:
 class DecoderChooser:
     def __init__(self, asked: DecoderName, runner: Runner) -> None:
         self.asked, self.runner, self.device = asked, runner, runner.device
-        self.candidates: list[str] = [asked] if asked in LIBRARY_DECODERS else []
-        if asked == "auto" and self.device.type == "cuda":
-            for name, decoder in LIBRARY_DECODERS.items():
-                with suppress(SlidewiseError):
-                    decoder.library()
-                    self.candidates.append(name)
+        self.candidates = libraries_to_try(asked, self.device)
         self._trials: dict[tuple[str, str], Trial] = {}
         self._lock = threading.Lock()
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from slidewise.engine.devices import to_device
 from slidewise.engine.encoders.cuda import HalfEncoder
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.pipeline.batches import Batch, ahead
@@ -43,7 +44,7 @@ class ChunkPool:
         self.slots: dict[int, int] = {}
         self.free: list[int] = []
 
-    def put(self, stack: Stack, to_device: Callable[[np.ndarray], Tensor]) -> None:
+    def put(self, stack: Stack) -> None:
         if (short := len(stack.indices) - len(self.free)) > 0:
             before = len(self.pixels)
             grown = stack.pixels.new_empty(2 * before + short, *stack.pixels.shape[1:])
@@ -53,7 +54,7 @@ class ChunkPool:
             self.free += range(before, len(grown))
         slots = [self.free.pop() for _ in stack.indices]
         self.slots.update(zip(stack.indices, slots, strict=True))
-        self.pixels.index_copy_(0, to_device(np.array(slots, np.int64)), stack.pixels)
+        self.pixels.index_copy_(0, to_device(np.array(slots, np.int64), stack.pixels.device), stack.pixels)
 
     def look_up(self, chunks: np.ndarray) -> np.ndarray:
         """The slots of `chunks`; -1 for a broken one."""
@@ -136,21 +137,17 @@ class CudaRunner(Runner):
             torch.cuda.current_stream().synchronize()
         return stacks
 
-    def _to_device(self, table: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(np.ascontiguousarray(table))
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.on_gpu else tensor
-
     def _tile_inputs(
         self, batch: Batch, shape: tuple[int, int], stacks: list[Stack], formats: set[InputFormat], pool: ChunkPool
     ) -> tuple[np.ndarray, dict[InputFormat, Tensor]]:
         for stack in stacks:
-            pool.put(stack, self._to_device)
+            pool.put(stack)
         slots = pool.look_up(batch.chunks)
         pool.release(batch.spent)
         readable = slots.min((1, 2)) >= 0
         if not readable.any():
             return readable, {}
-        table, offsets = self._to_device(slots[readable]), self._to_device(batch.offsets[readable].astype(np.int32))
+        table, offsets = (to_device(each[readable].astype(np.int32), self.device) for each in (slots, batch.offsets))
         return readable, {to: gather_resample(pool.pixels, table, offsets, shape, to) for to in formats}
 
     def _patch_inputs(
@@ -166,7 +163,7 @@ class CudaRunner(Runner):
         def whole(pixels: Tensor, to: InputFormat) -> Tensor:
             return gather_resample(pixels, slots[: len(pixels)], offsets, (pixels.shape[1], pixels.shape[2]), to)
 
-        order = self._to_device(decoded.argsort())
+        order = to_device(decoded.argsort(), self.device)
         inputs = {to: torch.cat([whole(stack.pixels, to) for stack in stacks])[order] for to in formats}
         return np.isin(batch.fresh, decoded), inputs
 

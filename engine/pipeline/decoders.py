@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -13,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.engine.errors import BrokenChunkError, missing_extra
-from slidewise.engine.settings import usable_cores
+from slidewise.engine.errors import BrokenChunkError, SlidewiseError, missing_extra
+from slidewise.engine.settings import DecoderName, usable_cores
 from slidewise.engine.slides.stored import CodedLevel
 from slidewise.kernels import jpeg, jpeg2000
 
@@ -169,3 +170,14 @@ LIBRARY_DECODERS: dict[str, type[NvImageCodecDecoder | CuCimDecoder]] = {
     "nvimgcodec": NvImageCodecDecoder,
     "cucim": CuCimDecoder,
 }
+
+
+def libraries_to_try(asked: DecoderName, device: torch.device) -> list[str]:
+    """The one that was asked for; under `auto` on a GPU, those that are installed."""
+    names: list[str] = [asked] if asked in LIBRARY_DECODERS else []
+    if asked == "auto" and device.type == "cuda":
+        for name, decoder in LIBRARY_DECODERS.items():
+            with suppress(SlidewiseError):
+                decoder.library()
+                names.append(name)
+    return names

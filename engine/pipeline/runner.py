@@ -16,7 +16,6 @@ from slidewise.engine.pipeline.batches import Batch, ahead
 from slidewise.engine.pipeline.decoders import Decoder
 from slidewise.engine.pipeline.stopwatch import Stopwatch
 from slidewise.engine.settings import FAITHFUL, Precision
-from slidewise.kernels.filters import InputFormat
 
 if TYPE_CHECKING:
     from slidewise.engine.encoders.load import Encoder
@@ -49,7 +48,7 @@ class Runner(ABC):
 
     def __init__(self, encoders: Sequence["Encoder"], threads: int) -> None:
         self.threads = threads
-        self.formats = {e.name: InputFormat(e.size, e.interpolation, e.mean, e.std) for e in encoders}
+        self.formats = {encoder.name: encoder.input_format for encoder in encoders}
         self.pool = ThreadPoolExecutor(threads, initializer=self.prepare_thread)
         self._turn = threading.Lock()
 

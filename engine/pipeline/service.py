@@ -3,7 +3,6 @@
 import gc
 from typing import TYPE_CHECKING
 
-from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.task import Loaded, OnProgress, Outcome, Request, Task
 from slidewise.engine.settings import Precision, Runtime
@@ -19,14 +18,13 @@ class Service:
         gc.disable()  # imports make many objects and no garbage
         import torch
 
+        from slidewise.engine.devices import usable_gpus
         from slidewise.engine.encoders.load import load_encoders
         from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS
         from slidewise.engine.pipeline.job import encoder_identity
 
         torch.set_num_threads(1)  # each stream has one core
-        gpus = torch.cuda.device_count() if runtime.device != "cpu" and torch.cuda.is_available() else 0
-        if runtime.device == "cuda" and not gpus:
-            raise SlidewiseError(f"--device cuda was asked for, but torch {torch.__version__} finds no usable GPU.")
+        gpus = usable_gpus(runtime.device)
         if runtime.decoder in LIBRARY_DECODERS:
             LIBRARY_DECODERS[runtime.decoder].library()
         self.runtime, self.device = runtime, torch.device("cuda:0" if gpus else "cpu")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.devices import usable_gpus
 from slidewise.engine.settings import Device
 
 TISSUE_WAIT = timedelta(hours=48)  # the others wait while the first process finds tissue in the whole archive
@@ -27,10 +27,8 @@ def world() -> int:
 @contextmanager
 def joined(asked: Device) -> Iterator[torch.device]:
     """This process's device, within torchrun's group if there is one."""
-    if asked == "cuda" and not torch.cuda.is_available():
-        raise SlidewiseError("--device cuda was asked for, and torch finds no GPU.")
     device = torch.device("cpu")
-    if asked != "cpu" and torch.cuda.is_available():
+    if usable_gpus(asked):
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
     if ours := dist.is_torchelastic_launched() and not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")

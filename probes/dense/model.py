@@ -8,6 +8,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from slidewise.engine.devices import to_device
 from slidewise.engine.encoders.networks import add_pooling, build_backbone
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.errors import SlidewiseError, cause
@@ -71,9 +72,7 @@ class Model(nn.Module):
         return self.to(device=device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def put(self, values: np.ndarray) -> Tensor:
-        """On the model's device, without waiting for it."""
-        tensor = torch.from_numpy(np.ascontiguousarray(values))
-        return tensor.pin_memory().to(self.mean.device, non_blocking=True) if self.mean.is_cuda else tensor
+        return to_device(values, self.mean.device)
 
     def images(self, pixels: np.ndarray) -> Tensor:
         """(B, H, W, 3) uint8 -> (B, 3, H, W) in [0, 1]."""

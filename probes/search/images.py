@@ -53,8 +53,7 @@ def stored_encoder(
 
 def embed_pixels(pixels: np.ndarray, encoder: "Encoder") -> np.ndarray:
     """Through the pipeline's own resampling: int8 would magnify another's last bits."""
-    from slidewise.kernels.filters import InputFormat
     from slidewise.kernels.resample import resample
 
-    form = InputFormat(encoder.size, encoder.interpolation, encoder.mean, encoder.std)
+    form = encoder.input_format
     return encoder.module(resample([pixels], 1, [form])[form])[0].numpy()

@@ -1,17 +1,16 @@
 """Read tiles of a corpus as uint8, decoding each stored tile under them once. A GPU's decoder leaves them there."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 
-from slidewise.engine.errors import SlideError, SlidewiseError
+from slidewise.engine.errors import SlideError
 from slidewise.engine.grid import Grid
 from slidewise.engine.pipeline.batches import Batch, chunks_under, cut, slide_batches
 from slidewise.engine.pipeline.choose import RECHECKED_CHUNKS, pixel_mismatch
-from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, LibraryDecoder, Pixels
+from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, LibraryDecoder, Pixels, libraries_to_try
 from slidewise.engine.settings import DecoderName, check_choice
 from slidewise.engine.slides.base import Level
 from slidewise.engine.slides.images import read_patch, to_srgb
@@ -40,15 +39,9 @@ class Reader:
     def __init__(self, corpus: Corpus, decoder: DecoderName, device: torch.device) -> None:
         check_choice("decoder", decoder, DecoderName)
         self.corpus, self.device, self.shelf = corpus, device, Shelf(corpus.settings.icc)
-        self.libraries: list[str] = []
         if decoder in LIBRARY_DECODERS:
             LIBRARY_DECODERS[decoder].library()
-            self.libraries = [decoder]
-        elif decoder == "auto" and device.type == "cuda":
-            for name, library in LIBRARY_DECODERS.items():
-                with suppress(SlidewiseError):
-                    library.library()
-                    self.libraries.append(name)
+        self.libraries = libraries_to_try(decoder, device)
         self.decoders: dict[str, str] = {}  # by slide id, for those read so far
         self.refusals: dict[str, str] = {}  # by slide id, why no library decodes it
 
