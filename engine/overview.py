@@ -61,9 +61,7 @@ def reduce_level(level: Level, by_x: int, by_y: int, for_each: ForEach) -> tuple
     def reduce_block(corner: tuple[int, int]) -> None:
         left, top = corner
         right, bottom = min(left + width, level.width), min(top + height, level.height)
-        rows = range(top // level.chunk_height, (bottom - 1) // level.chunk_height + 1)
-        columns = range(left // level.chunk_width, (right - 1) // level.chunk_width + 1)
-        chunks = [i for row in rows for column in columns if not level.is_absent(i := row * level.columns + column)]
+        chunks = [index for index in level.chunks_in(left, top, width, height) if not level.is_absent(index)]
         if not chunks:
             return
         block = Image.new("RGB", (right - left, bottom - top), "white")

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,6 +54,12 @@ class Level(ABC):
         row, column = divmod(index, self.columns)
         return column * self.chunk_width, row * self.chunk_height
 
+    def chunks_in(self, x: int, y: int, width: int, height: int) -> list[int]:
+        """Those under a box of this level's pixels, which may reach past the right and bottom edges."""
+        rows = range(y // self.chunk_height, (min(y + height, self.height) - 1) // self.chunk_height + 1)
+        columns = range(x // self.chunk_width, (min(x + width, self.width) - 1) // self.chunk_width + 1)
+        return [row * self.columns + column for row in rows for column in columns]
+
     def is_absent(self, index: int) -> bool:
         """Whether the scanner is known to have skipped this chunk."""
         return False
@@ -80,6 +87,16 @@ class Level(ABC):
         padded = np.full(shape, WHITE, np.uint8)
         padded[: pixels.shape[0], : pixels.shape[1]] = pixels[: shape[0], : shape[1]]
         return padded
+
+    def read_box(self, x: int, y: int, width: int, height: int, read: Callable[[int], np.ndarray]) -> np.ndarray:
+        """(height, width, 3) uint8, white past the level's edges. `read` is `self.read`, or a cache of it."""
+        pixels = np.full((height, width, 3), WHITE, np.uint8)
+        right, bottom = min(x + width, self.width), min(y + height, self.height)
+        for index in self.chunks_in(x, y, width, height):
+            left, top = self.origin(index)
+            part = read(index)[max(y - top, 0) : bottom - top, max(x - left, 0) : right - left]
+            pixels[max(top - y, 0) :, max(left - x, 0) :][: part.shape[0], : part.shape[1]] = part
+        return pixels
 
 
 @dataclass(frozen=True)

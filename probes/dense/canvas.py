@@ -59,23 +59,11 @@ class Canvas:
 
     def read_level(self, x: int, y: int, width: int, height: int) -> np.ndarray:
         """(height, width, 3) uint8, in the level's own pixels."""
-        level, pixels = self.level, np.full((height, width, 3), WHITE, np.uint8)
-        right, bottom = min(x + width, level.width), min(y + height, level.height)
-        for index in self._chunks(x, y, width, height):
-            left, top = level.origin(index)
-            part = self._chunk(index)[max(y - top, 0) : bottom - top, max(x - left, 0) : right - left]
-            pixels[max(top - y, 0) :, max(left - x, 0) :][: part.shape[0], : part.shape[1]] = part
-        return pixels
+        return self.level.read_box(x, y, width, height, self._chunk)
 
     def is_damaged(self, x: int, y: int, width: int, height: int) -> bool:
         """Of a part of the level that has been read."""
-        return any(index in self.broken for index in self._chunks(x, y, width, height))
-
-    def _chunks(self, x: int, y: int, width: int, height: int) -> list[int]:
-        level = self.level
-        rows = range(y // level.chunk_height, (min(y + height, level.height) - 1) // level.chunk_height + 1)
-        columns = range(x // level.chunk_width, (min(x + width, level.width) - 1) // level.chunk_width + 1)
-        return [row * level.columns + column for row in rows for column in columns]
+        return any(index in self.broken for index in self.level.chunks_in(x, y, width, height))
 
     @property
     def _level_size(self) -> tuple[int, int]:

@@ -55,12 +55,7 @@ def read_tile(slide: Slide, x: int, y: int, size: tuple[int, int]) -> np.ndarray
     fine = [level for level in slide.levels if size[0] / level.downsample[0] >= SIDE_PX]
     level = fine[-1] if fine else slide.levels[0]
     (left, top), (width, height) = (np.rint(np.divide(pair, level.downsample)).astype(int) for pair in ((x, y), size))
-    canvas = Image.new("RGB", (width, height), "white")
-    for row in range(top // level.chunk_height, (min(top + height, level.height) - 1) // level.chunk_height + 1):
-        for column in range(left // level.chunk_width, (min(left + width, level.width) - 1) // level.chunk_width + 1):
-            chunk = Image.fromarray(level.read(row * level.columns + column))
-            canvas.paste(chunk, (column * level.chunk_width - left, row * level.chunk_height - top))
-    return np.asarray(canvas)
+    return level.read_box(left, top, width, height, level.read)
 
 
 def _jpeg(pixels: np.ndarray) -> bytes:
