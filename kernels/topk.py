@@ -212,8 +212,9 @@ def _torch_search(queries: Tensor, block: Tensor, k: int) -> Hits:
 def _faiss_search(queries: Tensor, block: Tensor, k: int) -> Hits:
     import faiss
 
-    if queries.device.type == "cpu":
-        return Hits(*map(torch.from_numpy, faiss.knn(queries.numpy(), block.numpy(), k, faiss.METRIC_INNER_PRODUCT)))
+    if queries.device.type == "cpu":  # FAISS's `knn` takes its products from an OpenBLAS that is slow on new processors
+        parts = [faiss.kmax(products(part, block).numpy(), k) for part in queries.split(QUERY_ROWS // 4)]
+        return Hits(*(torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True)))
     if k > FAISS_GPU_MAX_K:
         return _torch_search(queries, block, k)
     from faiss.contrib.torch_utils import torch_replacement_knn_gpu as knn_gpu
