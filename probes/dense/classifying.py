@@ -26,7 +26,7 @@ from slidewise.probes.dense.task import Task, Verdict, spaced, unit
 from slidewise.probes.intervals import Estimate, over_groups
 from slidewise.probes.labels import check_spelling
 
-BATCH = 32
+BATCH = {"cpu": 8, "cuda": 32}  # a CPU is faster while the activations stay in its cache
 PICTURE_PX = 224
 SAME_SIZE = 1.05
 
@@ -42,7 +42,7 @@ def probabilities(model: Model, patches: Iterable[np.ndarray]) -> np.ndarray:
     """(N, classes), from patches of any size."""
     resized = (fitted(pixels, model.blueprint.preset) for pixels in patches)
     found = [torch.empty(0, len(model.blueprint.classes), device=model.mean.device)]
-    while batch := list(islice(resized, BATCH)):
+    while batch := list(islice(resized, BATCH[model.mean.device.type])):
         found.append(model(model.images(np.stack(batch))).softmax(1))
     if not (whole := torch.cat(found).cpu()).isfinite().all():
         raise SlideError("the model's output is not finite")
