@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from slidewise.engine.devices import choose_device
 from slidewise.engine.errors import SlidewiseError, cause, missing_extra
 from slidewise.kernels.topk import Backend, faiss_problem, top_k
 from slidewise.probes import rapids
@@ -24,15 +25,9 @@ CPU = torch.device("cpu")
 TRIAL_ROWS, TRIAL_WIDTH = 900, 16
 
 
-def choose_device(compute: Compute) -> torch.device:
-    if compute.device == "cuda" and not torch.cuda.is_available():
-        raise SlidewiseError("--device cuda was asked for, and torch finds no GPU.")
-    return torch.device("cuda") if compute.device != "cpu" and torch.cuda.is_available() else CPU
-
-
 def choose(compute: Compute, probe: str) -> tuple[torch.device, bool]:
     """The device, and whether cuML does the fitting."""
-    device = choose_device(compute)
+    device = choose_device(compute.device)
     if compute.backend == "cuml":
         if not find_spec("cuml"):
             raise missing_extra("cuML", "gpu")
@@ -43,7 +38,7 @@ def choose(compute: Compute, probe: str) -> tuple[torch.device, bool]:
 
 
 def choose_search(compute: Compute) -> tuple[torch.device, Backend]:
-    device = choose_device(compute)
+    device = choose_device(compute.device)
     if compute.search == "faiss" and not find_spec("faiss"):
         raise missing_extra("FAISS", "cpu" if device == CPU else "gpu")
     if compute.search == "faiss" and (problem := faiss_problem(device)):
@@ -105,7 +100,7 @@ def run_checks() -> Iterator["Check"]:
     """The probes' lines for `slidewise doctor`."""
     from slidewise.engine.doctor import Check
 
-    device = choose_device(Compute())
+    device = choose_device()
     for each in dict.fromkeys([CPU, device]):
         name = f"FAISS on the {'CPU' if each == CPU else 'GPU'}"
         if not find_spec("faiss"):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from slidewise.engine.devices import choose_device
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen
@@ -19,7 +20,6 @@ from slidewise.engine.paths import user_path
 from slidewise.engine.settings import check_choice
 from slidewise.engine.store.store import settings_difference
 from slidewise.engine.text import some
-from slidewise.probes.backends import choose_device
 from slidewise.probes.dense.checkpoint import CHECKPOINT, Checkpoint, Progress, Validation
 from slidewise.probes.dense.classifying import Classifying
 from slidewise.probes.dense.detecting import Detecting
@@ -34,7 +34,6 @@ from slidewise.probes.dense.task import Task
 from slidewise.probes.overlap import overlap_warning
 from slidewise.probes.report.files import check_folder
 from slidewise.probes.saved import SavedModel, load_model, saved_encoders
-from slidewise.probes.settings import Compute
 
 # These change no weight, or do so only through the data, whose digest is compared in their place.
 INCIDENTAL = ("device", "examples", "labels", "split_file", "annotations", "test", "val", "group", "boxes")
@@ -58,7 +57,7 @@ def finetune(
     settings, out = settings or SETTINGS[task](), user_path(out)
     if not isinstance(settings, SETTINGS[task]):
         raise SlidewiseError(f"The task {task} takes {SETTINGS[task].__name__} settings.")
-    device, reported = choose_device(Compute(settings.device)), check_folder(out, FILES)
+    device, reported = choose_device(settings.device), check_folder(out, FILES)
     parse_spec(encoder)
     found = find_examples(user_path(data), out, settings)
     split = divide(found, settings)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from slidewise.engine.devices import choose_device
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, Seen
 from slidewise.engine.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.collect import Inputs, collect, with_unique_ids
@@ -21,7 +22,6 @@ from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.store.atomic import write_atomically, writing
 from slidewise.engine.text import some
 from slidewise.engine.training.fast import accelerate
-from slidewise.probes.backends import choose_device
 from slidewise.probes.dense.applying import FILES, Application, EmptyError, Tissue, Totals
 from slidewise.probes.dense.canvas import Canvas
 from slidewise.probes.dense.model import Model
@@ -30,7 +30,6 @@ from slidewise.probes.predict.folder import ABOUT, TABLE, Folder, Predictions
 from slidewise.probes.predict.settings import Reading
 from slidewise.probes.report.files import csv_bytes
 from slidewise.probes.saved import SavedModel
-from slidewise.probes.settings import Compute
 
 FORMAT_VERSION = 1
 RECORDS = "records"
@@ -50,7 +49,7 @@ def predict_dense(
     for name in () if (out / ABOUT).exists() else (*FILES, RECORDS):
         if os.path.lexists(out / name):
             raise SlidewiseError(f"{out / name} exists and was not written by `predict`: choose another --out.")
-    model = _with_scale(Model.rebuild(saved), reading).on(choose_device(Compute(runtime.device)))
+    model = _with_scale(Model.rebuild(saved), reading).on(choose_device(runtime.device))
     accelerate(model)
     collected = collect(inputs, reading.kind, reading.masks, skip=[out])
     for text in collected.notes:

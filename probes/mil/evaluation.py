@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from slidewise.engine.devices import choose_device
 from slidewise.engine.paths import Paths, user_path, user_paths
 from slidewise.engine.settings import Device, check_range
 from slidewise.engine.store.store import Store, as_store
@@ -24,7 +25,6 @@ from slidewise.probes.report.files import check_folder
 from slidewise.probes.results import Result, Row
 from slidewise.probes.saved import SavedModel, check_task
 from slidewise.probes.scoring import add_outcomes, outcome
-from slidewise.probes.settings import Compute
 from slidewise.probes.stored import choose_encoders
 
 NOTE_EVERY_S = 30
@@ -63,7 +63,7 @@ def classify_slides(
     check_range("examples", examples, 0, MAX_HEATMAPS)
     check_folder(out, FILES)
     check_task(out, "mil")
-    chosen = backends.choose_device(Compute(device))
+    chosen = choose_device(device)
     splits = find_split_files(user_paths(split_files))
     cohort = gather(store, user_paths(labels), choose_encoders(store, encoders), settings.bag, label_column, splits)
     validated = cross_validate(cohort, settings, chosen, note)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from slidewise.engine.devices import choose_device
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.inputs.collect import Inputs
 from slidewise.engine.paths import user_path
@@ -10,7 +11,6 @@ from slidewise.engine.pipeline.embedder import Embedder
 from slidewise.engine.pipeline.report import Observer, Report
 from slidewise.engine.settings import Runtime
 from slidewise.engine.store.store import Store
-from slidewise.probes.backends import choose_device
 from slidewise.probes.dense.settings import SETTINGS
 from slidewise.probes.predict.features import check_encoder, given_store, spec_for, tiling_for
 from slidewise.probes.predict.folder import STORE, Folder, Predictions
@@ -18,7 +18,6 @@ from slidewise.probes.predict.outputs import Writer
 from slidewise.probes.predict.settings import Reading
 from slidewise.probes.predict.tiles import TileModel
 from slidewise.probes.saved import load_model
-from slidewise.probes.settings import Compute
 
 
 def predict(
@@ -45,7 +44,7 @@ def predict(
             raise SlidewiseError(f"{store.root} is a store, and a model of `finetune` reads pixels: give the slides.")
         return predict_dense(saved, given, out, reading, runtime, observer)
     folder = Folder(out, saved, store.root if store else None)
-    model = TileModel(saved, choose_device(Compute(runtime.device)))
+    model = TileModel(saved, choose_device(runtime.device))
     refused = []
     if store is None:
         report, name = _embed(model, given, folder, reading, runtime, observer)

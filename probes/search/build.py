@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from slidewise.engine.devices import choose_device
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.store.atomic import remove, remove_abandoned, temporary_beside
 from slidewise.engine.store.store import Store, as_store
-from slidewise.probes.backends import choose_device
 from slidewise.probes.search.catalogue import Catalogue
 from slidewise.probes.search.contents import add_slides, drop_stale, new_index
 from slidewise.probes.search.index import (
@@ -26,7 +26,6 @@ from slidewise.probes.search.index import (
 from slidewise.probes.search.recall import Recall, measure, spot_check
 from slidewise.probes.search.settings import EXACT_VALUES, Indexing
 from slidewise.probes.search.view import View
-from slidewise.probes.settings import Compute
 
 MAX_GROWTH = 4  # in tiles, or in the effort that the recall takes, before the quantiser is trained again
 MAX_UNMEASURED = 0.05  # the share of the tiles that may change before the recall is measured again
@@ -94,7 +93,7 @@ class Build:
     def __init__(self, store: Store, encoder: str, settings: Indexing, progress: Callable[[str], None]) -> None:
         import_faiss()
         self.settings, self.progress = settings, progress
-        self.device, self.rng = choose_device(Compute(settings.device)), np.random.default_rng(settings.seed)
+        self.device, self.rng = choose_device(settings.device), np.random.default_rng(settings.seed)
         self.path = index_path(store, encoder)
         self.checkpoint = self.path.with_name(f"{self.path.name}.partial")
         self.added, self.removed, self.resumed = 0, 0, False
