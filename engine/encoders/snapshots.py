@@ -40,6 +40,11 @@ class Seen:
         return "".join(sorted(self.marks))
 
 
+def marks_in(text: str) -> frozenset[str]:
+    """The reverse of `Seen.text`."""
+    return frozenset(text[start : start + MARK_DIGITS] for start in range(0, len(text), MARK_DIGITS))
+
+
 def write_snapshot(path: Path, backbone: nn.Module, preset: Preset, seen: Seen, **facts: Any) -> None:
     about = {"format_version": FORMAT_VERSION, "preset": asdict(preset), **facts, "seen": seen.text}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in backbone.state_dict().items()}
@@ -66,8 +71,8 @@ def follow_snapshot(path: Path, preset: Preset) -> tuple[Preset, Seen]:
         facts.update(mean=tuple(stored["mean"]), std=tuple(stored["std"]))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SlidewiseError(f"The header of the snapshot {path} is damaged.") from error
-    marks = frozenset(text[start : start + MARK_DIGITS] for start in range(0, len(text), MARK_DIGITS))
-    return replace(preset, **facts, width=0), Seen(marks, frozenset(_patient_lists(path).get(_digest(text), ())))
+    patients = frozenset(_patient_lists(path).get(_digest(text), ()))
+    return replace(preset, **facts, width=0), Seen(marks_in(text), patients)
 
 
 def patients_seen(path: Path) -> frozenset[str]:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import torch
 
 from slidewise.engine.devices import choose_device
-from slidewise.engine.encoders.snapshots import MARK_DIGITS, Seen
+from slidewise.engine.encoders.snapshots import Seen, marks_in
 from slidewise.engine.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.collect import Inputs, collect, with_unique_ids
 from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
@@ -19,7 +18,7 @@ from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.scale import choose_level, resolve_scale
 from slidewise.engine.settings import Runtime
 from slidewise.engine.slides.formats import open_slide
-from slidewise.engine.store.atomic import write_atomically, writing
+from slidewise.engine.store.atomic import remove, write_atomically
 from slidewise.engine.text import some
 from slidewise.engine.training.fast import accelerate
 from slidewise.probes.dense.applying import FILES, Application, EmptyError, Tissue, Totals
@@ -57,7 +56,7 @@ def predict_dense(
     folder.claim()
     threads = torch.get_num_threads()
     torch.set_num_threads(runtime.threads or threads)
-    seen = Seen(frozenset(re.findall("." * MARK_DIGITS, saved.details.get("seen", ""))))
+    seen = Seen(marks_in(saved.details.get("seen", "")))
     try:
         found = _Job(model, seen, out, reading, observer).run(collected.sources)
     finally:
@@ -126,14 +125,14 @@ class _Job:
         except SlideError as error:
             return entry | {"status": "failed", "reason": str(error)}
         entry |= {"read": read, "seen_in_training": self.seen.holds(own)}
-        _remove(record, *paths.values())
+        remove(record, *paths.values())
         try:
             totals, doubts = self._apply(source, plain, paths)
             entry |= {"status": "done", "totals": totals, "doubts": doubts}
         except EmptyError as error:
             entry |= {"status": "empty", "reason": str(error)}
         except SlideError as error:
-            _remove(*paths.values())
+            remove(*paths.values())
             return entry | {"status": "failed", "reason": str(error)}
         entry["files"] = [kind for kind, path in paths.items() if path.exists()]
         write_atomically(record, json.dumps(entry).encode())
@@ -184,9 +183,3 @@ def _read_record(path: Path) -> Entry | None:
         if (entry := json.loads(path.read_bytes()))["format_version"] == FORMAT_VERSION:
             return entry
     return None
-
-
-def _remove(*paths: Path) -> None:
-    for path in paths:
-        with writing(path):
-            path.unlink(missing_ok=True)

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from slidewise.probes.dense.checkpoint import Progress
 from slidewise.probes.dense.task import Task, Verdict
 from slidewise.probes.report import figures, summary
-from slidewise.probes.report.files import FIGURES, PAGE, RESULTS, TABLE, csv_bytes, publish, rows_csv
+from slidewise.probes.report.files import PAGE, RESULTS, TABLE, csv_bytes, publish, rows_csv
 from slidewise.probes.report.markup import Html, image, page, table, tag
-from slidewise.probes.report.sections import FOOTER, Figures
+from slidewise.probes.report.sections import FOOTER, Figures, grid_table
 from slidewise.probes.results import Row
 from slidewise.probes.saved import SavedModel
 
@@ -60,7 +60,7 @@ def write_report(
     drawn = Figures()
     html = page(f"{TITLES[model.task]}: {model.encoder}", *_content(result, task, verdict, progress, model, drawn))
     listed = [{"probe": model.task, **row.as_dict()} for row in rows]
-    files = {f"{FIGURES}/{name}": content for name, content in drawn.items()} | {
+    files = drawn | {
         model.file: model.as_bytes(),
         SPLIT: csv_bytes(("image", "split", "patient_id"), ((e.id, e.part, e.group) for e in found.examples)),
         TESTED: csv_bytes(("image", *verdict.columns), _lines(result, verdict)),
@@ -89,7 +89,7 @@ def _content(
     yield tag("p", " ".join([task.method, *task.found.notes]))
 
     yield tag("h2", "Test scores")
-    yield _scores(result.grid())
+    yield grid_table(result.grid())
     headline = verdict.scores[task.metric, None]
     remarks = [f"Small figures are 95% intervals over {headline.n} {headline.over}, for this one training run."]
     remarks = remarks * bool(headline.ci95) + ["With so few, they are rough."] * (1 < (headline.n or 0) < FEW_GROUPS)
@@ -99,7 +99,7 @@ def _content(
         remarks.append(f"The score threshold is {verdict.details['threshold']:.2f}.")
     yield tag("p", " ".join(remarks))
     if any(row.label is not None for row in result.rows):
-        yield _scores(result.grid(by_class=True))
+        yield grid_table(result.grid(by_class=True))
     if counts := verdict.details.get("confusion"):
         yield drawn.add("confusion", figures.confusion_matrix, np.array(counts), model.classes, model.encoder)
     else:
@@ -120,15 +120,6 @@ def _content(
     if result.task == "classify":
         shown = [tag("div", *shown[n : n + PATCHES_A_ROW], style="strip") for n in range(0, len(shown), PATCHES_A_ROW)]
     yield from (*shown, FOOTER)
-
-
-def _scores(grid: summary.Grid) -> Html:
-    def cell(row: Row | None) -> Html:
-        bounds = np.clip(row.value.ci95, 0, 1) if row and row.value.ci95 else None
-        small = [] if bounds is None else [tag("small", f"{bounds[0]:.3f} to {bounds[1]:.3f}")]
-        return tag("span", summary.score_text(row), *small)
-
-    return table(grid[0], ([*names, *map(cell, cells)] for names, cells in grid[1].items()))
 
 
 def _curves(progress: Progress, metric: str) -> Figure:

@@ -5,16 +5,17 @@ from itertools import zip_longest
 
 import numpy as np
 
+from slidewise.engine.store.features import tile_level0
 from slidewise.probes.dataset import Origin, Places
 from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.models import Ensemble
 from slidewise.probes.mil.outcome import Validated
-from slidewise.probes.predict.overlays import Canvas, attention_shades, tile_size
+from slidewise.probes.predict.overlays import Canvas, attention_shades
+from slidewise.probes.report.gallery import GONE, tile_image
 from slidewise.probes.report.markup import Html, image, tag
 from slidewise.probes.report.tiles import pictures
 
 TOP_TILES, MOST_SLIDES, SIDE_PX = 6, 4, 900
-GONE = "Its source has moved or changed."
 
 
 def choose(truth: np.ndarray, tested: np.ndarray, count: int) -> list[int]:
@@ -60,7 +61,7 @@ def _pictures(validated: Validated, bag: Bag, attention: np.ndarray) -> Iterator
     tiles = (
         tag(
             "figure",
-            image(jpegs[row], "jpeg", places.name(row)) if row in jpegs else tag("div", GONE, style="absent"),
+            tile_image(jpegs.get(row), places.name(row)),
             tag(
                 "figcaption",
                 tag("b", f"{attention[row] * len(attention):,.1f}× the mean"),
@@ -76,7 +77,7 @@ def _pictures(validated: Validated, bag: Bag, attention: np.ndarray) -> Iterator
 def _places(validated: Validated, piece: Piece, number: int) -> tuple[Origin, np.ndarray]:
     file, record = piece.file, validated.cohort.store.record(piece.file.id)
     if piece.rows is None:
-        return Origin(file.id, record, tile_size(file)), np.insert(np.asarray(file.coords), 0, number, 1)
+        return Origin(file.id, record, tile_level0(file.attrs)), np.insert(np.asarray(file.coords), 0, number, 1)
     return Origin(file.id, record, patches=file.paths), np.stack(
         [0 * piece.rows + number, piece.rows, 0 * piece.rows], 1
     )

@@ -11,7 +11,7 @@ from slidewise.probes.mil.heatmaps import examples
 from slidewise.probes.mil.outcome import Validated
 from slidewise.probes.report import summary
 from slidewise.probes.report.figures import confusion_matrix
-from slidewise.probes.report.files import FIGURES, PAGE, RESULTS, TABLE, csv_bytes, publish_results
+from slidewise.probes.report.files import PAGE, RESULTS, TABLE, csv_bytes, publish_results
 from slidewise.probes.report.markup import Html, join, page, table, tag
 from slidewise.probes.report.sections import FOOTER, Figures, folded, score_tables
 
@@ -54,7 +54,7 @@ def write_report(validated: Validated, out: Path, heatmaps: int) -> Path:
         for bag in bags
     )
     columns = ["encoder", "fold", *names, "label", "predicted", *(f"p_{name}" for name in data.labels.names)]
-    files = {f"{FIGURES}/{name}": content for name, content in figures.items()} | {PAGE: html}
+    files = figures | {PAGE: html}
     files |= {
         PREDICTIONS: csv_bytes(columns, predictions),
         SPLITS: csv_bytes(["fold", *names, "label", "split"], parts),

@@ -13,8 +13,8 @@ import shapely
 from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.inputs.source import part_of
 from slidewise.engine.pipeline.report import Observer
-from slidewise.engine.store.atomic import write_atomically, writing
-from slidewise.engine.store.features import SlideFeatures
+from slidewise.engine.store.atomic import remove, write_atomically
+from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
 from slidewise.engine.text import some
@@ -22,7 +22,7 @@ from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.cohort import slides_of
 from slidewise.probes.predict.folder import GEOJSON, OVERLAYS, PATCHES, TABLE, TILES, Predictions
 from slidewise.probes.predict.geojson import Shape, write_geojson
-from slidewise.probes.predict.overlays import Canvas, attention_shades, tile_size
+from slidewise.probes.predict.overlays import Canvas, attention_shades
 from slidewise.probes.predict.tiles import Scored, TileModel
 from slidewise.probes.report.files import csv_bytes
 
@@ -95,8 +95,7 @@ class Writer:
         if record.status != "empty" and record.id not in self.told:
             self.observer.settled(replace(record, id=name, reason=reason))
         for kind in SLIDE_FILES:
-            with writing(path := self._path(kind, name)):
-                path.unlink(missing_ok=True)
+            remove(self._path(kind, name))
 
     def _path(self, kind: str, name: str) -> Path:
         return self.out / kind / f"{name}{SLIDE_FILES[kind]}"
@@ -140,7 +139,7 @@ class Writer:
 
     def _write_slide(self, piece: Piece, tiles: np.ndarray, shades: np.ndarray | None) -> None:
         file, classes = piece.file, self.model.classes
-        corners, size = np.asarray(file.coords), tile_size(file)
+        corners, size = np.asarray(file.coords), tile_level0(file.attrs)
         rows = ([*corner, *size, *cells] for corner, cells in zip(corners.tolist(), self._cells(tiles), strict=True))
         write_atomically(self._path(TILES, file.id), self._tile_table(["x", "y", "width", "height"], rows))
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from slidewise.engine.errors import SlideError
 from slidewise.engine.overview import one_by_one, reduce_level
-from slidewise.engine.store.features import SlideFeatures
+from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
 from slidewise.probes.metrics import ranks
 from slidewise.probes.predict.geojson import class_colours
@@ -20,12 +20,6 @@ from slidewise.probes.report.tiles import open_recorded
 
 SIDE_PX, OPACITY, KEY_LINE_PX, KEY_ENTRIES, MIN_WIDTH_PX = 1600, 0.55, 22, 12, 280
 HEAT = colormaps["coolwarm"]
-
-
-def tile_size(file: SlideFeatures) -> tuple[int, int]:
-    """In level-0 pixels."""
-    attrs = file.attrs
-    return int(attrs["patch_size_level0"]), int(attrs.get("patch_height_level0", attrs["patch_size_level0"]))
 
 
 def attention_shades(attention: np.ndarray) -> np.ndarray:
@@ -47,7 +41,7 @@ class Canvas:
         self.has_tissue, self._picture = tissue is not None, tissue or Image.new("RGB", (width, height), "white")
         factors = (width, height) / extent
         starts = np.minimum(np.rint(corners * factors), (width - 1, height - 1)).astype(int)
-        ends = np.maximum(np.rint((corners + tile_size(file)) * factors).astype(int), starts + 1)
+        ends = np.maximum(np.rint((corners + tile_level0(attrs)) * factors).astype(int), starts + 1)
         (self._widths, left, across), (self._heights, top, down) = map(_cut, starts.T, ends.T, (width, height))
         covers = across * down
         self._tiles = tiles = np.repeat(np.arange(len(covers)), covers)  # each tile once for each cell that it covers

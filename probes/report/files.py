@@ -17,13 +17,13 @@ from slidewise.engine.paths import user_path
 from slidewise.engine.store.atomic import atomic_file, remove
 from slidewise.engine.text import printable
 from slidewise.probes.report import summary
-from slidewise.probes.report.sections import Figures, report_page
+from slidewise.probes.report.sections import FIGURES, Figures, report_page
 from slidewise.probes.results import Result
 from slidewise.probes.saved import MODELS
 from slidewise.probes.settings import EXAMPLES
 
 GENERATOR = "Slidewise"
-RESULTS, TABLE, PAGE, FIGURES, POINTS = "results.json", "results.csv", "report.html", "figures", "tsne.csv"
+RESULTS, TABLE, PAGE, POINTS = "results.json", "results.csv", "report.html", "tsne.csv"
 COLUMNS = (
     "probe",
     "encoder",
@@ -47,7 +47,7 @@ def write_report(results: Sequence[Result], out: str | Path, examples: int = EXA
     if len({(result.design.kind, result.design.unit) for result in results if result.design}) > 1:
         raise SlidewiseError("These results come from different kinds of split: write a report for each.")
     html = report_page(results, drawn := Figures(), examples)
-    files = {f"{FIGURES}/{name}": content for name, content in drawn.items()}
+    files = dict(drawn)
     if mapped := next((result for result in results if result.layouts), None):
         files[POINTS] = _points(mapped)
     return publish_results(results, user_path(out), files | {PAGE: html}, tiles=len(results[0].dataset))

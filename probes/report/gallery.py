@@ -8,6 +8,7 @@ from slidewise.probes.report.tiles import pictures
 from slidewise.probes.results import Neighbours
 
 SHOWN = 5
+GONE = "Its source has moved or changed."
 
 
 def choose(labels: np.ndarray, found: Neighbours, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -27,16 +28,18 @@ def choose(labels: np.ndarray, found: Neighbours, count: int) -> tuple[np.ndarra
     return chosen[0], chosen[1]
 
 
+def tile_image(jpeg: bytes | None, name: str) -> Html:
+    return image(jpeg, "jpeg", name) if jpeg else tag("div", GONE, style="absent")
+
+
 def gallery(dataset: Dataset, found: Neighbours, count: int) -> Html:
     good, bad = choose(dataset.labels.codes, found, count)
     rows = [row for query in (*good, *bad) for row in (found.queries[query], *found.rows[query, :SHOWN]) if row >= 0]
     jpegs = pictures(dataset.places, rows) if dataset.places else {}
 
     def tile(row: int, caption: str, style: str) -> Html:
-        absent = tag("div", "Its source has moved or changed.", style="absent")
-        picture = image(jpegs[row], "jpeg", dataset.place(row)) if row in jpegs else absent
         text = tag("figcaption", tag("b", dataset.labels[row]), f", {caption}", Html("<br>"), dataset.place(row))
-        return tag("figure", picture, text, style=style)
+        return tag("figure", tile_image(jpegs.get(row), dataset.place(row)), text, style=style)
 
     def strip(query: int) -> Html:
         tiles = [tile(own := found.queries[query], "the query", "query")]

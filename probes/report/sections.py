@@ -11,15 +11,16 @@ from slidewise.probes.report.gallery import gallery
 from slidewise.probes.report.markup import Html, image, join, page, table, tag
 from slidewise.probes.results import Result, Row
 
+FIGURES = "figures"
 FEW_ENCODERS = 4  # beyond this, pairs are shown against the best only, and each encoder's pictures fold away
 FOOTER = tag("p", tag("small", "Made by Slidewise. For research, not for diagnosis."))
 
 
 class Figures(dict[str, bytes]):
-    """The files of a page's figures, by name."""
+    """The files of a page's figures, by their paths in its folder."""
 
     def add(self, name: str, draw: Callable[..., Any], *arguments: Any) -> Html:
-        stem = re.sub(r"[^\w.-]+", "_", name)[:60]
+        stem = f"{FIGURES}/" + re.sub(r"[^\w.-]+", "_", name)[:60]
         if f"{stem}.svg".lower() in map(str.lower, self):
             stem += f"-{len(self)}"
         files = figures.render(draw, *arguments)

@@ -51,8 +51,7 @@ def write_report(findings: Findings, out: Path) -> Path:
         (f"{part_of(name) or name}/{patch}" if patch else name, part)
         for (name, patch), part in findings.holdout.parts.items()
     )
-    content = {f"{files.FIGURES}/{name}": figure for name, figure in drawn.items()}
-    content |= {SPLIT: files.csv_bytes(("id", "split"), split), files.TABLE: files.rows_csv(rows, COLUMNS)}
+    content = drawn | {SPLIT: files.csv_bytes(("id", "split"), split), files.TABLE: files.rows_csv(rows, COLUMNS)}
     files.publish(out, document, content | {files.PAGE: html})
     return out / files.PAGE
 
