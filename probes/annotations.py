@@ -13,7 +13,7 @@ from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.paths import user_path
 from slidewise.engine.settings import check_range
 from slidewise.engine.text import some
-from slidewise.probes.labels import Names
+from slidewise.probes.names import Names
 from slidewise.probes.outlines import SUFFIXES, Outline, read_outlines
 from slidewise.probes.settings import MIN_COVER
 

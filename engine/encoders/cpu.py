@@ -22,13 +22,16 @@ STAGES = ("layer1", "layer2", "layer3", "layer4")
 Shapes = dict[nn.Module, list[int]]  # the input of each convolution and linear layer, for which its weights are packed
 
 
+def convolutions(block: nn.Module) -> list[nn.Conv2d]:
+    return [conv for conv in block.children() if isinstance(conv, nn.Conv2d)]
+
+
 class FusedBlock(nn.Module):
     """A ResNet block in as many passes as it has convolutions. It may write over its input."""
 
     def __init__(self, block: nn.Module, shapes: Shapes) -> None:
         super().__init__()
-        convs = (conv for conv in block.children() if isinstance(conv, nn.Conv2d))
-        *body, self.last = (conv_with_relu(conv, shapes[conv]) for conv in convs)
+        *body, self.last = (conv_with_relu(conv, shapes[conv]) for conv in convolutions(block))
         self.body = nn.Sequential(*body)
         self.shortcut = block.get_submodule("downsample") if block.downsample else nn.Identity()
         pack_layers(self.shortcut, shapes)

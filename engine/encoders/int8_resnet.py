@@ -8,14 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from slidewise.engine.encoders.calibration import Seen
-from slidewise.engine.encoders.cpu import Shapes
+from slidewise.engine.encoders.cpu import Shapes, convolutions
 from slidewise.engine.encoders.int8_layers import Int8Conv, balance
 
 HEADROOM = 1.25  # over the largest value that calibration met
-
-
-def convolutions(block: nn.Module) -> list[nn.Conv2d]:
-    return [conv for conv in block.children() if isinstance(conv, nn.Conv2d)]
 
 
 def readers(block: Any) -> list[Tensor]:

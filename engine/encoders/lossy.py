@@ -16,6 +16,7 @@ from slidewise.engine.encoders.cpu import (
     STAGES,
     FusedBlock,
     Shapes,
+    convolutions,
     input_shapes,
     is_plain_resnet,
     max_pool,
@@ -24,7 +25,7 @@ from slidewise.engine.encoders.cpu import (
 from slidewise.engine.encoders.cpu_layers import PackedConv, PackedLinear
 from slidewise.engine.encoders.folding import fold_batch_norms
 from slidewise.engine.encoders.int8_layers import Int8Linear, weight_bits
-from slidewise.engine.encoders.int8_resnet import Int8Stages, convolutions
+from slidewise.engine.encoders.int8_resnet import Int8Stages
 from slidewise.engine.encoders.load import Encoder, load_encoder
 from slidewise.engine.errors import SlidewiseError, cause
 from slidewise.engine.settings import Precision

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.errors import SlideError, SlidewiseError
+from slidewise.engine.inputs.splits import PARTS
 from slidewise.engine.slides.images import read_patch
 from slidewise.engine.text import some
 from slidewise.probes import metrics
@@ -74,7 +75,7 @@ class Classifying(Task):
                 f"There must be 2 to {MAX_CLASSES} classes, and there are {len(classes):,}: {some(classes)}. "
                 "A patch's class is its folder, unless --labels gives it."
             )
-        for part in ("train", "val", "test"):
+        for part in PARTS:
             if lacking := sorted(set(classes) - {example.label for example in found.part(part)}):
                 if part == "train":
                     raise SlidewiseError(f"No training image has the class {some(lacking)}.")

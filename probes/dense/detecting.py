@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.inputs.splits import PARTS
 from slidewise.probes.dense import pictures as drawing
 from slidewise.probes.dense.crops import HOW_TO_GIVE, Images, measure, place, turned, turned_boxes
 from slidewise.probes.dense.detector import LEAST_SCORE
@@ -61,7 +62,7 @@ class Detecting(Task):
     def _check_boxes(self) -> float:
         """Returns the side of the smallest anchors, which suits the smaller training objects."""
         counts = {}
-        for part in ("train", "val", "test"):
+        for part in PARTS:
             classes = np.concatenate([self._boxes(example).classes for example in self.found.part(part)])
             counts[part] = np.bincount(classes[classes >= 0], minlength=len(self.found.classes))
             if not counts[part].any():

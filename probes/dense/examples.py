@@ -17,7 +17,7 @@ from slidewise.engine.scale import Scale
 from slidewise.engine.text import some
 from slidewise.probes.dense.coco import FORMS, Listed, choose_classes, read_coco
 from slidewise.probes.dense.settings import Classify, Detect, Tuning
-from slidewise.probes.labels import Names
+from slidewise.probes.names import Names
 
 IMAGES, MASKS = "images", "masks"
 MASK_ENDING = re.compile(r"[ _.-](mask|masks|anno|label|labels|seg|gt)$", re.IGNORECASE)

@@ -13,15 +13,16 @@ from slidewise.engine.inputs.copies import full_digest
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.manifest import row_mpp
 from slidewise.engine.inputs.source import without_suffix
+from slidewise.engine.inputs.splits import PART_NAMES, PARTS
 from slidewise.engine.tables import read_table
 from slidewise.engine.text import some
-from slidewise.probes.dataset import PART_NAMES, Column
+from slidewise.probes.dataset import Column
 from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.settings import Tuning
-from slidewise.probes.labels import PATCH_COLUMNS, PATIENTS, SLIDE_COLUMNS, Labels, Names, read_labels
+from slidewise.probes.labels import PATCH_COLUMNS, PATIENTS, SLIDE_COLUMNS, Labels, read_labels
+from slidewise.probes.names import Names
 from slidewise.probes.splits import Design, folds, group_rows
 
-PARTS = ("train", "val", "test")
 KINSHIP = (
     re.compile(r"(TCGA-\w\w-\w{4})", re.IGNORECASE),  # a patient's barcode
     re.compile(r"^(.+?)[ _.\[(-]+(?:d=[\d.]+,)?(?:(?:crop|tile|patch|roi)[ _-]?\d|x[=_-]?\d+[ _,-]+y)", re.IGNORECASE),

@@ -10,6 +10,7 @@ IndexKind = Literal["auto", "exact", "compressed"]
 
 K = 10  # hits that a query returns, and at which recall is measured
 MAX_K = 10_000
+RECALL = 0.95
 EXACT_VALUES = 1 << 25  # tiles x width up to which `auto` is exact: 128 MiB
 
 
@@ -30,6 +31,3 @@ class Indexing:
         check_choice("device", self.device, Device)
         check_range("seed", self.seed, 0, 2**31)
         make_plain(self, recall=float, seed=int)
-
-
-RECALL = 0.95
