@@ -228,6 +228,12 @@ def test_a_supplied_split_is_kept_and_checked(tmp_path):
     assert "copies" in warnings[0]
 
 
+@pytest.mark.parametrize("option", ["labels", "split_file"])
+def test_a_table_in_the_home_of_nobody_is_refused(tmp_path, option):
+    with pytest.raises(SlidewiseError, match="neither a user's home folder"):
+        divided(tmp_path, ["a", "b", "c"], **{option: "~no-such-user/table.csv"})
+
+
 def test_too_few_images(tmp_path):
     with pytest.raises(SlidewiseError, match="Too few images to hold some out as val"):
         divided(tmp_path, ["a", "b"])

@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.manifest import row_mpp
 from slidewise.engine.inputs.source import without_suffix
 from slidewise.engine.inputs.splits import PART_NAMES, PARTS
+from slidewise.engine.paths import user_path, user_paths
 from slidewise.engine.tables import read_table
 from slidewise.engine.text import some
 from slidewise.probes.dataset import Column
@@ -77,8 +77,8 @@ def divide(found: Found, settings: Tuning) -> str:
 
 
 def _read_tables(found: Found, settings: Tuning) -> Labels:
-    paths, ids = [Path(path).expanduser() for path in settings.labels], [example.id for example in found.examples]
-    split_file = Path(settings.split_file).expanduser() if settings.split_file else None
+    paths, ids = user_paths(settings.labels), [example.id for example in found.examples]
+    split_file = user_path(settings.split_file) if settings.split_file else None
     tables = read_labels(paths, {}, ids, getattr(settings, "label_column", None), split_file, "the data")
     found.warnings += tables.notes
     keys, names, scales = (*PATCH_COLUMNS, *SLIDE_COLUMNS), Names(ids), {}
