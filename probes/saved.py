@@ -13,7 +13,6 @@ from torch import Tensor
 
 from slidewise.engine.errors import SlidewiseError, cause, check_format, reading
 from slidewise.engine.paths import user_path
-from slidewise.engine.store.atomic import atomic_file
 from slidewise.engine.store.features import SlideFeatures
 
 Task = Literal["linear", "mil", "classify", "detect", "segment"]
@@ -63,12 +62,6 @@ class SavedModel:
         about |= {"details": self.details, "fitted_on": self.fitted_on and asdict(self.fitted_on)}
         tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}
         return save(tensors, {HEADER_KEY: json.dumps(about, allow_nan=False)})
-
-
-def save_model(run: str | Path, model: SavedModel) -> Path:
-    with atomic_file(path := user_path(run) / model.file) as file:
-        file.write(model.as_bytes())
-    return path
 
 
 def saved_encoders(run: str | Path) -> list[str]:

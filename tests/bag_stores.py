@@ -8,6 +8,7 @@ import numpy as np
 from typer import Typer
 from typer.testing import CliRunner
 
+from slidewise.engine.store.atomic import write_atomically
 from slidewise.engine.store.records import Record, write_record
 from slidewise.engine.store.store import create_store
 from slidewise.engine.store.writer import FeatureWriter
@@ -26,6 +27,11 @@ def put_bag(root, name, rows, encoder="enc", patient=None, dtype="float32", **se
         writer.append(rows)
         writer.publish("coords", corners, places, {"provenance": json.dumps(made)})
     write_record(store.record_path(name), Record(name, "gone.svs", "done", patient=patient, fingerprint=name))
+
+
+def save_model(run, model):
+    write_atomically(path := run / model.file, model.as_bytes())
+    return path
 
 
 def marked_bag(code, rng, tiles=12):

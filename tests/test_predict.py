@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import shapely
 import torch
-from bag_stores import MARKED, WIDTH, cohort, invoke, marked_bag, put_bag, read_csv
+from bag_stores import MARKED, WIDTH, cohort, invoke, marked_bag, put_bag, read_csv, save_model
 from conftest import DEVICES, QUICK_ENCODER
 from PIL import Image
 from safetensors.torch import save_file
@@ -31,7 +31,7 @@ from slidewise.probes.predict.geojson import Shape, class_colours, write_geojson
 from slidewise.probes.predict.outputs import Writer
 from slidewise.probes.predict.overlays import Canvas
 from slidewise.probes.predict.tiles import TileModel
-from slidewise.probes.saved import FittedOn, SavedModel, load_model, save_model
+from slidewise.probes.saved import FittedOn, SavedModel, load_model
 
 ONE_FIT = [probes.Linear(fractions=0.5, draws=1)]
 TILING = Settings(mpp=1.0, tile=96, overlap=32)

@@ -15,7 +15,7 @@ from stores import slide_bytes
 
 from slidewise.engine.errors import SlidewiseError, StoppedError
 from slidewise.engine.inputs.collect import collect
-from slidewise.engine.inputs.fingerprint import fingerprint
+from slidewise.engine.inputs.fingerprint import fingerprint, patch_fingerprint
 from slidewise.engine.overview import read_overview
 from slidewise.engine.pipeline.batches import slide_batches
 from slidewise.engine.scale import resolve_scale
@@ -25,7 +25,7 @@ from slidewise.engine.slides.stored import CodedLevel
 from slidewise.engine.slides.svs import write_svs
 from slidewise.engine.tiling import tile_slide
 from slidewise.engine.training.data import members, shelf
-from slidewise.engine.training.data.corpus import open_corpus, patch_fingerprint
+from slidewise.engine.training.data.corpus import open_corpus
 from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.data.gallery import show_views
 from slidewise.engine.training.data.order import Order
@@ -308,7 +308,7 @@ def test_a_run_outlives_a_replaced_slide_but_not_the_loss_of_all_its_data(reopen
         assert len(list(feed.batches(0))) == feed.steps
         assert not feed.damaged
         shutil.copy(second, first)
-        assert corpus.source_of(joined(islice(feed.batches(1), 3))[0].numpy()).all()
+        assert (joined(islice(feed.batches(1), 3))[0] >= corpus.sources[0].tiles).all()
         assert set(feed.damaged.values()) == {"its file has changed since the run began"}
         second.unlink()
         with pytest.raises(StoppedError, match="still in reach"):

@@ -17,6 +17,7 @@ import pytest
 import slide_files as files
 import stores
 import torch
+from bag_stores import save_model
 from conftest import command, needs
 from PIL import Image, ImageCms
 from scipy.special import softmax
@@ -27,7 +28,7 @@ from slidewise.engine import Settings, SlidewiseError, Store
 from slidewise.probes.mil.models import Ensemble, build
 from slidewise.probes.mil.settings import Mil
 from slidewise.probes.predict.tiles import TileModel
-from slidewise.probes.saved import FittedOn, SavedModel, save_model
+from slidewise.probes.saved import FittedOn, SavedModel
 from slidewise.probes.search import build_index
 from slidewise.viewer import neighbours, sources
 

@@ -12,12 +12,13 @@ import pytest
 import slide_files as files
 import stores
 import torch
+from bag_stores import save_model
 from conftest import needs
 from PIL import Image
 
 from slidewise import viewer
 from slidewise.engine import Settings
-from slidewise.probes.saved import FittedOn, SavedModel, save_model
+from slidewise.probes.saved import FittedOn, SavedModel
 
 playwright = needs("playwright.sync_api")
 needs("fastapi")

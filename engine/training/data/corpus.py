@@ -65,18 +65,14 @@ class Corpus:
     def __len__(self) -> int:
         return int(self._member_ends[-1])
 
-    def source_of(self, ids: np.ndarray) -> np.ndarray:
-        """For each tile, its place in `sources`."""
-        return self._member_ends.searchsorted(ids, "right")
-
     def locate(self, first: int, count: int = 1) -> tuple[Member, np.ndarray]:
         """Consecutive tiles of one block: (count, 2) cells of a slide, or the (1,) place of a patch in its part."""
         member = self.members[self._member_ends.searchsorted(first, "right")]
         block = self.block_starts.searchsorted(first, "right") - 1
         number = self._block_numbers[block : block + 1]
-        return member, member.chosen.cells(number)[first - self.block_starts[block] :][
-            :count
-        ] if member.chosen else number
+        if not member.chosen:
+            return member, number
+        return member, member.chosen.cells(number)[first - self.block_starts[block] :][:count]
 
     def name(self, tile: int) -> str:
         member, (where,) = self.locate(tile)
