@@ -83,7 +83,7 @@ def run(
 
 
 def command(kind: type[Tuning], summary: str, example: str) -> None:
-    """Register `run` with an option for each setting. Typer reads options from a signature, so one is assembled."""
+    """Register `run` with an option for each setting."""
     defaults = {field.name: None if field.default == () else field.default for field in fields(kind)}
 
     def invoke(**given: Any) -> None:
@@ -94,10 +94,9 @@ def command(kind: type[Tuning], summary: str, example: str) -> None:
         for name, option in OPTIONS.items()
         if name in defaults
     ]
-    invoke.__signature__ = inspect.Signature([*list(inspect.signature(run).parameters.values())[1:], *own])  # type: ignore[attr-defined]
-    invoke.__annotations__ = {}
+    parameters = [*list(inspect.signature(run).parameters.values())[1:], *own]
     example = EXAMPLE.format(f"{kind.name} {example}")
-    app.command(kind.name, help=f"{summary} Run it again to resume.\n\n{example}")(invoke)
+    app.command(kind.name, help=f"{summary} Run it again to resume.\n\n{example}")(options.taking(parameters, invoke))
 
 
 command(Classify, "A patch classifier, from a folder for each class.", "patches/")

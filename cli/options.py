@@ -1,5 +1,7 @@
 """The arguments that several commands share."""
 
+from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +14,13 @@ TILES, LABELS, SPLIT, TRAINING, SPEED = "Tiles", "Labels", "Split", "Training", 
 
 def panel(name: str, text: str, *flags: str, **more: Any) -> Any:
     return Option(*flags, help=text, rich_help_panel=name, **more)
+
+
+def taking(parameters: Sequence[Parameter], command: Callable[..., None]) -> Callable[..., None]:
+    """Give these options to a command of `**given`. Typer reads options from a signature, so one is assembled."""
+    command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {}
+    return command
 
 
 # As text: a Path would turn "" into the current folder, and one unreadable file would stop the run.

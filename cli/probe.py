@@ -74,16 +74,15 @@ def run(
 
 
 def command(name: str, summary: str, *makers: Callable[..., Probe]) -> None:
-    """Register `run` with the options of these probes. Typer reads options from a signature, so one is assembled."""
+    """Register `run` with the options of these probes."""
     own = [list(inspect.signature(maker).parameters.values()) for maker in makers]
 
     def invoke(**given: Any) -> None:
         run([maker(*(given.pop(p.name) for p in taken)) for maker, taken in zip(makers, own, strict=True)], **given)
 
     shared = list(inspect.signature(run).parameters.values())[1:]
-    invoke.__signature__ = inspect.Signature([*shared[:2], *(p for each in own for p in each), *shared[2:]])  # type: ignore[attr-defined]
-    invoke.__annotations__ = {}
-    app.command(name, help=f"{summary}\n\n{EXAMPLE.format(name)}")(invoke)
+    parameters = [*shared[:2], *(p for each in own for p in each), *shared[2:]]
+    app.command(name, help=f"{summary}\n\n{EXAMPLE.format(name)}")(options.taking(parameters, invoke))
 
 
 def numbers(text: str, kind: type, option: str) -> tuple[Any, ...]:
