@@ -20,6 +20,7 @@ from slidewise.engine.paths import user_path
 from slidewise.engine.settings import check_choice
 from slidewise.engine.store.store import settings_difference
 from slidewise.engine.text import some
+from slidewise.engine.training.fast import recycled_memory
 from slidewise.probes.dense.checkpoint import CHECKPOINT, Checkpoint, Progress, Validation
 from slidewise.probes.dense.classifying import Classifying
 from slidewise.probes.dense.detecting import Detecting
@@ -83,7 +84,8 @@ def finetune(
                 progress = Progress(history=[Validation(**each) for each in finished.details["history"]])
             else:
                 progress = train(model, job, settings, checkpoint, note)
-            verdict = job.judge(model, found.part("test"), pictures=settings.examples)
+            with recycled_memory():
+                verdict = job.judge(model, found.part("test"), pictures=settings.examples)
         except SlideError as error:
             raise SlidewiseError(f"Training diverged: {error}. Lower --lr and --encoder-lr.") from error
         except torch.OutOfMemoryError as error:

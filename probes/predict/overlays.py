@@ -38,7 +38,7 @@ class Canvas:
         extent = np.array([attrs["level0_width"], attrs["level0_height"]])
         width, height = np.ceil(extent * min(1, side_px / extent.max())).astype(int).tolist()
         tissue = _thumbnail(record, width, height) if record else None
-        self.has_tissue, self._picture = tissue is not None, tissue or Image.new("RGB", (width, height), "white")
+        self.has_tissue, self._picture = tissue is not None, tissue or Image.new("L", (width, height), "white")
         factors = (width, height) / extent
         starts = np.minimum(np.rint(corners * factors), (width - 1, height - 1)).astype(int)
         ends = np.maximum(np.rint((corners + tile_level0(attrs)) * factors).astype(int), starts + 1)
@@ -71,7 +71,7 @@ class Canvas:
 
     def _paint(self, colours: np.ndarray, key: dict) -> bytes:
         """Over the tissue in grey, since a stain's colour would be taken for a value."""
-        picture = self._picture.convert("L").convert("RGB")
+        picture = self._picture.convert("RGB")
         cells = np.column_stack([colours, (self._counts > 0) * np.uint8(255 * OPACITY)])
         pixels = cells.reshape(len(self._heights), -1, 4).repeat(self._widths, 1).repeat(self._heights, 0)
         picture.paste(layer := Image.fromarray(pixels), mask=layer)
@@ -103,5 +103,5 @@ def _thumbnail(record: Record, width: int, height: int) -> Image.Image | None:
     with suppress(SlideError), open_recorded(record) as slide:
         level = [slide.levels[0], *(level for level in slide.levels if level.width >= width)][-1]
         pixels, _ = reduce_level(level, max(1, level.width // width), max(1, level.height // height), one_by_one)
-        return Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
+        return Image.fromarray(pixels).convert("L").resize((width, height), Image.Resampling.BILINEAR)
     return None

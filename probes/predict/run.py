@@ -11,6 +11,7 @@ from slidewise.engine.pipeline.embedder import Embedder
 from slidewise.engine.pipeline.report import Observer, Report
 from slidewise.engine.settings import Runtime
 from slidewise.engine.store.store import Store
+from slidewise.engine.training.fast import recycled_memory
 from slidewise.probes.dense.settings import SETTINGS
 from slidewise.probes.predict.features import check_encoder, given_store, spec_for, tiling_for
 from slidewise.probes.predict.folder import STORE, Folder, Predictions
@@ -54,7 +55,8 @@ def predict(
     else:
         name = model.check(store)
     folder.claim()
-    found = Writer(model, store, name, out, observer, refused).run()
+    with recycled_memory():  # or each slide's pictures are faulted in anew
+        found = Writer(model, store, name, out, observer, refused).run()
     folder.claim(found.warnings)
     return found
 
