@@ -266,6 +266,8 @@ def test_collapse_raises_the_alarm(tmp_path):
     assert len(alarms) == 1 and "COLLAPSE" in alarms[0] and "same output" in run.collapsed
     stuck = [{"epoch": epoch, "loss": math.log(3000), "spread": 0.5} for epoch in (3, 4, 5)]
     assert "stuck at chance" in collapse(stuck, 10, math.log(3000)) and not collapse(stuck, 100, math.log(3000))
+    passing = [{"epoch": 4 + step / 10, "loss": 8.1 - 0.01 * step, "spread": 0.5} for step in range(11)]
+    assert not collapse(passing, 10, math.log(3000))
 
 
 def test_a_diverging_run_stops_and_saves_nothing_broken(patches, tmp_path):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from slidewise.engine.training.report import Reading
 READINGS, LONGEST_GAP = 100, 100  # about so many in a run, and at most so many steps apart
 ALARM_READINGS = 3
 LEAST_SPREAD = 0.01
-NEAR_CHANCE, PATIENCE = 0.002, 0.2  # a loss may stay this near to chance for this share of the run
+NEAR_CHANCE = 0.002
+PATIENCE, PATIENT_EPOCHS = 0.2, 2  # a falling loss passes through chance: it may stay for this share, or so many epochs
 
 
 class Monitor:
@@ -45,7 +47,8 @@ def collapse(history: Sequence[Reading], epochs: int, chance: float | None) -> s
         return None
     if all(reading["spread"] < LEAST_SPREAD for reading in latest):
         return f"all tiles get nearly the same output (their spread is {latest[-1]['spread']:.1g})"
-    late = latest[0]["epoch"] > PATIENCE * epochs
-    if chance and late and all(abs(reading["loss"] / chance - 1) < NEAR_CHANCE for reading in latest):
+    since = min(latest[0]["epoch"], latest[-1]["epoch"] - min(PATIENCE * epochs, PATIENT_EPOCHS))
+    recent = takewhile(lambda reading: reading["epoch"] >= since, reversed(history))
+    if chance and since > PATIENCE * epochs and all(abs(r["loss"] / chance - 1) < NEAR_CHANCE for r in recent):
         return f"the loss is stuck at chance ({chance:.2f})"
     return None
