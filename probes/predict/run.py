@@ -43,7 +43,8 @@ def predict(
 
         if store:
             raise SlidewiseError(f"{store.root} is a store, and a model of `finetune` reads pixels: give the slides.")
-        return predict_dense(saved, given, out, reading, runtime, observer)
+        with recycled_memory():
+            return predict_dense(saved, given, out, reading, runtime, observer)
     folder = Folder(out, saved, store.root if store else None)
     model = TileModel(saved, choose_device(runtime.device))
     refused = []
