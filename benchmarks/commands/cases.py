@@ -81,7 +81,7 @@ CASES = {case.name: case for case in (
     Case("predict-bags", "predict {given}/run {given} --out {out}", "predict_bags", "bags_and_model", (12, 15),
          "{:,} bags, by three folds of CLAM", peers={"plain CLAM": "peer_probes:predict"}),
     Case("predict-regions", "predict {given}/run {given}/slides --out {out}", "predict_regions", "slide_and_unet",
-         (1, 4), "{:,} million pixels, by a U-Net", peers={"OpenSlide script": "peer_training:predict"}),
+         (300_000, 1_500_000), "{:,} pixels, by a U-Net", peers={"OpenSlide script": "peer_training:predict"}),
     Case("index", "index {given} --kind compressed --rebuild", "index", "indexed", (2000, 5000), "{:,} tiles x 1,280",
          peers={"FAISS": "peer_probes:index"}),
     Case("search", "search {given} --slide 00000 --at 0 0", "search", "indexed", (2000, 5000), "{:,} tiles x 1,280",

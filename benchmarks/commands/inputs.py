@@ -88,13 +88,13 @@ def masked(folder: Path, count: int) -> None:
 
 
 def slide_and_unet(folder: Path, count: int) -> None:
-    """A slide with `count` million pixels of tissue, and a U-Net that has had thirty steps."""
+    """A slide with `count` pixels of tissue, and a U-Net that has had thirty steps."""
     if not (shared := folder.with_name("unet")).exists():
         masked(images := folder.with_name("unet-images"), 6)
         calls.segment(images, shared, steps=30, batch=2, crop=64, validations=1, slide_mpp=0.4, **ENCODER)
     (folder / "run").symlink_to(shared.absolute())
     (folder / "slides").mkdir()
-    side = round(1000 * count**0.5)
+    side = math.isqrt(count)
     write_svs(folder / "slides/0.svs", core()[200:1000, 400:1650], 0.4, size=(side, side))
 
 
