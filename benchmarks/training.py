@@ -65,7 +65,7 @@ def lightly(inputs: str, steps: int, batch: int, size: int, workers: int, channe
 
 CONTENDERS: dict[str, tuple[Callable[..., float], dict]] = {
     "Slidewise": (slidewise, {"precision": "float32"}),
-    "lightly, as its examples run": (lightly, {"workers": 2, "channels_last": False}),
+    "lightly, in a plain loop": (lightly, {"workers": 2, "channels_last": False}),
     "lightly, channels-last": (lightly, {"workers": 1, "channels_last": True}),
     "Slidewise, --precision bfloat16": (slidewise, {"precision": "bfloat16"}),
 }

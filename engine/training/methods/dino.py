@@ -34,9 +34,11 @@ class Dino(MomentumMethod):
     centre: Tensor
 
     def build(self, backbone: nn.Module, width: int) -> None:
-        self.online = Branch(
-            backbone, mlp(width, HIDDEN, HIDDEN, WIDTH, norm=False, activation=nn.GELU).append(Cosines())
-        )
+        projector = mlp(width, HIDDEN, HIDDEN, WIDTH, norm=False, activation=nn.GELU)
+        for layer in projector[::2]:  # torch's own biases drown the features, and the teacher starts out uniform
+            nn.init.trunc_normal_(layer.get_parameter("weight"), std=0.02)
+            nn.init.zeros_(layer.get_parameter("bias"))
+        self.online = Branch(backbone, projector.append(Cosines()))
         self.register_buffer("centre", torch.zeros(OUTPUTS))
 
     def forward(self, batch: Batch, step: int) -> Tensor:
