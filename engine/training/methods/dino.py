@@ -35,7 +35,7 @@ class Dino(MomentumMethod):
 
     def build(self, backbone: nn.Module, width: int) -> None:
         projector = mlp(width, HIDDEN, HIDDEN, WIDTH, norm=False, activation=nn.GELU)
-        for layer in projector[::2]:  # torch's own biases drown the features, and the teacher starts out uniform
+        for layer in projector[::2]:  # the reference's initialisation
             nn.init.trunc_normal_(layer.get_parameter("weight"), std=0.02)
             nn.init.zeros_(layer.get_parameter("bias"))
         self.online = Branch(backbone, projector.append(Cosines()))
