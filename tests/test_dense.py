@@ -242,8 +242,9 @@ def test_a_slide_is_segmented_at_the_models_scale_and_bad_ones_fail_alone(segmen
     assert "fitted at 1" in found.failed["coarse"]
     rows = {row["slide_id"]: row for row in table(found.table)}
     assert rows["glass"]["status"] == "empty"
-    assert float(rows["case.1"]["area_mm2"]) == pytest.approx(mask.sum() * 0.25e-6, rel=0.2)
-    polygons = outlines(geojson := out / "geojson/case.1.geojson")
+    polygons, area = outlines(geojson := out / "geojson/case.1.geojson"), float(rows["case.1"]["area_mm2"])
+    assert area == pytest.approx(shapely.area(polygons).sum() * 0.25e-6, rel=0.02)
+    assert area == pytest.approx(mask.sum() * 0.25e-6, rel=0.5)  # the model is rough; a wrong scale would give 4x
     assert [sum(shapely.contains_xy(polygons, *centre)) for centre in centres] == [1] * len(centres)
     assert len(polygons) == len(centres)
 

@@ -41,7 +41,7 @@ def corpus(tmp_path_factory, kidney):
 @pytest.mark.parametrize("method", METHODS)
 def test_no_loss_or_update_reads_a_value_back(method):
     """Fake tensors have no values, so whatever would wait for a GPU raises."""
-    built, batch = toy_method(method), noise_batch(method, 0)
+    built, batch = toy_method(method, search="torch"), noise_batch(method, 0)
     with FakeTensorMode(allow_non_fake_inputs=True):
         (loss := built(batch, 15)).backward()
         built.before_update(15)
