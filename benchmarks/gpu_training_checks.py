@@ -93,9 +93,10 @@ def losses_fall(methods: list[str], case: dict) -> None:
 
     def by_epoch(method: str, lr: float) -> tuple[Run, np.ndarray]:
         own, out = {"mining_warm_up": 0} if method == "srcl" else {}, this.bench(f"{method}-{lr}").folder
-        training = Training(method, EPOCHS, BATCH, size=32, lr=lr, warm_up=0.5, recipe="H", **own)
+        epochs = EPOCHS * (4 if method == "moco-v2" else 1)  # its rate falls tenfold after a quarter of the run
+        training = Training(method, epochs, BATCH, size=32, lr=lr, warm_up=0.5, recipe="H", **own)
         run = train(corpus, out, TINY, training, hardware=hardware)
-        return run, np.reshape([reading["loss"] for reading in run.history], (EPOCHS, -1)).mean(1)
+        return run, np.reshape([reading["loss"] for reading in run.history], (epochs, -1)).mean(1)
 
     for method in methods:
         try:

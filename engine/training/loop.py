@@ -73,7 +73,8 @@ class Loop:
         self.state.damaged = sorted({*self.state.damaged, *met})
         if self.board:
             self.board.add(reading)
-        why = collapse(self.state.history, self.trainer.course.training.epochs, self.trainer.method.chance)
+        course = self.trainer.course
+        why = collapse(self.state.history, course.training.epochs, self.trainer.method.chance(course))
         if why and not self.alarmed:
             self.observer.alarm(f"COLLAPSE at epoch {reading['epoch']:.3g}: {why}. Try a lower --lr.")
         self.alarmed = bool(why)

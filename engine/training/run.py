@@ -78,7 +78,7 @@ def train(
                 except SlidewiseError as error:  # such as a full disk
                     raise StoppedError(f"{error} The same command goes on from the last checkpoint.") from error
     specs = {epoch: f"{parse_spec(encoder).name}@{folder.snapshot(epoch)}" for epoch in training.snapshots}
-    collapsed = collapse(state.history, training.epochs, METHODS[training.method].chance)
+    collapsed = collapse(state.history, training.epochs, METHODS[training.method].chance(course))
     return Run(folder.root, specs, state.history, len(corpus), corpus.failed, state.damaged, collapsed)
 
 

@@ -39,7 +39,6 @@ class Method(nn.Module):
     """All that lasts from step to step is in its `state_dict`, so that a run resumes exactly."""
 
     online: Branch
-    chance: float | None = None  # the loss at which it sticks when its outputs are uniform
     drop_path: float | None = None  # in a transformer's last block; None: the architecture's own
     shares_norm = True  # batch norm's statistics, among GPUs
 
@@ -54,6 +53,11 @@ class Method(nn.Module):
 
     def forward(self, batch: Batch, step: int) -> Tensor:
         raise NotImplementedError
+
+    @staticmethod
+    def chance(course: Course) -> float | None:
+        """The loss at which it sticks when its outputs are uniform, for a method that can."""
+        return None
 
     def before_update(self, step: int) -> None:
         """The gradients are there, and may be changed."""

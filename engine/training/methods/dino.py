@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from slidewise.engine.training import losses, ranks
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import Batch
-from slidewise.engine.training.methods.base import MomentumMethod
+from slidewise.engine.training.methods.base import Course, MomentumMethod
 
 STUDENT_TEMPERATURE, TEACHER_TEMPERATURE, CENTRE_MOMENTUM = 0.1, 0.04, 0.9
 HIDDEN, WIDTH, OUTPUTS = 2048, 256, 65_536
@@ -29,9 +29,12 @@ class Cosines(nn.Module):
 
 class Dino(MomentumMethod):
     momentum = (0.996, 1.0)
-    chance = math.log(OUTPUTS)
     drop_path = 0.1
     centre: Tensor
+
+    @staticmethod
+    def chance(course: Course) -> float:
+        return math.log(OUTPUTS)
 
     def build(self, backbone: nn.Module, width: int) -> None:
         projector = mlp(width, HIDDEN, HIDDEN, WIDTH, norm=False, activation=nn.GELU)

@@ -1,5 +1,7 @@
 """MoCo v2 (Chen et al. 2020): tell each view's key from a queue of past keys."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,7 +10,7 @@ from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import Batch
 from slidewise.engine.training.memory import Memory
-from slidewise.engine.training.methods.base import MomentumMethod
+from slidewise.engine.training.methods.base import Course, MomentumMethod
 
 TEMPERATURE, QUEUE, WIDTH = 0.2, 65_536, 128
 KEY_BATCH = 32
@@ -17,6 +19,10 @@ KEY_BATCH = 32
 class MocoV2(MomentumMethod):
     momentum = (0.999, 0.999)
     shares_norm = False
+
+    @staticmethod
+    def chance(course: Course) -> float:
+        return math.log(min(QUEUE, course.tiles))
 
     def build(self, backbone: nn.Module, width: int) -> None:
         self.online = Branch(backbone, mlp(width, 2048, WIDTH, norm=False))

@@ -10,7 +10,7 @@ from slidewise.engine.training import losses, ranks
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import Batch
 from slidewise.engine.training.memory import Memory
-from slidewise.engine.training.methods.base import Method
+from slidewise.engine.training.methods.base import Course, Method
 
 TEMPERATURE, PROTOTYPES, WIDTH = 0.1, 3000, 128
 FROZEN_EPOCHS = 1
@@ -18,7 +18,9 @@ QUEUE, QUEUE_EPOCH, QUEUE_BATCH = 3840, 15, 256  # larger batches need none
 
 
 class Swav(Method):
-    chance = math.log(PROTOTYPES)
+    @staticmethod
+    def chance(course: Course) -> float:
+        return math.log(PROTOTYPES)
 
     def build(self, backbone: nn.Module, width: int) -> None:
         self.online = Branch(backbone, mlp(width, 2048, WIDTH))
