@@ -231,6 +231,12 @@ def test_regions_across_cells_are_whole(seed):
     assert (shapely.contains_xy(shapely.union_all(found), columns, rows) == (chances > 0.5)).mean() > 0.985
 
 
+def test_a_very_long_outline_comes_in_parts_that_cover_the_same_area(monkeypatch):
+    cells = [(x, y, np.ones((30, 40))) for y in range(0, 90, 30) for x in range(0, 120, 40)]
+    monkeypatch.setattr("slidewise.probes.dense.regions.MAX_POINTS", 100)
+    assert [polygon.area for polygon in regions(cells)] == [30 * 120] * 3
+
+
 def test_a_slide_is_segmented_at_the_models_scale_and_bad_ones_fail_alone(segmenter, slide, tmp_path):
     path, mask, centres = slide
     (cut := tmp_path / "cut.tif").write_bytes(path.read_bytes()[:300])

@@ -10,6 +10,7 @@ import shapely
 from slidewise.probes.dense.windows import Cell
 
 TOLERANCE_PX = 0.25
+MAX_POINTS = 100_000  # a longer outline is cut at the next row of cells: joining and simplifying it take quadratic time
 
 
 def regions(cells: Iterable[Cell]) -> Iterator[shapely.Polygon]:
@@ -23,9 +24,12 @@ def regions(cells: Iterable[Cell]) -> Iterator[shapely.Polygon]:
                     waiting.append(polygon)
                 else:
                     yield polygon.simplify(TOLERANCE_PX)
-        merged = shapely.get_parts(shapely.union_all(waiting)).tolist()
-        waiting = [polygon for polygon in merged if polygon.bounds[3] == bottom]
-        yield from (polygon.simplify(TOLERANCE_PX) for polygon in merged if polygon.bounds[3] != bottom)
+        merged, waiting = shapely.get_parts(shapely.union_all(waiting)).tolist(), []
+        for polygon in merged:
+            if polygon.bounds[3] == bottom and shapely.get_num_coordinates(polygon) <= MAX_POINTS:
+                waiting.append(polygon)
+            else:
+                yield polygon.simplify(TOLERANCE_PX)
     yield from (polygon.simplify(TOLERANCE_PX) for polygon in waiting)
 
 
