@@ -1,5 +1,6 @@
 """The training loop, which every method shares."""
 
+import math
 import signal
 import threading
 import time
@@ -55,7 +56,7 @@ class Loop:
         """Write what is due. A snapshot goes before the checkpoint, so that a resumed run never lacks one."""
         course, state = self.trainer.course, self.state
         epoch, within = divmod(state.done, course.epoch_steps)
-        snapshot = not within and (epoch == course.training.epochs or not epoch % course.training.snapshot_every)
+        snapshot = not within and epoch in course.training.snapshots
         if ranks.rank() or not (snapshot or stopping or time.monotonic() - self.saved >= self.checkpoint_s):
             return
         if not self.trainer.is_finite():
@@ -67,7 +68,7 @@ class Loop:
         self.saved = time.monotonic()
 
     def _log(self, reading: Reading) -> None:
-        if not abs(reading["loss"]) < float("inf"):
+        if not math.isfinite(reading["loss"]):
             raise self._diverged()
         met = (f"{name}: {why}" for damaged in ranks.everyone(self.feed.damaged) for name, why in damaged.items())
         self.state.damaged = sorted({*self.state.damaged, *met})
