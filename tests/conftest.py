@@ -66,6 +66,14 @@ def kidney():
     return pixels
 
 
+@pytest.fixture
+def narrow_heads(monkeypatch):
+    from training_parts import NARROW  # it loads timm, which most tests do without
+
+    for change in NARROW:
+        monkeypatch.setattr(*change)
+
+
 def isolated_network():
     with ExitStack() as stack:
         try:

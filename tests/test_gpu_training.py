@@ -9,7 +9,7 @@ import pytest
 import torch
 from conftest import DEVICES, QUICK_ENCODER, needs
 from torch._subclasses import FakeTensorMode
-from training_parts import NARROW, a_few_steps, noise_batch, toy_method
+from training_parts import a_few_steps, noise_batch, toy_method
 
 from slidewise.engine import Hardware, Settings, Training, train
 from slidewise.engine.encoders.load import load_encoder
@@ -25,12 +25,7 @@ from slidewise.probes.search import quantiser
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
 EAGER = Hardware(search="torch", compile=False)
-
-
-@pytest.fixture(autouse=True)
-def narrow(monkeypatch):
-    for change in NARROW:
-        monkeypatch.setattr(*change)
+pytestmark = pytest.mark.usefixtures("narrow_heads")
 
 
 @pytest.fixture(scope="module")

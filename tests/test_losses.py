@@ -7,7 +7,7 @@ import pytest
 import torch
 from conftest import needs
 from torch.nn.functional import normalize
-from training_parts import NARROW, noise_batch, toy_method
+from training_parts import noise_batch, toy_method
 
 from slidewise.engine.training import losses
 from slidewise.engine.training.fast import accelerate
@@ -17,12 +17,7 @@ from slidewise.engine.training.settings import Training
 from slidewise.kernels.topk import choose_search
 
 CPU = torch.device("cpu")
-
-
-@pytest.fixture(autouse=True)
-def narrow(monkeypatch):
-    for change in NARROW:
-        monkeypatch.setattr(*change)
+pytestmark = pytest.mark.usefixtures("narrow_heads")
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from conftest import QUICK_ENCODER, command, needs
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from training_parts import NARROW, a_few_steps
+from training_parts import a_few_steps
 
 from slidewise import probes
 from slidewise.engine import Embedder, Hardware, Runtime, Settings, SlidewiseError, Training, TrainingObserver, train
@@ -36,12 +36,7 @@ from slidewise.probes.mil.cohort import gather
 CPU = Hardware("cpu")
 SMALL = Training("moco-v2", epochs=2, batch=8, size=32, snapshot_every=1)
 TILES = Settings(tile=128)
-
-
-@pytest.fixture(autouse=True)
-def narrow(monkeypatch):
-    for change in NARROW:
-        monkeypatch.setattr(*change)
+pytestmark = pytest.mark.usefixtures("narrow_heads")
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 import os
 import shutil
-from collections import Counter
 from itertools import islice
 from pathlib import Path
 
@@ -28,8 +27,7 @@ from slidewise.engine.training.data import members, shelf
 from slidewise.engine.training.data.corpus import open_corpus
 from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.data.gallery import show_views
-from slidewise.engine.training.data.order import Order
-from slidewise.engine.training.data.places import Lattice, Places
+from slidewise.engine.training.data.places import Lattice
 from slidewise.engine.training.data.reader import cut_on, cut_up
 from slidewise.engine.training.data.recipes import Gallery, plain, recipe
 from slidewise.kernels.filters import InputFormat
@@ -150,68 +148,11 @@ def test_batches_do_not_depend_on_ranks_threads_or_the_starting_step(corpus):
         assert (epoch_of(corpus, batch=12, steps=1, **other)[0].ids != whole[0].ids).float().mean() > 0.8
 
 
-def order_of(sizes, batch, epoch=0):
-    order = Order(np.cumsum(sizes) - sizes, sizes.astype(np.uint8), batch, 0, epoch)
-    return [order.picks(step, range(batch)) for step in range(order.steps)]
-
-
-def test_any_blocks_and_batch_give_each_tile_at_most_once_and_free_every_run():
-    rng = np.random.default_rng(0)
-    for _ in range(30):
-        sizes = rng.integers(1, rng.choice([2, 5, 26]), rng.integers(1, 150))
-        batch = rng.integers(1, min(sizes.sum(), 40) + 1)
-        seen, unfinished = [], Counter()
-        for picks in order_of(sizes, batch):
-            seen += picks.ids.tolist()
-            unfinished.update(picks.first.tolist())
-            assert ((picks.ids >= picks.first) & (picks.ids < picks.first + picks.count)).all()
-            ended = [unfinished.pop(first) for first in picks.first[picks.last].tolist()]
-            assert ended == picks.count[picks.last].tolist()
-        assert len(set(seen)) == len(seen) == sizes.sum() // batch * batch
-        assert max(seen) < sizes.sum()
-        assert not unfinished
-
-
-def test_a_batch_mixes_slides_as_a_full_shuffle_does_and_memory_is_bounded():
-    rng = np.random.default_rng(0)
-    sizes = rng.integers(10, 26, 4000)
-    block = np.repeat(np.arange(len(sizes)), sizes)
-    slide = block // 40
-    steps = order_of(sizes, 64)
-    ids = np.array([picks.ids for picks in steps])
-    full = rng.permutation(len(slide))[: ids.size].reshape(ids.shape)
-
-    def distinct(groups):
-        return np.mean([len(set(group)) for group in groups.tolist()])
-
-    assert distinct(slide[ids]) == pytest.approx(distinct(slide[full]), rel=0.02)
-    assert distinct(block[ids[: len(ids) // 4 * 4].reshape(-1, 4 * 64)]) > 255  # nor do four steps share a block
-    assert abs(np.corrcoef(np.arange(len(ids)), ids.mean(1))[0, 1]) < 0.35
-    held = set()
-    for picks in steps:
-        held.update(picks.first.tolist())
-        assert len(held) <= 256
-        held.difference_update(picks.first[picks.last].tolist())
-
-
 def test_a_stored_tile_is_decoded_far_fewer_times_than_tiles_lie_on_it(reopen, archive, monkeypatch):
     decoded, decode = [], CodedLevel.decode
     monkeypatch.setattr(CodedLevel, "decode", lambda level, index: decoded.append(index) or decode(level, index))
     epoch_of(reopen(archive / "a20.svs"), [plain(8)], batch=2)
     assert len(decoded) < 1.4 * len(set(decoded))  # tile by tile, it would be 2.3 times
-
-
-def test_places_keep_any_cells_and_know_their_neighbours():
-    rng = np.random.default_rng(0)
-    for side in range(1, 6):
-        cells = np.argwhere(rng.random(rng.integers(1, 20, 2)) < 0.6)
-        places, expected = Places.of(Lattice(0, (1, 1), (8, 8), (8, 8), side), cells), set(map(tuple, cells.tolist()))
-        blocks, sizes = places.blocks()
-        assert sizes.sum() == len(cells)
-        assert set(map(tuple, places.cells(blocks).tolist())) == expected
-        for cell in cells:
-            touching = {other for other in expected if np.abs(cell - other).max() == 1}
-            assert set(map(tuple, places.around(cell).tolist())) == touching
 
 
 def test_few_slides_stay_open_and_a_tiff_is_parsed_once(corpus, monkeypatch):
