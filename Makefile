@@ -13,7 +13,7 @@ test: install
 	$(BIN)/pytest
 
 examples: install
-	$(BIN)/python tests/examples.py
+	$(BIN)/python tests/support/examples.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import embedding
 from benchmarks.harness import Bench
-from slidewise.engine.settings import usable_cores
+from slidewise.engine.core.settings import usable_cores
 
 SECTIONS = {
     "resnet": embedding.resnet,

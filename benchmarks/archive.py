@@ -11,7 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.archives import differences, finished, group_members, job, kill_at_random, with_few_files, write_archive
+from tests.support.archives import (
+    differences,
+    finished,
+    group_members,
+    job,
+    kill_at_random,
+    with_few_files,
+    write_archive,
+)
 
 ENCODER = "timm:test_resnet@random"
 SIDE_PX = 512  # four tiles at most, so that a slide's time is nearly all overhead

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from slidewise.engine import Embedder, Runtime, Settings, SlidewiseError
-from slidewise.engine.settings import Precision, usable_cores
+from slidewise.engine.core.settings import Precision, usable_cores
 
 TIMED_S = 4
 
@@ -80,7 +80,7 @@ def encoder_alone(encoder: str, device: str, seconds: float = TIMED_S) -> dict[s
         return torch.randn(count, loaded.size, loaded.size, 3, device=device).permute(0, 3, 1, 2)
 
     if device == "cuda":
-        from slidewise.engine.encoders.cuda import HalfEncoder
+        from slidewise.engine.encoders.cuda.replay import HalfEncoder
         from slidewise.engine.pipeline.cuda import BATCH as GPU_BATCH
 
         half, inputs = HalfEncoder(loaded, torch.device(device), GPU_BATCH, compile=True), tiles(GPU_BATCH).half()
@@ -88,7 +88,7 @@ def encoder_alone(encoder: str, device: str, seconds: float = TIMED_S) -> dict[s
             lambda: sum(len(wait()[0]) for wait in [half.launch(inputs, False) for _ in range(8)]), 1, seconds
         )
     else:
-        from slidewise.engine.encoders.cpu import tune_for_cpu
+        from slidewise.engine.encoders.cpu.rewrite import tune_for_cpu
         from slidewise.engine.pipeline.cpu import BATCH
 
         tuned, inputs = tune_for_cpu(loaded, BATCH), tiles(BATCH)
@@ -100,7 +100,7 @@ def matrix_product(device: str, seconds: float = TIMED_S) -> dict[str, float]:
     """Operations a second by each library; the best of them is the limit."""
     import torch
 
-    from slidewise.engine.encoders.cpu_layers import PackedLinear
+    from slidewise.engine.encoders.cpu.layers import PackedLinear
 
     if device == "cuda":
         square = torch.randn(8192, 8192, device=device, dtype=torch.half)

@@ -10,7 +10,7 @@ from sys import executable
 from typing import Any
 
 from benchmarks.harness import PEERS, Bench, heading, line
-from slidewise.engine.settings import usable_cores
+from slidewise.engine.core.settings import usable_cores
 
 MPP = {"20x": 0.499, "40x": 0.25}
 RESNET, CTRANSPATH, VIT_L = "resnet50@random", "ctranspath@random", "uni@random"

@@ -13,9 +13,8 @@ from openslide import OpenSlide
 from benchmarks.gpu_case import APERIO, APERIO_JPEG2000, KINDS, WEIGHTS, Case, of_kind
 from benchmarks.schedule import record, skip
 from slidewise.engine import Embedder, Runtime, SlidewiseError
+from slidewise.engine.core.errors import cause
 from slidewise.engine.encoders.load import load_encoder
-from slidewise.engine.errors import cause
-from slidewise.engine.grid import Grid
 from slidewise.engine.pipeline.batches import slide_batches
 from slidewise.engine.pipeline.choose import MAX_ERROR, MAX_MEAN_ERROR, pixel_mismatch
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, Decoder, LibraryDecoder
@@ -25,6 +24,7 @@ from slidewise.engine.reference import MIN_COSINE, worst_cosine
 from slidewise.engine.slides.base import Level, Slide
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.svs import write_svs
+from slidewise.engine.tissue.grid import Grid
 
 ODD_SIZE_PX = (4432, 4208)  # no level is a whole number of stored tiles, and the coarsest holds a whole one
 

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from benchmarks.gpu_case import KINDS, Case
 from benchmarks.gpu_command import main
 from benchmarks.schedule import Row, Schedule, Slot, Step, call
-from slidewise.engine.pipeline.process import ENVIRONMENT
+from slidewise.engine.workers.process import ENVIRONMENT
 
 LIBRARIES = {"nvimgcodec": ["nvidia.nvimgcodec"], "cucim": ["cucim"]}
 AT_20X, AT_40X, YCBCR, JPEG2000 = KINDS
 CHECKS_S = 165
 # Each of these compiles, so they run side by side. The other commands' GPU tests are not among them.
 TESTS = {
-    "kernels and decoders": ["tests/test_kernels.py", "tests/test_decoders.py"],
-    "pipeline": ["tests/test_gpu_path.py"],
-    "encoders": ["tests/test_tuning.py", "-k", "not ctranspath"],
-    "CTransPath": ["tests/test_tuning.py", "-k", "ctranspath"],
+    "kernels and decoders": ["tests/kernels/test_kernels.py", "tests/engine/pipeline/test_decoders.py"],
+    "pipeline": ["tests/engine/pipeline/test_gpu_path.py"],
+    "encoders": ["tests/engine/encoders/test_tuning.py", "-k", "not ctranspath"],
+    "CTransPath": ["tests/engine/encoders/test_tuning.py", "-k", "ctranspath"],
 }
 
 

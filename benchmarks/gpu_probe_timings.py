@@ -17,13 +17,13 @@ from benchmarks.probes import correlated, scikit_learn_accuracy, timed
 from benchmarks.schedule import record, skip
 from slidewise import probes
 from slidewise.engine import Store
+from slidewise.probes.cohort.splits import design
 from slidewise.probes.linear import draw_splits
 from slidewise.probes.mil import Mil
 from slidewise.probes.mil.bags import Feed
 from slidewise.probes.mil.cohort import gather
 from slidewise.probes.mil.folds import make_folds
 from slidewise.probes.mil.training import train_folds
-from slidewise.probes.splits import design
 
 BASELINE_S = 8  # after which a baseline starts no further draw or fold
 MAX_ACCURACY_GAP = 0.003  # from our own sweep on the CPU

@@ -14,8 +14,8 @@ from benchmarks.contenders import repeat_rate
 from benchmarks.gpu_case import KINDS, TINY, Case
 from benchmarks.schedule import record
 from slidewise.engine import Settings, Store
+from slidewise.engine.core.settings import usable_cores
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.settings import usable_cores
 
 LIBRARIES = ("torch", "timm", "triton", "cucim-", "nvidia-nvimgcodec", "nvidia-nvjpeg", "nvidia-cudnn", "openslide-bin")
 DECODED_CHUNKS = 2048
@@ -57,9 +57,9 @@ def stages(case: dict) -> None:
     from benchmarks.gpu_checks import torch_device, usable_decoders
     from slidewise.engine.encoders.load import load_encoder
     from slidewise.engine.pipeline.cuda import BATCH, CudaRunner
+    from slidewise.engine.pipeline.survey import survey
     from slidewise.engine.slides.formats import open_slide
     from slidewise.engine.store.writer import FeatureWriter
-    from slidewise.engine.survey import survey
     from slidewise.kernels.filters import InputFormat
     from slidewise.kernels.gather import gather_resample
 

@@ -8,9 +8,9 @@ from typing import Any
 from benchmarks.gpu_case import Case
 from benchmarks.gpu_command import main
 from benchmarks.gpu_training_case import TIMED
-from benchmarks.schedule import Row, Schedule, Slot, Step, call
-from slidewise.engine.pipeline.process import ENVIRONMENT
+from benchmarks.schedule import ROOT, Row, Schedule, Slot, Step, call
 from slidewise.engine.training.settings import PUBLISHED
+from slidewise.engine.workers.process import ENVIRONMENT
 
 CHECKS_S = 165
 TRAINING_S = {"simclr": 45, "swav": 58, "srcl": 62}
@@ -34,7 +34,8 @@ def plan(case: Case) -> list[Slot]:
         return step(title, CHECKS_S, function, one_core, **arguments)
 
     def tests(title: str, names: list[str]) -> Step:
-        command = [sys.executable, "-m", "pytest", "-qm", "gpu", *(f"tests/test_{name}.py" for name in names)]
+        files = [str(path) for name in names for path in (ROOT / "tests").rglob(f"test_{name}.py")]
+        command = [sys.executable, "-m", "pytest", "-qm", "gpu", *files]
         return Step(f"pytest -m gpu: {title}", CHECKS_S, command, ["pytest"], one_core)
 
     untimed = [

@@ -15,7 +15,7 @@ from benchmarks.gpu_profile import profiled
 from benchmarks.gpu_training_case import TRAINING_KIND
 from benchmarks.schedule import is_installed, record
 from slidewise.engine import Hardware, Settings, SlidewiseError, Training, TrainingObserver, train
-from slidewise.engine.settings import usable_cores
+from slidewise.engine.core.settings import usable_cores
 from slidewise.engine.training.data.corpus import Corpus, open_corpus
 from slidewise.engine.training.methods import barlow_twins, dino
 from slidewise.engine.training.report import Reading, Run

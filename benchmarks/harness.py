@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from openslide import OpenSlide
 
-from slidewise.engine.kidney import draw_kidney
-from slidewise.engine.pipeline.process import ENVIRONMENT
+from slidewise.engine.sample.kidney import draw_kidney
 from slidewise.engine.slides.svs import write_svs
+from slidewise.engine.workers.process import ENVIRONMENT
 
 TILE_UM = 128
 TISSUE_PX = (1216, 2240)

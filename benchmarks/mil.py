@@ -25,13 +25,13 @@ from slidewise import engine
 from slidewise.engine.store.store import Store, create_store
 from slidewise.engine.store.writer import FeatureWriter
 from slidewise.probes import from_store
-from slidewise.probes.metrics import auc
 from slidewise.probes.mil import Mil, classify_slides
 from slidewise.probes.mil.cohort import gather
 from slidewise.probes.mil.folds import make_folds
 from slidewise.probes.mil.settings import ModelName
 from slidewise.probes.predict import predict
 from slidewise.probes.predict.tiles import TileModel
+from slidewise.probes.scoring.metrics import auc
 
 ENCODER, WIDTH = "given", 1024
 GPU_BAGS, GPU_TILES = 500, 10_000

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms as T
 
 from slidewise.engine import Hardware, Training
-from slidewise.engine.settings import usable_cores
+from slidewise.engine.core.settings import usable_cores
 from slidewise.engine.training.data.feed import Batch
 from slidewise.engine.training.data.recipes import View
 from slidewise.engine.training.methods.base import Course

@@ -10,8 +10,8 @@ import numpy as np
 from benchmarks.embedding import MPP
 from benchmarks.harness import Bench
 from slidewise.engine import Embedder, Runtime, Settings
+from slidewise.engine.core.settings import FAITHFUL, Precision
 from slidewise.engine.encoders.agreement import Agreement
-from slidewise.engine.settings import FAITHFUL, Precision
 
 
 def compare(encoder: str, slides: list[str], folder: Path) -> None:

@@ -18,10 +18,10 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from slidewise import probes
-from slidewise.engine.settings import usable_cores
-from slidewise.probes.layout import affinities
+from slidewise.engine.core.settings import usable_cores
+from slidewise.probes.cohort.splits import design
 from slidewise.probes.linear import draw_splits
-from slidewise.probes.splits import design
+from slidewise.probes.solvers.tsne_solver import affinities
 
 ON_CPU = probes.Compute("cpu")
 SWEEP = probes.Linear()

@@ -9,15 +9,15 @@ import torch
 from benchmarks.plain_loop import Tiles
 from slidewise.engine import Settings
 from slidewise.engine.encoders.load import load_encoder
-from slidewise.engine.overview import read_overview
 from slidewise.engine.pipeline.batches import slide_batches
 from slidewise.engine.pipeline.cpu import CpuRunner
 from slidewise.engine.pipeline.decoders import CpuDecoder
 from slidewise.engine.pipeline.runner import Work
 from slidewise.engine.pipeline.stopwatch import Stopwatch
-from slidewise.engine.scale import choose_level, resolve_scale
 from slidewise.engine.slides.formats import open_slide
-from slidewise.engine.tiling import tile_slide
+from slidewise.engine.tissue.overview import read_overview
+from slidewise.engine.tissue.scale import choose_level, resolve_scale
+from slidewise.engine.tissue.tiling import tile_slide
 
 ENCODER = "resnet18@random"  # for its input format alone: 224 px, bicubic
 

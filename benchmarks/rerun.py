@@ -11,10 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from slidewise.engine import embed
+from slidewise.engine.core.settings import DEFAULT_ENCODER
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.kidney import draw_kidney
-from slidewise.engine.settings import DEFAULT_ENCODER
+from slidewise.engine.sample.kidney import draw_kidney
 from slidewise.engine.slides.svs import write_svs
 from slidewise.engine.store.records import write_record
 from slidewise.engine.store.writer import FeatureWriter

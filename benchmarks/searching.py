@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.harness import last_json
 from slidewise.engine import Store
 from slidewise.probes import search
-from tests.feature_files import corner, put_slide
+from tests.support.feature_files import corner, put_slide
 
 WIDTH, SLIDE_TILES, CLUSTERS, CLUSTERS_A_SLIDE = 768, 4000, 2000, 30
 QUERIES, K, RECALL = 300, 10, 0.95

@@ -21,7 +21,7 @@ from tifffile import TiffFile, TiffWriter
 
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.kidney import draw_kidney
+from slidewise.engine.sample.kidney import draw_kidney
 from slidewise.engine.store.records import Record, write_record
 from slidewise.engine.store.store import create_store
 from slidewise.engine.store.writer import FeatureWriter

@@ -11,13 +11,13 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TextColumn
 
+from slidewise.engine.core.text import printable
 from slidewise.engine.pipeline.report import Report
 from slidewise.engine.store.records import Record
-from slidewise.engine.text import printable
 from slidewise.engine.training.report import Reading, Run, TrainingObserver
 
 if TYPE_CHECKING:
-    from slidewise.engine.survey import Survey
+    from slidewise.engine.pipeline.survey import Survey
 
 LOG_EVERY_S = 30
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

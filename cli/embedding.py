@@ -10,7 +10,7 @@ from typer import Exit, Option
 from slidewise import engine
 from slidewise.cli import options
 from slidewise.cli.options import SPEED
-from slidewise.engine.settings import DEFAULT_ENCODER, DecoderName, Precision, Runtime, Settings
+from slidewise.engine.core.settings import DEFAULT_ENCODER, DecoderName, Precision, Runtime, Settings
 
 
 def embed(

@@ -8,7 +8,7 @@ from typer import Argument, Option, Typer
 
 from slidewise.cli import options
 from slidewise.cli.options import LABELS, SPLIT, TRAINING, panel
-from slidewise.engine.settings import DEFAULT_ENCODER
+from slidewise.engine.core.settings import DEFAULT_ENCODER
 from slidewise.probes.dense.settings import BoxForm, Classify, Detect, Segment, Tuning
 
 SCALE, SCORING = "Scale", "Scoring"
@@ -74,7 +74,7 @@ def run(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace another run in --out.")] = False,
 ) -> None:
     from slidewise.cli.display import note, print_scores
-    from slidewise.engine.text import printable
+    from slidewise.engine.core.text import printable
     from slidewise.probes.dense.finetuning import finetune
 
     result = finetune(settings.name, data, encoder, out, settings, overwrite=overwrite, note=note)

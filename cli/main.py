@@ -75,7 +75,7 @@ def make_app() -> "Typer":
 
 
 def run_commands() -> None:
-    from slidewise.engine.errors import SlidewiseError, StoppedError
+    from slidewise.engine.core.errors import SlidewiseError, StoppedError
 
     try:
         make_app()()

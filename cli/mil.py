@@ -44,7 +44,7 @@ def mil(
     Example: slidewise mil store/ --labels labels.csv --out run/
     """
     from slidewise.cli.display import note, print_scores, warn
-    from slidewise.engine.text import printable
+    from slidewise.engine.core.text import printable
     from slidewise.probes.mil import classify_slides
     from slidewise.probes.report import summary
 

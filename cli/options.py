@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from slidewise.engine.settings import DEFAULT_ENCODER, Device, FeatureType, InputKind
+from slidewise.engine.core.settings import DEFAULT_ENCODER, Device, FeatureType, InputKind
 
 TILES, LABELS, SPLIT, TRAINING, SPEED = "Tiles", "Labels", "Split", "Training", "Speed"
 

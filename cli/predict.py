@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 from slidewise.cli import options
 from slidewise.cli.options import TILES
-from slidewise.engine.settings import Runtime
+from slidewise.engine.core.settings import Runtime
 from slidewise.probes.predict.settings import Reading
 
 
@@ -38,7 +38,7 @@ def predict(
     Example: slidewise predict run/ new_slides/ --out predictions/
     """
     from slidewise.cli.display import Display, warn
-    from slidewise.engine.text import printable
+    from slidewise.engine.core.text import printable
     from slidewise.probes.predict import predict as apply
 
     reading = Reading(slide_mpp, kind, masks, mpp, tile, weights, overwrite)

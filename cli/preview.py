@@ -7,7 +7,7 @@ from typer import Exit, Option
 
 from slidewise.cli import options, training
 from slidewise.cli.options import panel
-from slidewise.engine.settings import Settings
+from slidewise.engine.core.settings import Settings
 from slidewise.engine.training.data.recipes import Gallery
 from slidewise.engine.training.settings import Training, views_of
 
@@ -38,7 +38,7 @@ def preview(
     chosen, gallery = views_of(method, size, stain, recipe), Gallery(rows, draws, seed)
     settings = Settings(mpp, tile, min_tissue=min_tissue, icc=icc)
     from slidewise.cli.display import Display
-    from slidewise.engine.text import printable
+    from slidewise.engine.core.text import printable
     from slidewise.engine.training.data.gallery import show_views
 
     with Display() as display:

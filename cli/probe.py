@@ -10,7 +10,7 @@ from typer import BadParameter, Exit, Option, Typer
 from slidewise import probes
 from slidewise.cli import options
 from slidewise.cli.options import LABELS, SPEED, SPLIT, panel
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.probes import settings
 from slidewise.probes.settings import Compute, Linear, Probe, Protocol, Retrieval, Svm, Tsne
 
@@ -51,7 +51,7 @@ def run(
     search: Annotated[settings.SearchName, panel(SPEED, "Of retrieval.")] = Compute.search,
 ) -> None:
     from slidewise.cli.display import note, print_scores, warn
-    from slidewise.engine.text import printable
+    from slidewise.engine.core.text import printable
     from slidewise.probes.report import summary
 
     if not annotations and (background or min_cover != settings.MIN_COVER):

@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 from slidewise.cli import options
 from slidewise.cli.options import panel
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.probes import search as library
 from slidewise.probes.search.settings import RECALL, Exclude, Indexing, IndexKind, K
 
@@ -68,7 +68,7 @@ def print_index(report: "IndexReport") -> None:
     from rich.filesize import decimal
 
     from slidewise.cli.display import print_table
-    from slidewise.engine.text import printable
+    from slidewise.engine.core.text import printable
 
     if report.rebuilt:
         print(f"The index was built again: {report.rebuilt}.")

@@ -8,7 +8,7 @@ from typer import Option
 
 from slidewise import engine
 from slidewise.cli import options
-from slidewise.engine.settings import ExportFormat
+from slidewise.engine.core.settings import ExportFormat
 
 STATUS_KEYS = ("id", "status", "tiles", "reason", "patient", "source", "dropped", "doubts")
 

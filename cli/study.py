@@ -24,7 +24,7 @@ def study(
     Example: slidewise study studies/sample.toml --out study/
     """
     from slidewise.cli.display import Display, print_table, warn
-    from slidewise.engine.text import printable
+    from slidewise.engine.core.text import printable
     from slidewise.probes.report.summary import score_text
     from slidewise.probes.study.report import ranking_table, warnings_of
 

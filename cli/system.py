@@ -35,9 +35,9 @@ def doctor() -> None:
 
     Example: slidewise doctor
     """
+    from slidewise.engine.core.text import printable
     from slidewise.engine.doctor import run_checks
-    from slidewise.engine.text import printable
-    from slidewise.probes import backends
+    from slidewise.probes.solvers import backends
 
     failed = False
     for check in chain(run_checks(), backends.run_checks()):

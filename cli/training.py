@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 from slidewise import engine
 from slidewise.cli import options
 from slidewise.cli.options import SPEED, TILES, TRAINING, panel
-from slidewise.engine.settings import DEFAULT_ENCODER, DecoderName, Device, Settings
+from slidewise.engine.core.settings import DEFAULT_ENCODER, DecoderName, Device, Settings
 from slidewise.engine.training import settings
 from slidewise.engine.training.data.recipes import Augment, RecipeName
 from slidewise.engine.training.settings import Hardware, Training

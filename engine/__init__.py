@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.lazy import lazy_names
-from slidewise.engine.settings import Runtime, Settings
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.lazy import lazy_names
+from slidewise.engine.core.settings import Runtime, Settings
 from slidewise.engine.training.settings import Hardware, Training
 
 if TYPE_CHECKING:

@@ -11,15 +11,15 @@ import numpy as np
 import openslide
 import torch
 
-from slidewise.engine.devices import usable_gpus
+from slidewise.engine.core.devices import usable_gpus
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.settings import Device, Runtime
 from slidewise.engine.encoders.load import load_encoder
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.kidney import draw_kidney
 from slidewise.engine.pipeline.choose import pixel_mismatch
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder
 from slidewise.engine.pipeline.embedder import embed
 from slidewise.engine.reference import MIN_COSINE, worst_cosine
-from slidewise.engine.settings import Device, Runtime
+from slidewise.engine.sample.kidney import draw_kidney
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.stored import CodedLevel
 from slidewise.engine.slides.svs import CODECS, write_svs

@@ -2,30 +2,30 @@
 
 from typing import TYPE_CHECKING
 
-from slidewise.engine.lazy import lazy_names
+from slidewise.engine.core.lazy import lazy_names
 from slidewise.probes.settings import Compute, Linear, Protocol, Retrieval, Svm, Tsne
 
 if TYPE_CHECKING:
-    from slidewise.probes.annotations import Annotations as Annotations
-    from slidewise.probes.dataset import Dataset as Dataset
-    from slidewise.probes.dataset import from_arrays as from_arrays
+    from slidewise.probes.cohort.annotations import Annotations as Annotations
+    from slidewise.probes.cohort.dataset import Dataset as Dataset
+    from slidewise.probes.cohort.dataset import from_arrays as from_arrays
+    from slidewise.probes.cohort.stored import from_store as from_store
     from slidewise.probes.evaluation import evaluate as evaluate
     from slidewise.probes.linear import linear_probe as linear_probe
     from slidewise.probes.report.files import write_report as write_report
-    from slidewise.probes.results import Result as Result
     from slidewise.probes.retrieval import retrieval_probe as retrieval_probe
-    from slidewise.probes.stored import from_store as from_store
+    from slidewise.probes.scoring.results import Result as Result
     from slidewise.probes.study.run import run_study as run_study
     from slidewise.probes.svm import svm_probe as svm_probe
     from slidewise.probes.tsne import tsne_probe as tsne_probe
 
 _MODULES = {
-    "Annotations": "annotations",
-    "Dataset": "dataset",
-    "Result": "results",
+    "Annotations": "cohort.annotations",
+    "Dataset": "cohort.dataset",
+    "Result": "scoring.results",
     "evaluate": "evaluation",
-    "from_arrays": "dataset",
-    "from_store": "stored",
+    "from_arrays": "cohort.dataset",
+    "from_store": "cohort.stored",
     "linear_probe": "linear",
     "retrieval_probe": "retrieval",
     "run_study": "study.run",

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from slidewise.engine.errors import writing
+from slidewise.engine.core.errors import writing
 from slidewise.engine.pipeline.embedder import embed
 from slidewise.engine.pipeline.report import Observer, Report
-from slidewise.engine.sample import write_sample
+from slidewise.engine.sample.files import write_sample
 from slidewise.engine.store.sheet import write_sheet
+from slidewise.probes.cohort.stored import from_store
 from slidewise.probes.evaluation import Evaluation, evaluate
 from slidewise.probes.settings import Linear, Retrieval, Svm, Tsne
-from slidewise.probes.stored import from_store
 
 PROBES = (Linear(fractions=(0.1, 0.3, 0.5, 0.7)), Svm(folds=4), Retrieval(), Tsne(perplexity=10))  # for four patients
 SYNTHETIC = "These slides are synthetic drawings. The scores show how a report reads, not how good an encoder is."

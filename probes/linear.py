@@ -6,17 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.text import some
-from slidewise.probes import backends, rapids, splits
-from slidewise.probes.dataset import Dataset
-from slidewise.probes.logistic import MAX_LOGITS, LinearModel, fit_logistic, logits
-from slidewise.probes.metrics import best_marginal_fraction
-from slidewise.probes.results import Result
-from slidewise.probes.saved import SavedModel
-from slidewise.probes.scoring import Outcome, add_outcomes, outcome
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.text import some
+from slidewise.probes.cohort import splits
+from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.cohort.splits import Design, Split
+from slidewise.probes.scoring.metrics import best_marginal_fraction
+from slidewise.probes.scoring.results import Result
+from slidewise.probes.scoring.rows import Outcome, add_outcomes, outcome
+from slidewise.probes.scoring.saved import SavedModel
 from slidewise.probes.settings import FRACTIONS, Compute, Linear, Protocol
-from slidewise.probes.splits import Design, Split
+from slidewise.probes.solvers import backends, rapids
+from slidewise.probes.solvers.logistic import MAX_LOGITS, LinearModel, fit_logistic, logits
 
 FAR_BELOW = 0.8  # of the share of labels that was asked for
 

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 
 from slidewise.kernels.topk import Backend, read_rows, top_k
-from slidewise.probes import backends, metrics, splits
-from slidewise.probes.dataset import Dataset, Selection, memory_bytes
-from slidewise.probes.intervals import Estimate, over_groups
-from slidewise.probes.results import Neighbours, Result, Row
+from slidewise.probes.cohort import splits
+from slidewise.probes.cohort.dataset import Dataset, Selection, memory_bytes
+from slidewise.probes.cohort.splits import Design
+from slidewise.probes.scoring import metrics
+from slidewise.probes.scoring.intervals import Estimate, over_groups
+from slidewise.probes.scoring.results import Neighbours, Result, Row
 from slidewise.probes.settings import Compute, Protocol, Retrieval
-from slidewise.probes.splits import Design
+from slidewise.probes.solvers import backends
 
 QUERY_BYTES = 128 << 20  # of the queries searched in one pass over the database
 CARD_PARTS = 32  # on a GPU, where each pass uploads the database again, they take one such part of its memory

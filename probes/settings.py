@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from operator import index
 from typing import Any, ClassVar, Literal
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.settings import Device, SearchName, check_choice, check_range
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.settings import Device, SearchName, check_choice, check_range
 
 SplitChoice = Literal["auto", "patient", "slide", "random"]
 ScoredPart = Literal["test", "val"]

@@ -4,14 +4,15 @@ from dataclasses import asdict
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.probes import backends, splits
-from slidewise.probes.dataset import Dataset
-from slidewise.probes.rbf import MAX_TRAIN_ROWS, fit_predict
-from slidewise.probes.results import Result
-from slidewise.probes.scoring import add_outcomes, outcome
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.probes.cohort import splits
+from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.cohort.splits import Design, Split
+from slidewise.probes.scoring.results import Result
+from slidewise.probes.scoring.rows import add_outcomes, outcome
 from slidewise.probes.settings import Compute, Protocol, Svm
-from slidewise.probes.splits import Design, Split
+from slidewise.probes.solvers import backends
+from slidewise.probes.solvers.rbf import MAX_TRAIN_ROWS, fit_predict
 
 
 def svm_probe(

@@ -5,12 +5,12 @@ from dataclasses import asdict, replace
 import numpy as np
 import torch
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.probes import backends, rapids
-from slidewise.probes.dataset import Dataset
-from slidewise.probes.layout import lay_out
-from slidewise.probes.results import Layout, Result
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.scoring.results import Layout, Result
 from slidewise.probes.settings import Compute, Protocol, Tsne
+from slidewise.probes.solvers import backends, rapids
+from slidewise.probes.solvers.tsne_solver import lay_out
 
 MIN_POINTS = 4
 

@@ -10,7 +10,7 @@ import torch
 from ray_cluster import loopback_network
 
 from slidewise.engine import Embedder, Runtime
-from slidewise.engine.kidney import draw_kidney
+from slidewise.engine.sample.kidney import draw_kidney
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined

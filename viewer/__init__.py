@@ -6,7 +6,7 @@ The server is imported when first used, so that the command line starts at once,
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from slidewise.engine.errors import missing_extra
+from slidewise.engine.core.errors import missing_extra
 
 if TYPE_CHECKING:
     from slidewise.viewer.server import serve

@@ -10,8 +10,8 @@ import numpy as np
 from fastapi import FastAPI, Query, Request, Response
 from xstatic.pkg import leaflet
 
-from slidewise.engine.errors import SlideError, SlidewiseError
-from slidewise.engine.text import as_utf8
+from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.text import as_utf8
 from slidewise.probes.search.settings import Exclude
 from slidewise.viewer.catalog import Catalog, Entry, UnknownError
 from slidewise.viewer.neighbours import Neighbours

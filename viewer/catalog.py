@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.text import as_utf8
 from slidewise.engine.inputs.source import part_of
 from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import RECORDS, Store, names_below
-from slidewise.engine.text import as_utf8
 from slidewise.probes.search.catalogue import digest, stamp_of
 from slidewise.viewer.cache import Cache
 

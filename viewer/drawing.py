@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from slidewise.engine.errors import BrokenChunkError
-from slidewise.engine.scale import LEVEL_TOLERANCE
+from slidewise.engine.core.errors import BrokenChunkError
 from slidewise.engine.slides.base import WHITE, XY, Level, Slide
+from slidewise.engine.tissue.scale import LEVEL_TOLERANCE
 
 UNREADABLE = (150, 150, 150)
 QUICK_PX = 5_000_000  # so little is finished at once, however long it takes

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.text import as_utf8
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.text import as_utf8
 from slidewise.probes.search.archive import Archive
 from slidewise.probes.search.settings import Exclude
 from slidewise.probes.search.view import Hit, patient_doubts

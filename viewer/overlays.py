@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.text import as_utf8
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.engine.text import as_utf8
 from slidewise.probes.search.rows import cosines, unit
 from slidewise.viewer.cache import Cache
 from slidewise.viewer.catalog import Catalog, Entry, UnknownError
@@ -88,7 +88,7 @@ def caveats(model: "TileModel", slide: SlideFeatures) -> Iterator[str]:
 
 def load_model(run: str | Path, catalog: Catalog) -> "TileModel":
     from slidewise.probes.predict.tiles import TileModel  # torch, which nothing else here needs
-    from slidewise.probes.saved import saved_encoders
+    from slidewise.probes.scoring.saved import saved_encoders
 
     held = saved_encoders(run)
     model = TileModel.load(run, catalog.encoder if len(held) > 1 else None)

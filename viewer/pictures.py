@@ -6,7 +6,7 @@ from threading import Lock, Semaphore
 import numpy as np
 import simplejpeg
 
-from slidewise.engine.settings import usable_cores
+from slidewise.engine.core.settings import usable_cores
 from slidewise.engine.slides.base import XY
 from slidewise.engine.slides.images import to_srgb
 from slidewise.viewer.cache import Cache

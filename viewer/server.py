@@ -9,8 +9,8 @@ from threading import Thread
 
 import uvicorn
 
-from slidewise.engine.errors import SlidewiseError, cause
-from slidewise.engine.settings import check_range
+from slidewise.engine.core.errors import SlidewiseError, cause
+from slidewise.engine.core.settings import check_range
 from slidewise.engine.store.store import Store, as_store
 from slidewise.viewer.app import create_app
 from slidewise.viewer.catalog import Catalog

@@ -4,12 +4,12 @@ import weakref
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from slidewise.engine.errors import SlideError
-from slidewise.engine.scale import resolve_scale
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import XY, Slide
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.images import ArrayLevel
 from slidewise.engine.store.sources import checked_source, recorded_source
+from slidewise.engine.tissue.scale import resolve_scale
 from slidewise.viewer.cache import Cache
 from slidewise.viewer.catalog import Entry, stamp
 

@@ -114,7 +114,7 @@ def view(given: Path, out: Path) -> None:
 
 def doctor(given: Path, out: Path) -> None:
     from slidewise.engine.doctor import run_checks
-    from slidewise.probes import backends
+    from slidewise.probes.solvers import backends
 
     assert all(check.verdict != "FAILED" for check in (*run_checks(), *backends.run_checks()))
 

@@ -11,9 +11,9 @@ from benchmarks import mil, viewing
 from benchmarks.commands import calls, peer_probes
 from benchmarks.commands.cases import ENCODER
 from benchmarks.probes import correlated
-from slidewise.engine.kidney import GLASS, STAINS, draw_kidney
+from slidewise.engine.sample.kidney import GLASS, STAINS, draw_kidney
 from slidewise.engine.slides.svs import write_svs
-from tests.feature_files import corner, put_slide
+from tests.support.feature_files import corner, put_slide
 
 WIDE, CLASSES = 2560, 24
 STUDY = """

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
 
 
 class Layout(NamedTuple):

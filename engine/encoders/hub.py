@@ -7,8 +7,8 @@ from typing import Any
 
 from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.encoders.spec import HubWeights
-from slidewise.engine.errors import SlidewiseError
 
 USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
 

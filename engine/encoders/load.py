@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.encoders.checkpoints import read_tensors
 from slidewise.engine.encoders.hub import fetch_weights
 from slidewise.engine.encoders.networks import add_pooling, build_backbone, randomise
@@ -15,7 +16,6 @@ from slidewise.engine.encoders.resolve import resolve
 from slidewise.engine.encoders.snapshots import Seen, follow_snapshot
 from slidewise.engine.encoders.spec import TIMM, HubWeights, parse_spec
 from slidewise.engine.encoders.weights import convert_as_timm, hash_weights, load_strictly
-from slidewise.engine.errors import SlidewiseError
 from slidewise.kernels.filters import InputFormat
 
 

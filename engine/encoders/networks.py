@@ -9,8 +9,8 @@ from timm.layers import SwiGLUPacked
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.encoders.presets import Preset
-from slidewise.engine.errors import SlidewiseError
 
 
 class ClassAndMean(nn.Module):

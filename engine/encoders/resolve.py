@@ -8,10 +8,10 @@ from typing import Any
 import timm
 from timm.models import PretrainedCfg
 
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.encoders.hub import fetch_timm_config
 from slidewise.engine.encoders.presets import PRESETS, Preset
 from slidewise.engine.encoders.spec import TIMM, HubWeights, Spec, suggest
-from slidewise.engine.errors import SlidewiseError
 
 FILTERS = ("bicubic", "bilinear")
 

@@ -11,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import nn
 
+from slidewise.engine.core.atomic import atomic_file
+from slidewise.engine.core.errors import SlidewiseError, check_format
 from slidewise.engine.encoders.presets import Preset
-from slidewise.engine.errors import SlidewiseError, check_format
-from slidewise.engine.store.atomic import atomic_file
 
 FORMAT_VERSION, HEADER_KEY = 1, "slidewise_snapshot"
 FOLLOWED = ("size", "interpolation", "options", "pooling")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.encoders.presets import PRESETS
-from slidewise.engine.errors import SlidewiseError
 
 TIMM = "timm:"
 

@@ -9,7 +9,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
 
 SHOWN = 3  # names of each kind in an error
 DERIVED = ("relative_position_index", "attn_mask")  # buffers that timm once stored and now computes

@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.settings import InputKind, check_choice
+from slidewise.engine.core.tables import TABLE_SUFFIXES
 from slidewise.engine.inputs.folders import Finder
 from slidewise.engine.inputs.manifest import absolute, read_manifest
 from slidewise.engine.inputs.source import Source, id_problem
-from slidewise.engine.masks import MASK_SUFFIXES
-from slidewise.engine.paths import user_path
-from slidewise.engine.settings import InputKind, check_choice
-from slidewise.engine.tables import TABLE_SUFFIXES
+from slidewise.engine.tissue.masks import MASK_SUFFIXES
 
 Inputs = str | Path | Iterable[str | Path]
 

@@ -5,7 +5,7 @@ import os
 import stat
 from pathlib import Path
 
-from slidewise.engine.errors import SlideError, cause
+from slidewise.engine.core.errors import SlideError, cause
 from slidewise.engine.inputs.source import Source
 
 WINDOW_BYTES = 4096

@@ -10,14 +10,14 @@ from pathlib import Path
 from PIL import Image
 from tifffile import TiffFile
 
-from slidewise.engine.errors import cause
+from slidewise.engine.core.errors import cause
+from slidewise.engine.core.settings import InputKind
 from slidewise.engine.inputs.source import PATCH_SUFFIXES, SLIDE_SUFFIXES, Source, part_id, without_suffix
-from slidewise.engine.scale import is_believable
-from slidewise.engine.settings import InputKind
 from slidewise.engine.slides.base import is_dicom
 from slidewise.engine.slides.images import FORMATS, image_scale
 from slidewise.engine.slides.tiff_directories import check_directories
 from slidewise.engine.slides.tiff_scale import base_scale
+from slidewise.engine.tissue.scale import is_believable
 
 MAX_PATCH_SIDE_PX = 2048
 PATCHES_A_PART = 2048

@@ -5,12 +5,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.settings import MICROSCOPE_MPP
+from slidewise.engine.core.tables import Row, read_table
 from slidewise.engine.inputs.folders import Finder
 from slidewise.engine.inputs.source import Source, id_problem
-from slidewise.engine.settings import MICROSCOPE_MPP
 from slidewise.engine.slides.base import number
-from slidewise.engine.tables import Row, read_table
 
 PATH_COLUMNS = ("path", "wsi")
 PATIENT_COLUMNS = ("patient_id", "patient", "case_id")

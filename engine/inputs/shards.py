@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 
-from slidewise.engine.errors import SlideError, SlidewiseError
+from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source
 

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from slidewise.engine.grid import Grid
 from slidewise.engine.slides.base import Level
+from slidewise.engine.tissue.grid import Grid
 
 T = TypeVar("T")
 

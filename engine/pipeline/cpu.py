@@ -7,13 +7,13 @@ from concurrent.futures import Future
 import numpy as np
 import torch
 
-from slidewise.engine.encoders.cpu import tune_for_cpu
+from slidewise.engine.core.settings import FAITHFUL, Precision
+from slidewise.engine.encoders.cpu.lossy import Lossy, approximate
+from slidewise.engine.encoders.cpu.rewrite import tune_for_cpu
 from slidewise.engine.encoders.load import Encoder
-from slidewise.engine.encoders.lossy import Lossy, approximate
 from slidewise.engine.pipeline.batches import Batch, ahead, cut
 from slidewise.engine.pipeline.decoders import Decoder, Pixels
 from slidewise.engine.pipeline.runner import Encoded, Runner, Work
-from slidewise.engine.settings import FAITHFUL, Precision
 from slidewise.kernels.filters import InputFormat
 from slidewise.kernels.resample import resample
 

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.engine.devices import to_device
-from slidewise.engine.encoders.cuda import HalfEncoder
+from slidewise.engine.core.devices import to_device
+from slidewise.engine.encoders.cuda.replay import HalfEncoder
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.pipeline.batches import Batch, ahead
 from slidewise.engine.pipeline.decoders import Decoder

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.engine.errors import BrokenChunkError, SlidewiseError, missing_extra
-from slidewise.engine.settings import DecoderName, usable_cores
+from slidewise.engine.core.errors import BrokenChunkError, SlidewiseError, missing_extra
+from slidewise.engine.core.settings import DecoderName, usable_cores
 from slidewise.engine.slides.stored import CodedLevel
 from slidewise.kernels import jpeg, jpeg2000
 

@@ -12,28 +12,28 @@ from typing import Any
 
 import numpy as np
 
+from slidewise.engine.core.atomic import remove, write_atomically
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.encoders.agreement import DOUBTFUL_COSINE, Agreement, sampled_tiles
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.encoders.snapshots import Seen
 from slidewise.engine.encoders.spec import absolute_spec
-from slidewise.engine.errors import SlideError
 from slidewise.engine.inputs.fingerprint import patch_fingerprint
-from slidewise.engine.overlay import draw_overlay
-from slidewise.engine.overview import read_overview
 from slidewise.engine.pipeline.batches import Batch, ahead, patch_batches, slide_batches
 from slidewise.engine.pipeline.choose import DecoderChooser
 from slidewise.engine.pipeline.decoders import CpuDecoder, Decoder
 from slidewise.engine.pipeline.runner import Runner, Work
 from slidewise.engine.pipeline.stopwatch import Stopwatch
 from slidewise.engine.pipeline.task import OnProgress, Outcome, Task
-from slidewise.engine.scale import choose_level, resolve_scale
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.images import read_patch, to_srgb
-from slidewise.engine.store.atomic import remove, write_atomically
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.layout import coords_attributes
 from slidewise.engine.store.writer import FeatureWriter
-from slidewise.engine.tiling import tile_slide
+from slidewise.engine.tissue.overlay import draw_overlay
+from slidewise.engine.tissue.overview import read_overview
+from slidewise.engine.tissue.scale import choose_level, resolve_scale
+from slidewise.engine.tissue.tiling import tile_slide
 
 MAX_DROPPED_SHARE = 0.1
 ONE_CHUNK_TILES = 9  # so many tiles can touch one broken chunk, which alone does not fail a small slide

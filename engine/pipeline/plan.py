@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from slidewise.engine.errors import SlideError, SlidewiseError
+from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.copies import Original, Originals
 from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
 from slidewise.engine.inputs.source import Source

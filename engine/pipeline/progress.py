@@ -3,9 +3,9 @@
 import time
 
 from slidewise.engine.inputs.shards import size_of
-from slidewise.engine.pipeline.dispatch import Event
 from slidewise.engine.pipeline.report import Observer, Report
 from slidewise.engine.pipeline.task import Task
+from slidewise.engine.workers.dispatch import Event
 
 
 class Progress:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.settings import FAITHFUL, Precision
 from slidewise.engine.pipeline.batches import Batch, ahead
 from slidewise.engine.pipeline.decoders import Decoder
 from slidewise.engine.pipeline.stopwatch import Stopwatch
-from slidewise.engine.settings import FAITHFUL, Precision
 
 if TYPE_CHECKING:
     from slidewise.engine.encoders.load import Encoder

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from slidewise.engine.core.settings import FAITHFUL, MICROSCOPE_MPP, Settings, check_range, make_plain
 from slidewise.engine.encoders.agreement import Agreement
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.settings import FAITHFUL, MICROSCOPE_MPP, Settings, check_range, make_plain
 from slidewise.engine.store.records import Record, Status
 from slidewise.engine.store.store import Store
-from slidewise.engine.tissue import RULE_VERSION
+from slidewise.engine.tissue.rule import RULE_VERSION
 
 LOSSY_VERSION = 1  # raise it with any change to the calibration, or to which layers are lossy
 OnProgress = Callable[[int, int], None]  # the tiles of one slide that are done, and their total

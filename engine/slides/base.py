@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from slidewise.engine.errors import BrokenChunkError, SlideError, cause
+from slidewise.engine.core.errors import BrokenChunkError, SlideError, cause
 
 WHITE = 255
 MAX_SIDE_PX = 1_000_000

@@ -12,7 +12,7 @@ import pydicom
 from pydicom import uid
 from pydicom.encaps import parse_fragments
 
-from slidewise.engine.errors import SlideError
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import Level, Slide, check_chunk, check_count, check_size, not_brightfield
 from slidewise.engine.slides.stored import CodedLevel, Extents, StoredLevel, jpeg2000_is_ycbcr, jpeg_is_ycbcr
 from slidewise.engine.slides.vendors import open_vendor

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from openslide import OpenSlide
 
-from slidewise.engine.errors import SlideError
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import Slide, is_dicom, unreadable
 from slidewise.engine.slides.images import open_image
 from slidewise.engine.slides.philips import open_philips

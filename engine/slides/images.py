@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageCms
 
-from slidewise.engine.errors import BrokenChunkError, SlideError, cause
+from slidewise.engine.core.errors import BrokenChunkError, SlideError, cause
 from slidewise.engine.slides.base import Level, Slide, StatedScale, not_brightfield, on_white, stated
 from slidewise.kernels import jpeg
 

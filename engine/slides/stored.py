@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from slidewise.engine.errors import SlideError
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import Level, unreadable
 from slidewise.kernels import jpeg, jpeg2000
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tifffile import TiffFile, TiffPage
 
-from slidewise.engine.errors import SlideError
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides import ome
 from slidewise.engine.slides.base import Level, Slide, not_brightfield
 from slidewise.engine.slides.stored import StoredLevel

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from tifffile import TIFF
 
-from slidewise.engine.errors import SlideError
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import MAX_CHUNKS, check_chunk
 
 MAX_PAGES = 2000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from tifffile import COMPRESSION, DATATYPE, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TIFF, TiffPage
 
-from slidewise.engine.errors import SlideError
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import WHITE, XY, Level, check_size, not_brightfield
 from slidewise.engine.slides.stored import CodedLevel, Extents, StoredLevel, jpeg2000_is_ycbcr, jpeg_is_ycbcr
 from slidewise.kernels import jpeg, jpeg2000

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from openslide import OpenSlide, OpenSlideError
 
-from slidewise.engine.errors import SlideError
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import Level, Slide, StatedScale, not_brightfield, number, stated, unreadable
 
 CHUNK_PX = 256  # where OpenSlide names no tile size; a chunk is what one corrupt tile costs at least

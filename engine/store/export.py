@@ -7,13 +7,13 @@ from shutil import copyfileobj, rmtree
 import h5py
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError, writing
-from slidewise.engine.paths import user_path
-from slidewise.engine.settings import ExportFormat, check_choice
-from slidewise.engine.store.atomic import atomic_file
+from slidewise.engine.core.atomic import atomic_file
+from slidewise.engine.core.errors import SlidewiseError, writing
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.settings import ExportFormat, check_choice
+from slidewise.engine.core.text import as_utf8
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store, as_store
-from slidewise.engine.text import as_utf8
 
 ROWS_A_GROUP = 8192
 

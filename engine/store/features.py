@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError, cause, check_format
+from slidewise.engine.core.errors import SlidewiseError, cause, check_format
 
 FORMAT_VERSION = 1
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from slidewise.engine.grid import Grid
-from slidewise.engine.scale import Scale
-from slidewise.engine.settings import Settings
+from slidewise.engine.core.settings import Settings
+from slidewise.engine.core.text import as_utf8
 from slidewise.engine.slides.base import Slide
-from slidewise.engine.text import as_utf8
+from slidewise.engine.tissue.grid import Grid
+from slidewise.engine.tissue.scale import Scale
 
 MPP_AT_1X = 10.0
 

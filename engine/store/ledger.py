@@ -5,10 +5,10 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from slidewise.engine.errors import SlideError, SlidewiseError
+from slidewise.engine.core.atomic import remove
+from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source, ids_in_the_way, part_of
-from slidewise.engine.store.atomic import remove
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record, write_record
 from slidewise.engine.store.store import Store

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from slidewise.engine.errors import reading
-from slidewise.engine.store.atomic import write_atomically
+from slidewise.engine.core.atomic import write_atomically
+from slidewise.engine.core.errors import reading
 
 Status = Literal["done", "empty", "failed", "pending"]
 OVERWRITE = "--overwrite replaces the stored features"

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import median
 from urllib.parse import quote
 
-from slidewise.engine.errors import SlidewiseError, writing
-from slidewise.engine.store.atomic import write_atomically
+from slidewise.engine.core.atomic import write_atomically
+from slidewise.engine.core.errors import SlidewiseError, writing
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from slidewise.engine.errors import SlideError
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.store.ledger import is_there

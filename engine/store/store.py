@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from slidewise.engine.errors import SlidewiseError, reading
+from slidewise.engine.core.atomic import has_ended, temporary_files
+from slidewise.engine.core.errors import SlidewiseError, reading
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.settings import FAITHFUL
 from slidewise.engine.inputs.source import id_problem
-from slidewise.engine.paths import user_path
-from slidewise.engine.settings import FAITHFUL
-from slidewise.engine.store.atomic import has_ended, temporary_files
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import OVERWRITE, Record, read_record
 

@@ -10,8 +10,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from slidewise.engine.errors import SlideError, writing
-from slidewise.engine.store.atomic import atomic_file
+from slidewise.engine.core.atomic import atomic_file
+from slidewise.engine.core.errors import SlideError, writing
 from slidewise.engine.store.features import FORMAT_VERSION
 
 SPOOL_BYTES = 4 << 20

@@ -8,7 +8,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from slidewise.engine.errors import writing
+from slidewise.engine.core.errors import writing
 from slidewise.engine.training.report import Reading
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from slidewise.engine.errors import SlidewiseError, check_format, reading
-from slidewise.engine.paths import user_path
-from slidewise.engine.store.atomic import atomic_file, has_ended, remove, temporary_files, write_atomically
+from slidewise.engine.core.atomic import atomic_file, has_ended, remove, temporary_files, write_atomically
+from slidewise.engine.core.errors import SlidewiseError, check_format, reading
+from slidewise.engine.core.paths import user_path
 from slidewise.engine.store.store import settings_difference
 from slidewise.engine.training import curves
 from slidewise.engine.training.report import Reading

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
-from slidewise.engine.errors import StoppedError
+from slidewise.engine.core.errors import StoppedError
 from slidewise.engine.training import ranks
 from slidewise.engine.training.board import Board
 from slidewise.engine.training.data.feed import Feed

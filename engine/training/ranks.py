@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from slidewise.engine.devices import usable_gpus
-from slidewise.engine.settings import Device
+from slidewise.engine.core.devices import usable_gpus
+from slidewise.engine.core.settings import Device
 
 TISSUE_WAIT = timedelta(hours=48)  # the others wait while the first process finds tissue in the whole archive
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from slidewise.engine.core.errors import SlidewiseError, StoppedError
+from slidewise.engine.core.settings import InputKind, Settings
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.encoders.networks import ClassAndMean
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen, write_snapshot
 from slidewise.engine.encoders.spec import parse_spec
-from slidewise.engine.errors import SlidewiseError, StoppedError
 from slidewise.engine.inputs.collect import Inputs
-from slidewise.engine.settings import InputKind, Settings
 from slidewise.engine.training import ranks
 from slidewise.engine.training.data.corpus import Corpus, Keep, open_corpus
 from slidewise.engine.training.data.feed import Feed

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.settings import DecoderName, Device, SearchName, check_choice, check_range, make_plain
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.settings import DecoderName, Device, SearchName, check_choice, check_range, make_plain
 from slidewise.engine.training.data.recipes import Augment, RecipeName, View, plain, recipe
 
 MethodName = Literal[

@@ -5,9 +5,9 @@ from dataclasses import replace
 import timm
 import torch
 
+from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.encoders.load import Encoder, load_encoder
 from slidewise.engine.encoders.presets import Preset
-from slidewise.engine.errors import SlidewiseError, cause
 from slidewise.engine.training.data.recipes import View
 from slidewise.engine.training.methods import METHODS
 from slidewise.engine.training.settings import Training, views_of

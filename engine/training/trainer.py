@@ -8,8 +8,8 @@ from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.encoders.load import Encoder
-from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.training import ranks
 from slidewise.engine.training.branches import Branch
 from slidewise.engine.training.data.feed import Batch

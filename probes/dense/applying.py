@@ -11,17 +11,17 @@ import shapely
 from PIL import Image
 from scipy import ndimage
 
-from slidewise.engine.errors import SlideError
-from slidewise.engine.grid import lay_grid
-from slidewise.engine.masks import read_mask
-from slidewise.engine.overview import read_overview
+from slidewise.engine.core.atomic import write_atomically
+from slidewise.engine.core.errors import SlideError
+from slidewise.engine.core.settings import Settings
 from slidewise.engine.pipeline.job import check_dropped
-from slidewise.engine.scale import Scale, choose_level
-from slidewise.engine.settings import Settings
 from slidewise.engine.slides.base import XY, Slide
 from slidewise.engine.slides.images import MAX_PATCH_PX
-from slidewise.engine.store.atomic import write_atomically
-from slidewise.engine.tissue import find_tissue
+from slidewise.engine.tissue.grid import lay_grid
+from slidewise.engine.tissue.masks import read_mask
+from slidewise.engine.tissue.overview import read_overview
+from slidewise.engine.tissue.rule import find_tissue
+from slidewise.engine.tissue.scale import Scale, choose_level
 from slidewise.probes.dense.canvas import Canvas
 from slidewise.probes.dense.classifying import probabilities
 from slidewise.probes.dense.model import Model

@@ -6,9 +6,9 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image
 
-from slidewise.engine.errors import BrokenChunkError
-from slidewise.engine.scale import Scale, choose_level
+from slidewise.engine.core.errors import BrokenChunkError
 from slidewise.engine.slides.base import WHITE, Slide
+from slidewise.engine.tissue.scale import Scale, choose_level
 
 CACHE_PX = 16_000_000
 MAX_READ_PX = 4096**2

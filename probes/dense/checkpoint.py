@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from slidewise.engine.errors import SlidewiseError, cause
-from slidewise.engine.store.atomic import atomic_file, remove, remove_abandoned
+from slidewise.engine.core.atomic import atomic_file, remove, remove_abandoned
+from slidewise.engine.core.errors import SlidewiseError, cause
 
 FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.safetensors"

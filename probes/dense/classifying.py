@@ -11,21 +11,21 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.text import some
 from slidewise.engine.encoders.presets import Preset
-from slidewise.engine.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.splits import PARTS
 from slidewise.engine.slides.images import read_patch
-from slidewise.engine.text import some
-from slidewise.probes import metrics
-from slidewise.probes.dataset import MAX_CLASSES, Column
+from slidewise.probes.cohort.dataset import MAX_CLASSES, Column
+from slidewise.probes.cohort.labels import check_spelling
 from slidewise.probes.dense.crops import turned
 from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.model import Model
 from slidewise.probes.dense.pictures import Picture
 from slidewise.probes.dense.settings import Classify
 from slidewise.probes.dense.task import Task, Verdict, spaced, unit
-from slidewise.probes.intervals import Estimate, over_groups
-from slidewise.probes.labels import check_spelling
+from slidewise.probes.scoring import metrics
+from slidewise.probes.scoring.intervals import Estimate, over_groups
 
 BATCH = {"cpu": 8, "cuda": 32}  # a CPU is faster while the activations stay in its cache
 PICTURE_PX = 224

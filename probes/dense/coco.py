@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError, cause, reading
-from slidewise.engine.text import some
+from slidewise.engine.core.errors import SlidewiseError, cause, reading
+from slidewise.engine.core.text import some
 from slidewise.probes.dense.settings import BoxForm
 
 MAX_BYTES = 1_000_000_000

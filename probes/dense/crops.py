@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.engine.errors import SlideError, SlidewiseError
-from slidewise.engine.scale import choose_level, is_believable, resolve_scale
+from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.text import some
 from slidewise.engine.slides.base import WHITE, Slide
 from slidewise.engine.slides.formats import open_slide
-from slidewise.engine.text import some
+from slidewise.engine.tissue.scale import choose_level, is_believable, resolve_scale
 from slidewise.probes.dense.canvas import Canvas, working_size
 from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.settings import Dense

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.inputs.splits import PARTS
 from slidewise.probes.dense import pictures as drawing
 from slidewise.probes.dense.crops import HOW_TO_GIVE, Images, measure, place, turned, turned_boxes

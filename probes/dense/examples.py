@@ -8,16 +8,16 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError, reading
+from slidewise.engine.core.errors import SlidewiseError, reading
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.text import some
 from slidewise.engine.inputs.collect import collect
 from slidewise.engine.inputs.source import Source, without_suffix
 from slidewise.engine.inputs.splits import PART_NAMES
-from slidewise.engine.paths import user_path
-from slidewise.engine.scale import Scale
-from slidewise.engine.text import some
+from slidewise.engine.tissue.scale import Scale
+from slidewise.probes.cohort.names import Names
 from slidewise.probes.dense.coco import FORMS, Listed, choose_classes, read_coco
 from slidewise.probes.dense.settings import Classify, Detect, Tuning
-from slidewise.probes.names import Names
 
 IMAGES, MASKS = "images", "masks"
 MASK_ENDING = re.compile(r"[ _.-](mask|masks|anno|label|labels|seg|gt)$", re.IGNORECASE)

@@ -9,18 +9,19 @@ from typing import Any
 
 import torch
 
-from slidewise.engine.devices import choose_device
+from slidewise.engine.core.devices import choose_device
+from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.settings import check_choice
+from slidewise.engine.core.text import some
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen
 from slidewise.engine.encoders.spec import parse_spec
-from slidewise.engine.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.fingerprint import mask_fingerprint, patch_fingerprint
-from slidewise.engine.paths import user_path
-from slidewise.engine.settings import check_choice
 from slidewise.engine.store.store import settings_difference
-from slidewise.engine.text import some
 from slidewise.engine.training.fast import recycled_memory
+from slidewise.probes.cohort.overlap import overlap_warning
 from slidewise.probes.dense.checkpoint import CHECKPOINT, Checkpoint, Progress, Validation
 from slidewise.probes.dense.classifying import Classifying
 from slidewise.probes.dense.detecting import Detecting
@@ -32,9 +33,8 @@ from slidewise.probes.dense.report import FILES, Finetuned, write_report
 from slidewise.probes.dense.segmenting import Segmenting
 from slidewise.probes.dense.settings import SETTINGS, Classify, Detect, Segment, TaskName, Tuning
 from slidewise.probes.dense.task import Task
-from slidewise.probes.overlap import overlap_warning
 from slidewise.probes.report.files import check_folder
-from slidewise.probes.saved import SavedModel, load_model, saved_encoders
+from slidewise.probes.scoring.saved import SavedModel, load_model, saved_encoders
 
 # These change no weight, or do so only through the data, whose digest is compared in their place.
 INCIDENTAL = ("device", "examples", "labels", "split_file", "annotations", "test", "val", "group", "boxes")

@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image, ImageSequence
 from scipy import ndimage
 
-from slidewise.engine.errors import SlidewiseError, cause
-from slidewise.engine.masks import READ_ERRORS
+from slidewise.engine.core.errors import SlidewiseError, cause
+from slidewise.engine.core.text import some
 from slidewise.engine.slides.images import FORMATS, MAX_IMAGE_PX
-from slidewise.engine.text import some
+from slidewise.engine.tissue.masks import READ_ERRORS
 
 NOISE = 8  # grey levels that lossy compression adds to black
 LEAST_LOSSY_PEAK = 48

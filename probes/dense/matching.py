@@ -8,7 +8,7 @@ from scipy.sparse.csgraph import maximum_bipartite_matching
 from scipy.spatial import KDTree
 
 from slidewise.probes.dense.examples import Boxes
-from slidewise.probes.intervals import Estimate
+from slidewise.probes.scoring.intervals import Estimate
 
 THRESHOLDS = np.arange(5, 100) / 100
 RESAMPLES = 2000

@@ -8,15 +8,15 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from slidewise.engine.devices import to_device
+from slidewise.engine.core.devices import to_device
+from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.encoders.networks import add_pooling, build_backbone
 from slidewise.engine.encoders.presets import Preset
-from slidewise.engine.errors import SlidewiseError, cause
 from slidewise.probes.dense.detector import Detector
 from slidewise.probes.dense.pyramid import mixed_precision
 from slidewise.probes.dense.settings import TaskName
 from slidewise.probes.dense.unet import UNet
-from slidewise.probes.saved import SavedModel
+from slidewise.probes.scoring.saved import SavedModel
 
 
 @dataclass(frozen=True)

@@ -7,21 +7,21 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from slidewise.engine.errors import SlideError, SlidewiseError
+from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.paths import user_path, user_paths
+from slidewise.engine.core.tables import read_table
+from slidewise.engine.core.text import some
 from slidewise.engine.inputs.copies import full_digest
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.manifest import row_mpp
 from slidewise.engine.inputs.source import without_suffix
 from slidewise.engine.inputs.splits import PART_NAMES, PARTS
-from slidewise.engine.paths import user_path, user_paths
-from slidewise.engine.tables import read_table
-from slidewise.engine.text import some
-from slidewise.probes.dataset import Column
+from slidewise.probes.cohort.dataset import Column
+from slidewise.probes.cohort.labels import PATCH_COLUMNS, PATIENTS, SLIDE_COLUMNS, Labels, read_labels
+from slidewise.probes.cohort.names import Names
+from slidewise.probes.cohort.splits import Design, folds, group_rows
 from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.settings import Tuning
-from slidewise.probes.labels import PATCH_COLUMNS, PATIENTS, SLIDE_COLUMNS, Labels, read_labels
-from slidewise.probes.names import Names
-from slidewise.probes.splits import Design, folds, group_rows
 
 KINSHIP = (
     re.compile(r"(TCGA-\w\w-\w{4})", re.IGNORECASE),  # a patient's barcode

@@ -7,8 +7,8 @@ import shapely
 from PIL import Image, ImageDraw
 from scipy import ndimage
 
-from slidewise.engine.overview import one_by_one, reduce_level
 from slidewise.engine.slides.base import Slide
+from slidewise.engine.tissue.overview import one_by_one, reduce_level
 from slidewise.probes.predict.overlays import keyed_jpeg
 
 Colour = tuple[int, int, int]

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import torch
 
-from slidewise.engine.devices import choose_device
+from slidewise.engine.core.atomic import remove, write_atomically
+from slidewise.engine.core.devices import choose_device
+from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.settings import Runtime
+from slidewise.engine.core.text import some
 from slidewise.engine.encoders.snapshots import Seen, marks_in
-from slidewise.engine.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.collect import Inputs, collect, with_unique_ids
 from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
 from slidewise.engine.inputs.source import PATCH_SUFFIXES, Source, without_suffix
 from slidewise.engine.pipeline.report import Observer
-from slidewise.engine.scale import choose_level, resolve_scale
-from slidewise.engine.settings import Runtime
 from slidewise.engine.slides.formats import open_slide
-from slidewise.engine.store.atomic import remove, write_atomically
-from slidewise.engine.text import some
+from slidewise.engine.tissue.scale import choose_level, resolve_scale
 from slidewise.engine.training.fast import accelerate
 from slidewise.probes.dense.applying import FILES, Application, EmptyError, Tissue, Totals
 from slidewise.probes.dense.canvas import Canvas
@@ -28,7 +28,7 @@ from slidewise.probes.dense.patches import Entry, classify_patches
 from slidewise.probes.predict.folder import ABOUT, TABLE, Folder, Predictions
 from slidewise.probes.predict.settings import Reading
 from slidewise.probes.report.files import csv_bytes
-from slidewise.probes.saved import SavedModel
+from slidewise.probes.scoring.saved import SavedModel
 
 FORMAT_VERSION = 1
 RECORDS = "records"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slidewise.engine.errors import SlidewiseError, cause
+from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.probes.dense.settings import STRIDE
 
 STRIDES = (4, 8, 16, STRIDE)

@@ -13,8 +13,8 @@ from slidewise.probes.report import figures, summary
 from slidewise.probes.report.files import PAGE, RESULTS, TABLE, csv_bytes, publish, rows_csv
 from slidewise.probes.report.markup import Html, image, page, table, tag
 from slidewise.probes.report.sections import FOOTER, Figures, grid_table
-from slidewise.probes.results import Row
-from slidewise.probes.saved import SavedModel
+from slidewise.probes.scoring.results import Row
+from slidewise.probes.scoring.saved import SavedModel
 
 SPLIT, TESTED = "split.csv", "test.csv"
 FILES = (RESULTS, TABLE, PAGE, SPLIT, TESTED)

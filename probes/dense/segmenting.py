@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.text import some
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.text import some
 from slidewise.probes.dense import pictures as drawing
 from slidewise.probes.dense.canvas import Canvas
 from slidewise.probes.dense.crops import Images, measure, padded, place, turned
@@ -19,7 +19,7 @@ from slidewise.probes.dense.settings import Segment
 from slidewise.probes.dense.task import Task, Verdict, spaced, unit
 from slidewise.probes.dense.unet import bce_and_dice
 from slidewise.probes.dense.windows import Cell, segment
-from slidewise.probes.intervals import over_groups
+from slidewise.probes.scoring.intervals import over_groups
 
 PICTURE_PX = 800
 

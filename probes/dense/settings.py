@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.settings import MICROSCOPE_MPP, Device, check_choice, check_range, make_plain
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.settings import MICROSCOPE_MPP, Device, check_choice, check_range, make_plain
 
 TaskName = Literal["classify", "detect", "segment"]
 BoxForm = Literal["auto", "corners", "coco"]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.model import Model
-from slidewise.probes.intervals import Estimate
+from slidewise.probes.scoring.intervals import Estimate
 
 
 @dataclass

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.spatial import KDTree
 
-from slidewise.engine.errors import SlideError
+from slidewise.engine.core.errors import SlideError
 from slidewise.probes.dense.canvas import Canvas
 from slidewise.probes.dense.detector import SAME_OBJECT_IOU
 from slidewise.probes.dense.examples import Boxes

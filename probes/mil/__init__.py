@@ -6,7 +6,7 @@ A model is one file on `network` and `layers`, and a row in `models`.
 
 from typing import TYPE_CHECKING
 
-from slidewise.engine.lazy import lazy_names
+from slidewise.engine.core.lazy import lazy_names
 from slidewise.probes.mil.settings import Mil
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.engine.errors import SlidewiseError, reading
+from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.pipeline.batches import ahead
 from slidewise.engine.store.features import SlideFeatures
 

@@ -7,19 +7,19 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.text import some
 from slidewise.engine.inputs.source import part_of
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
-from slidewise.engine.text import some
-from slidewise.probes.dataset import MAX_CLASSES, Column, Dataset
-from slidewise.probes.labels import Facts, Labels, read_labels
+from slidewise.probes.cohort.dataset import MAX_CLASSES, Column, Dataset
+from slidewise.probes.cohort.labels import Facts, Labels, read_labels
+from slidewise.probes.cohort.overlap import trained_patients, trained_rows
+from slidewise.probes.cohort.splits import merged_patients, with_their_patients
 from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.settings import BagKind
-from slidewise.probes.overlap import trained_patients, trained_rows
-from slidewise.probes.saved import FittedOn
-from slidewise.probes.splits import merged_patients, with_their_patients
+from slidewise.probes.scoring.saved import FittedOn
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from slidewise.engine.devices import choose_device
-from slidewise.engine.paths import Paths, user_path, user_paths
-from slidewise.engine.settings import Device, check_range
+from slidewise.engine.core.devices import choose_device
+from slidewise.engine.core.paths import Paths, user_path, user_paths
+from slidewise.engine.core.settings import Device, check_range
 from slidewise.engine.store.store import Store, as_store
-from slidewise.probes import backends
+from slidewise.probes.cohort.stored import choose_encoders
 from slidewise.probes.mil.bags import Feed
 from slidewise.probes.mil.cohort import Cohort, gather
 from slidewise.probes.mil.folds import Fold, find_split_files, make_folds
@@ -22,10 +22,10 @@ from slidewise.probes.mil.report import FILES, write_report
 from slidewise.probes.mil.settings import HEATMAPS, MAX_HEATMAPS, Mil
 from slidewise.probes.mil.training import Trainer, train_folds
 from slidewise.probes.report.files import check_folder
-from slidewise.probes.results import Result, Row
-from slidewise.probes.saved import SavedModel, check_task
-from slidewise.probes.scoring import add_outcomes, outcome
-from slidewise.probes.stored import choose_encoders
+from slidewise.probes.scoring.results import Result, Row
+from slidewise.probes.scoring.rows import add_outcomes, outcome
+from slidewise.probes.scoring.saved import SavedModel, check_task
+from slidewise.probes.solvers import backends
 
 NOTE_EVERY_S = 30
 

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import roc_curve
 
-from slidewise.probes.metrics import auc
 from slidewise.probes.mil.outcome import Fitted, log_odds
 from slidewise.probes.report.figures import COLOURS, LEGEND_ENTRIES, legend, palette, short
+from slidewise.probes.scoring.metrics import auc
 
 
 def roc_curves(fit: Fitted, truths: Sequence[np.ndarray], classes: Sequence[str], title: str) -> Figure:

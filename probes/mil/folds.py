@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError, reading
-from slidewise.engine.text import some
-from slidewise.probes import splits
-from slidewise.probes.dataset import Column, Dataset
+from slidewise.engine.core.errors import SlidewiseError, reading
+from slidewise.engine.core.text import some
+from slidewise.probes.cohort import splits
+from slidewise.probes.cohort.dataset import Column, Dataset
+from slidewise.probes.cohort.overlap import overlap_warnings
+from slidewise.probes.cohort.splits import Design, Split, Unit
 from slidewise.probes.mil.cohort import Cohort
 from slidewise.probes.mil.settings import Mil
-from slidewise.probes.overlap import overlap_warnings
-from slidewise.probes.splits import Design, Split, Unit
 
 FEW_VALIDATION_BAGS = 10
 

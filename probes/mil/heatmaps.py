@@ -6,7 +6,7 @@ from itertools import zip_longest
 import numpy as np
 
 from slidewise.engine.store.features import tile_level0
-from slidewise.probes.dataset import Origin, Places
+from slidewise.probes.cohort.dataset import Origin, Places
 from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.models import Ensemble
 from slidewise.probes.mil.outcome import Validated

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from slidewise.engine.errors import SlidewiseError, cause
+from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.probes.mil.abmil import Abmil
 from slidewise.probes.mil.clam import ClamMb, ClamSb
 from slidewise.probes.mil.dsmil import Dsmil
@@ -16,7 +16,7 @@ from slidewise.probes.mil.mean import MeanPooling
 from slidewise.probes.mil.network import Network
 from slidewise.probes.mil.settings import Mil
 from slidewise.probes.mil.transmil import TransMil
-from slidewise.probes.saved import SavedModel
+from slidewise.probes.scoring.saved import SavedModel
 
 MODELS: dict[str, type[Network]] = {
     "clam-sb": ClamSb,

@@ -8,7 +8,7 @@ from scipy.special import logsumexp
 from slidewise.probes.mil.cohort import Cohort
 from slidewise.probes.mil.folds import Fold
 from slidewise.probes.mil.models import Ensemble
-from slidewise.probes.results import Result
+from slidewise.probes.scoring.results import Result
 
 
 @dataclass(frozen=True)

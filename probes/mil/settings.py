@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from slidewise.engine.settings import check_choice, check_range, make_plain
+from slidewise.engine.core.settings import check_choice, check_range, make_plain
 
 ModelName = Literal["clam-sb", "clam-mb", "abmil", "dsmil", "transmil", "mean"]
 BagKind = Literal["slide", "patient"]

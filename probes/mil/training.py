@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.settings import usable_cores
-from slidewise.probes.dataset import MEMORY_SHARE, memory_bytes
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.settings import usable_cores
+from slidewise.probes.cohort.dataset import MEMORY_SHARE, memory_bytes
 from slidewise.probes.mil.bags import Feed
 from slidewise.probes.mil.folds import Fold
 from slidewise.probes.mil.models import MODELS, build

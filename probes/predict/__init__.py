@@ -6,7 +6,7 @@
 
 from typing import TYPE_CHECKING
 
-from slidewise.engine.lazy import lazy_names
+from slidewise.engine.core.lazy import lazy_names
 from slidewise.probes.predict.settings import Reading
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.settings import Settings
 from slidewise.engine.encoders.spec import stored_spec
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.paths import user_path
 from slidewise.engine.pipeline.embedder import Embedder
-from slidewise.engine.settings import Settings
 from slidewise.engine.store.store import RECORDS, Store
 from slidewise.probes.predict.settings import Reading
 from slidewise.probes.predict.tiles import NETWORK_KEYS, TileModel, difference

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.store.atomic import write_atomically
+from slidewise.engine.core.atomic import write_atomically
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.probes.report.files import GENERATOR, check_folder
-from slidewise.probes.saved import SavedModel
+from slidewise.probes.scoring.saved import SavedModel
 
 FORMAT_VERSION = 1
 ABOUT, STORE, TABLE, PATCHES = "predictions.json", "store", "predictions.csv", "patches.csv"

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 import shapely
 
-from slidewise.engine.store.atomic import atomic_file
+from slidewise.engine.core.atomic import atomic_file
 from slidewise.probes.report.figures import palette
 
 

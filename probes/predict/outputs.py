@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import shapely
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.atomic import remove, write_atomically
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.text import some
 from slidewise.engine.inputs.source import part_of
 from slidewise.engine.pipeline.report import Observer
-from slidewise.engine.store.atomic import remove, write_atomically
 from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
-from slidewise.engine.text import some
 from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.cohort import slides_of
 from slidewise.probes.predict.folder import GEOJSON, OVERLAYS, PATCHES, TABLE, TILES, Predictions

@@ -9,14 +9,14 @@ from matplotlib import colormaps
 from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
 
-from slidewise.engine.errors import SlideError
-from slidewise.engine.overview import one_by_one, reduce_level
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
-from slidewise.probes.metrics import ranks
+from slidewise.engine.tissue.overview import one_by_one, reduce_level
 from slidewise.probes.predict.geojson import class_colours
 from slidewise.probes.report.figures import short
 from slidewise.probes.report.tiles import open_recorded
+from slidewise.probes.scoring.metrics import ranks
 
 SIDE_PX, OPACITY, KEY_LINE_PX, KEY_ENTRIES, MIN_WIDTH_PX = 1600, 0.55, 22, 12, 280
 HEAT = colormaps["coolwarm"]

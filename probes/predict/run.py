@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from slidewise.engine.devices import choose_device
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.devices import choose_device
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.settings import Runtime
 from slidewise.engine.inputs.collect import Inputs
-from slidewise.engine.paths import user_path
 from slidewise.engine.pipeline.embedder import Embedder
 from slidewise.engine.pipeline.report import Observer, Report
-from slidewise.engine.settings import Runtime
 from slidewise.engine.store.store import Store
 from slidewise.engine.training.fast import recycled_memory
 from slidewise.probes.dense.settings import SETTINGS
@@ -18,7 +18,7 @@ from slidewise.probes.predict.folder import STORE, Folder, Predictions
 from slidewise.probes.predict.outputs import Writer
 from slidewise.probes.predict.settings import Reading
 from slidewise.probes.predict.tiles import TileModel
-from slidewise.probes.saved import load_model
+from slidewise.probes.scoring.saved import load_model
 
 
 def predict(

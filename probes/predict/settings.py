@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from slidewise.engine.settings import MICROSCOPE_MPP, InputKind, check_choice, check_range
+from slidewise.engine.core.settings import MICROSCOPE_MPP, InputKind, check_choice, check_range
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from slidewise.engine.text import printable
-from slidewise.probes.dataset import Column
-from slidewise.probes.results import Result
+from slidewise.engine.core.text import printable
+from slidewise.probes.cohort.dataset import Column
+from slidewise.probes.scoring.results import Result
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a class name is a $

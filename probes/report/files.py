@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.paths import user_path
-from slidewise.engine.store.atomic import atomic_file, remove
-from slidewise.engine.text import printable
+from slidewise.engine.core.atomic import atomic_file, remove
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.text import printable
 from slidewise.probes.report import summary
 from slidewise.probes.report.sections import FIGURES, Figures, report_page
-from slidewise.probes.results import Result
-from slidewise.probes.saved import MODELS
+from slidewise.probes.scoring.results import Result
+from slidewise.probes.scoring.saved import MODELS
 from slidewise.probes.settings import EXAMPLES
 
 GENERATOR = "Slidewise"

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from slidewise.probes.dataset import Dataset
+from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.report.markup import Html, image, join, tag
 from slidewise.probes.report.tiles import pictures
-from slidewise.probes.results import Neighbours
+from slidewise.probes.scoring.results import Neighbours
 
 SHOWN = 5
 GONE = "Its source has moved or changed."

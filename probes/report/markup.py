@@ -4,7 +4,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from slidewise.engine.text import printable
+from slidewise.engine.core.text import printable
 
 HEAD = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="Slidewise report">'
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

@@ -9,7 +9,7 @@ import numpy as np
 from slidewise.probes.report import figures, summary
 from slidewise.probes.report.gallery import gallery
 from slidewise.probes.report.markup import Html, image, join, page, table, tag
-from slidewise.probes.results import Result, Row
+from slidewise.probes.scoring.results import Result, Row
 
 FIGURES = "figures"
 FEW_ENCODERS = 4  # beyond this, pairs are shown against the best only, and each encoder's pictures fold away

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from slidewise.probes.results import Result, Row
+from slidewise.probes.scoring.results import Result, Row
 
 TITLES = {"linear": "Linear probe", "svm": "SVM", "retrieval": "Retrieval", "tsne": "t-SNE"}
 METRICS = {"accuracy": "Accuracy", "train_accuracy": "Train accuracy", "auc": "AUC", "f1": "F1"}

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from slidewise.engine.errors import SlideError
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import Slide
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.images import read_patch
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.sources import checked_source
-from slidewise.probes.dataset import Origin, Places
+from slidewise.probes.cohort.dataset import Origin, Places
 
 SIDE_PX = 192
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from slidewise.engine.lazy import lazy_names
+from slidewise.engine.core.lazy import lazy_names
 from slidewise.probes.search.settings import Exclude, Indexing
 
 if TYPE_CHECKING:

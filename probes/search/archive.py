@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.store.store import Store, as_store
 from slidewise.probes.search.catalogue import Catalogue, Entry, stamp_of
 from slidewise.probes.search.index import index_path, read_index

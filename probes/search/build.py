@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from slidewise.engine.devices import choose_device
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.store.atomic import remove, remove_abandoned, temporary_beside
+from slidewise.engine.core.atomic import remove, remove_abandoned, temporary_beside
+from slidewise.engine.core.devices import choose_device
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.store.store import Store, as_store
 from slidewise.probes.search.catalogue import Catalogue
 from slidewise.probes.search.contents import add_slides, drop_stale, new_index

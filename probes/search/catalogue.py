@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError, reading
+from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import RECORDS, Store
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from slidewise.engine.core.errors import BrokenChunkError, SlidewiseError
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.settings import FAITHFUL
 from slidewise.engine.encoders.spec import stored_spec
-from slidewise.engine.errors import BrokenChunkError, SlidewiseError
-from slidewise.engine.paths import user_path
-from slidewise.engine.settings import FAITHFUL
 from slidewise.engine.slides.base import on_white
 from slidewise.engine.slides.images import read_patch
 from slidewise.engine.store.store import settings_difference
@@ -36,8 +36,8 @@ def stored_encoder(
     folder: str, settings: dict[str, Any], specs: Iterable[str | None], weights: str | Path | None
 ) -> "Encoder":
     """The network that made a store's folder, in its precision. `specs` are those that its files record."""
+    from slidewise.engine.encoders.cpu.lossy import approximate, has_bfloat16
     from slidewise.engine.encoders.load import load_encoder
-    from slidewise.engine.encoders.lossy import approximate, has_bfloat16
     from slidewise.engine.pipeline.job import encoder_identity
     from slidewise.engine.pipeline.task import LOSSY_VERSION
 

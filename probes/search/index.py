@@ -9,8 +9,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError, check_format, missing_extra, reading
-from slidewise.engine.store.atomic import atomic_file
+from slidewise.engine.core.atomic import atomic_file
+from slidewise.engine.core.errors import SlidewiseError, check_format, missing_extra, reading
 from slidewise.engine.store.store import Store
 from slidewise.probes.search.catalogue import Entry
 from slidewise.probes.search.settings import RECALL, IndexKind

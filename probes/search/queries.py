@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.store.features import tile_level0
 from slidewise.probes.search.catalogue import Entry
 from slidewise.probes.search.rows import read_runs, unit

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError, cause
+from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.probes.search.catalogue import Catalogue, Entry, stamp_of
 
 CACHED_VALUES = 1 << 17  # a block that stays in a core's cache from its reading to its product

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from slidewise.engine.settings import Device, check_choice, check_range, make_plain
+from slidewise.engine.core.settings import Device, check_choice, check_range, make_plain
 
 Exclude = Literal["slide", "patient"]
 IndexKind = Literal["auto", "exact", "compressed"]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from slidewise.engine.errors import SlideError, SlidewiseError
+from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.store.sources import ChangedSourceError, checked_source, recorded_source
 from slidewise.probes.search.catalogue import Entry, stamp_of
 from slidewise.probes.search.view import Hit, View

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.inputs.fingerprint import patch_fingerprint
 from slidewise.engine.training.data.corpus import Corpus
 from slidewise.engine.training.data.members import Member
-from slidewise.probes.labels import Labels, read_labels
+from slidewise.probes.cohort.labels import Labels, read_labels
 
 Item = tuple[str, str]  # a slide's id and "", or a part's id and a patch's path
 Traits = set[tuple[str, str]]  # each a file's fingerprint, a slide, a patient or a split

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Settings, check_range
 from slidewise.engine.encoders.spec import parse_spec
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.paths import user_path
-from slidewise.engine.settings import DEFAULT_ENCODER, InputKind, Settings, check_range
 from slidewise.engine.training.settings import MethodName, Training
 from slidewise.probes import settings as probing
 from slidewise.probes.dense.settings import SETTINGS as TUNINGS

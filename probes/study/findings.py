@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from slidewise.engine.training.report import Run
-from slidewise.probes.results import Result, Row
+from slidewise.probes.scoring.results import Result, Row
 from slidewise.probes.study.config import Study
 from slidewise.probes.study.holdout import Holdout
 

@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.atomic import atomic_file
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.inputs.splits import PARTS
 from slidewise.engine.pipeline.report import Observer
-from slidewise.engine.store.atomic import atomic_file
 from slidewise.engine.store.records import Record
 from slidewise.engine.training.data.corpus import Corpus, open_corpus, sample
 from slidewise.engine.training.data.members import Member
 from slidewise.engine.training.folder import ABOUT, RunFolder
-from slidewise.probes import splits
-from slidewise.probes.aligned import Tiles
-from slidewise.probes.annotations import Annotations
-from slidewise.probes.dataset import Column, Dataset, Origin, Places
-from slidewise.probes.labelling import describe
+from slidewise.probes.cohort import splits
+from slidewise.probes.cohort.aligned import Tiles
+from slidewise.probes.cohort.annotations import Annotations
+from slidewise.probes.cohort.dataset import Column, Dataset, Origin, Places
+from slidewise.probes.cohort.labelling import describe
 from slidewise.probes.settings import Protocol
 from slidewise.probes.study.barring import Item, Known, allowed
 from slidewise.probes.study.config import Data, Study

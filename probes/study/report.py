@@ -9,7 +9,7 @@ from slidewise.engine.inputs.source import part_of
 from slidewise.probes.report import files, summary
 from slidewise.probes.report.markup import Html, page, table, tag
 from slidewise.probes.report.sections import FOOTER, Figures, cell, class_table, grid_table, section
-from slidewise.probes.results import Result, Row
+from slidewise.probes.scoring.results import Result, Row
 from slidewise.probes.settings import EXAMPLES
 from slidewise.probes.study import figures
 from slidewise.probes.study.findings import Entry, Findings

@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.settings import Runtime
 from slidewise.engine.encoders.load import load_encoder
-from slidewise.engine.errors import SlidewiseError
 from slidewise.engine.inputs.splits import PARTS
-from slidewise.engine.paths import user_path
 from slidewise.engine.pipeline.embedder import Embedder
-from slidewise.engine.sample import write_sample
-from slidewise.engine.settings import Runtime
+from slidewise.engine.sample.files import write_sample
 from slidewise.engine.training import ranks
 from slidewise.engine.training.report import Run, TrainingObserver
 from slidewise.engine.training.run import check_run, train
 from slidewise.engine.training.settings import Hardware
-from slidewise.probes.dataset import Dataset
+from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.cohort.stored import from_store
 from slidewise.probes.demo import SYNTHETIC
 from slidewise.probes.evaluation import RUNNERS
 from slidewise.probes.linear import linear_probe
 from slidewise.probes.report.files import check_folder
 from slidewise.probes.settings import Compute, Linear, Protocol
-from slidewise.probes.stored import from_store
 from slidewise.probes.study.config import Study, read_study
 from slidewise.probes.study.findings import Entry, Findings
 from slidewise.probes.study.holdout import RUNS, Holdout, annotations_of, hold_out

@@ -6,8 +6,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.encoders.spec import suggest
-from slidewise.engine.errors import SlidewiseError, reading
 
 MAX_BYTES = 256 << 10
 WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes", dict: "a table"}

@@ -7,16 +7,16 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from slidewise.engine.errors import SlidewiseError, reading
+from slidewise.engine.core.atomic import write_atomically
+from slidewise.engine.core.errors import SlidewiseError, reading
+from slidewise.engine.core.settings import Device
 from slidewise.engine.pipeline.report import Report
-from slidewise.engine.settings import Device
-from slidewise.engine.store.atomic import write_atomically
 from slidewise.probes.dense.finetuning import finetune
-from slidewise.probes.intervals import Estimate
 from slidewise.probes.mil.evaluation import classify_slides
 from slidewise.probes.mil.settings import Mil
 from slidewise.probes.report import summary
-from slidewise.probes.results import Row
+from slidewise.probes.scoring.intervals import Estimate
+from slidewise.probes.scoring.results import Row
 from slidewise.probes.study.config import Study, TaskData
 from slidewise.probes.study.findings import Entry, TaskScores
 

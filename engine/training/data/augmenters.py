@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.engine.errors import SlidewiseError, cause, missing_extra
+from slidewise.engine.core.errors import SlidewiseError, cause, missing_extra
+from slidewise.engine.core.settings import check_choice
 from slidewise.engine.pipeline.decoders import Pixels
-from slidewise.engine.settings import check_choice
 from slidewise.engine.training.data.draws import NUMBERS, draw
 from slidewise.engine.training.data.recipes import Augment, View
-from slidewise.kernels.augment import augment
+from slidewise.kernels.augment.plain import augment
 from slidewise.kernels.filters import InputFormat
 
 TRIAL_TILES = 8
@@ -54,7 +54,7 @@ class TritonAugmenter(Augmenter):
         return [next(uploaded).view(tile.shape) if isinstance(tile, np.ndarray) else tile for tile in tiles]
 
     def make(self, loaded: list[Tensor], table: np.ndarray, view: View) -> Tensor:
-        from slidewise.kernels.augment_triton import augment_on_device
+        from slidewise.kernels.augment.fused import augment_on_device
 
         return augment_on_device(loaded, table, view.size, self.affine, self.dtype)
 
@@ -70,7 +70,7 @@ class DaliAugmenter(TritonAugmenter):
         return torch.stack(loaded) if len({tile.shape for tile in loaded}) == 1 else loaded
 
     def make(self, loaded: Any, table: np.ndarray, view: View) -> Tensor:
-        from slidewise.kernels.augment_dali import DaliViews, Steps
+        from slidewise.kernels.augment.dali import DaliViews, Steps
 
         # A view's pipeline holds only the steps that it can have.
         chances = (view.turns, view.stain, view.jitter_p, any(view.hsv), view.grey_p, view.blur_p, view.solarise_p)

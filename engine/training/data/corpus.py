@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.settings import InputKind, Settings, check_range
+from slidewise.engine.core.text import some
 from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.fingerprint import patch_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.inputs.splits import PARTS, split_of
-from slidewise.engine.paths import user_path
 from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.pipeline.task import Request
-from slidewise.engine.settings import InputKind, Settings, check_range
-from slidewise.engine.text import some
 from slidewise.engine.training.data.draws import Purpose, generator
 from slidewise.engine.training.data.members import Member, admit
 from slidewise.engine.training.data.places import Places

@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 
 from slidewise.engine.training.data.recipes import View
-from slidewise.kernels import augment_table as at
+from slidewise.kernels.augment import table as at
 
 TRIES = 10  # at a crop that fits, as in torchvision
 ASPECT = 4 / 3

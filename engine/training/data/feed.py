@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.engine.errors import SlidewiseError, StoppedError
+from slidewise.engine.core.errors import SlidewiseError, StoppedError
+from slidewise.engine.core.settings import DecoderName, check_range, usable_cores
 from slidewise.engine.pipeline.batches import ahead
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, Pixels
-from slidewise.engine.settings import DecoderName, check_range, usable_cores
 from slidewise.engine.training.data.augmenters import choose_augmenter
 from slidewise.engine.training.data.corpus import Corpus
 from slidewise.engine.training.data.draws import NUMBERS, Purpose, draw, generator, uniform

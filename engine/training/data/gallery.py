@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from slidewise.engine.errors import SlidewiseError
+from slidewise.engine.core.atomic import atomic_file
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.settings import InputKind, Settings, check_range
 from slidewise.engine.inputs.collect import Inputs
-from slidewise.engine.paths import user_path
 from slidewise.engine.pipeline.report import Observer
-from slidewise.engine.settings import InputKind, Settings, check_range
-from slidewise.engine.store.atomic import atomic_file
 from slidewise.engine.training.data.corpus import open_corpus
 from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.data.recipes import Gallery, View, plain

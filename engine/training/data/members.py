@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from slidewise.engine.errors import SlideError
+from slidewise.engine.core.errors import SlideError
+from slidewise.engine.core.settings import Runtime, usable_cores
 from slidewise.engine.inputs.copies import Originals
 from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.inspection import MAX_THREADS
 from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.pipeline.task import Request
-from slidewise.engine.pipeline.worker import LocalWorker
-from slidewise.engine.settings import Runtime, usable_cores
 from slidewise.engine.store.records import Record
 from slidewise.engine.training.data.places import FORMAT_VERSION, Places, load_places, save_places
+from slidewise.engine.workers.worker import LocalWorker
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from slidewise.engine.errors import SlideError
-from slidewise.engine.grid import Grid, grid_step
+from slidewise.engine.core.atomic import write_atomically
+from slidewise.engine.core.errors import SlideError
+from slidewise.engine.core.settings import Settings
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.overview import read_overview
-from slidewise.engine.scale import choose_level, resolve_scale
-from slidewise.engine.settings import Settings
 from slidewise.engine.slides.formats import open_slide
-from slidewise.engine.store.atomic import write_atomically
-from slidewise.engine.tiling import tile_slide
+from slidewise.engine.tissue.grid import Grid, grid_step
+from slidewise.engine.tissue.overview import read_overview
+from slidewise.engine.tissue.scale import choose_level, resolve_scale
+from slidewise.engine.tissue.tiling import tile_slide
 
 FORMAT_VERSION = 1
 BLOCK_PX, MAX_BLOCK_SIDE = 1280, 5  # a block's tiles fit the bits of one uint32

@@ -6,15 +6,15 @@ from functools import partial
 import numpy as np
 import torch
 
-from slidewise.engine.errors import SlideError
-from slidewise.engine.grid import Grid
+from slidewise.engine.core.errors import SlideError
+from slidewise.engine.core.settings import DecoderName, check_choice
 from slidewise.engine.pipeline.batches import Batch, chunks_under, cut, slide_batches
 from slidewise.engine.pipeline.choose import RECHECKED_CHUNKS, pixel_mismatch
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, LibraryDecoder, Pixels, libraries_to_try
-from slidewise.engine.settings import DecoderName, check_choice
 from slidewise.engine.slides.base import Level
 from slidewise.engine.slides.images import read_patch, to_srgb
 from slidewise.engine.slides.stored import CodedLevel
+from slidewise.engine.tissue.grid import Grid
 from slidewise.engine.training.data.corpus import Corpus
 from slidewise.engine.training.data.members import Member
 from slidewise.engine.training.data.places import Places

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from slidewise.engine.errors import SlidewiseError
-from slidewise.engine.settings import check_range
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.settings import check_range
 
 RecipeName = Literal["A", "M", "Y", "H"]
 Augment = Literal["auto", "dali", "torch"]

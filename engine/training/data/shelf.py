@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from slidewise.engine.errors import SlideError
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.pipeline.decoders import LibraryDecoder
 from slidewise.engine.slides.base import Level, unreadable

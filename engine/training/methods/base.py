@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from slidewise.engine.settings import SearchName
+from slidewise.engine.core.settings import SearchName
 from slidewise.engine.training.branches import Branch, follow, target_of
 from slidewise.engine.training.data.feed import Batch
 from slidewise.engine.training.optimisers import cosine

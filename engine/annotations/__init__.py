@@ -1,0 +1,1 @@
+"""Annotated regions, read from the files that annotation tools write."""

@@ -1,0 +1,1 @@
+"""What every command shares: errors, settings, paths, tables, atomic files, run folders and progress."""

@@ -1,0 +1,145 @@
+"""Rewrite an encoder for a CPU core: batch norms folded, weights packed for oneDNN, activations fused.
+
+The arithmetic stays float32. The network is not compiled, so this takes a fraction of a second and needs no toolchain.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from timm.layers import GELU, Mlp
+from timm.models.resnet import BasicBlock, Bottleneck, ResNet
+from timm.models.swin_transformer import WindowAttention
+from torch import Tensor, nn
+from torch.nn.functional import cosine_similarity, scaled_dot_product_attention
+
+from slidewise.engine.encoders.cpu.layers import FusingLinear, PackedConv, PackedLinear, conv_with_relu
+from slidewise.engine.encoders.folding import fold_batch_norms
+from slidewise.engine.encoders.load import Encoder, load_encoder
+
+MIN_COSINE = 0.999999
+STAGES = ("layer1", "layer2", "layer3", "layer4")
+Shapes = dict[nn.Module, list[int]]  # the input of each convolution and linear layer, for which its weights are packed
+
+
+def convolutions(block: nn.Module) -> list[nn.Conv2d]:
+    return [conv for conv in block.children() if isinstance(conv, nn.Conv2d)]
+
+
+class FusedBlock(nn.Module):
+    """A ResNet block in as many passes as it has convolutions. It may write over its input."""
+
+    def __init__(self, block: nn.Module, shapes: Shapes) -> None:
+        super().__init__()
+        *body, self.last = (conv_with_relu(conv, shapes[conv]) for conv in convolutions(block))
+        self.body = nn.Sequential(*body)
+        self.shortcut = block.get_submodule("downsample") if block.downsample else nn.Identity()
+        pack_layers(self.shortcut, shapes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch = self.body(x)
+        return self.last.add_to(self.shortcut(x), branch)
+
+
+class FusedResNet(nn.Module):
+    """Early stages, whose activations are large, run tile by tile; late ones, whose weights are, on the batch."""
+
+    def __init__(self, net: ResNet, shapes: Shapes) -> None:
+        super().__init__()
+        assert isinstance(net.conv1, nn.Conv2d)
+        self.stem = PackedConv(net.conv1, shapes[net.conv1], relu=True)
+        stages = [[FusedBlock(block, shapes) for block in net.get_submodule(name).children()] for name in STAGES]
+        self.early = nn.Sequential(*stages[0], *stages[1])
+        self.late = nn.Sequential(*stages[2], *stages[3])
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = torch.cat([self.early(max_pool(self.stem(tile))) for tile in x.split(1)])
+        return self.late(x).mean((2, 3))
+
+
+class FrozenWindowAttention(nn.Module):
+    """Swin's attention with its position bias looked up once, through torch's fused kernel."""
+
+    def __init__(self, attention: WindowAttention) -> None:
+        super().__init__()
+        self.qkv, self.proj, self.heads = attention.qkv, attention.proj, attention.num_heads
+        self.position_bias = attention._get_rel_pos_bias().detach()
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        bias = self.position_bias
+        if mask is not None:
+            bias = (bias + mask[:, None]).repeat(len(x) // len(mask), 1, 1, 1)
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        return self.proj(scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2))
+
+
+def max_pool(x: Tensor) -> Tensor:
+    """3x3, stride 2, padding 1. torch's own also works out where each maximum was, which takes longer."""
+    for axis in (2, 3):
+        lines = x.movedim(axis, 0)
+        even, odd = lines[::2], lines[1::2]
+        pooled = even.clone()
+        pooled[: len(odd)].clamp_(min=odd)
+        pooled[1:].clamp_(min=odd[: len(even) - 1])
+        x = pooled.movedim(0, axis)
+    return x
+
+
+def is_plain_resnet(net: ResNet) -> bool:
+    """Whether a folded `net` has nothing but the original paper's layers."""
+    layers = {nn.Conv2d, nn.ReLU, nn.Identity, nn.Sequential, BasicBlock, Bottleneck}
+    stages = map(net.get_submodule, ("bn1", "act1", *STAGES))
+    plain_stem = type(net.conv1) is nn.Conv2d and type(net.maxpool) is nn.MaxPool2d
+    return plain_stem and all(type(part) in layers for stage in stages for part in stage.modules())
+
+
+def pack_layers(net: nn.Module, shapes: Shapes, linear: Callable[..., nn.Module] = PackedLinear) -> None:
+    """Replace, in place, each layer that `shapes` saw being called."""
+    for name, layer in net.named_children():
+        pack_layers(layer, shapes, linear)
+        if type(layer) is nn.Linear and layer in shapes:
+            setattr(net, name, linear(layer, shapes.pop(layer)))
+        elif type(layer) is nn.Conv2d and layer in shapes and layer.padding_mode == "zeros":
+            setattr(net, name, PackedConv(layer, shapes.pop(layer)))
+        elif type(layer) is WindowAttention:
+            setattr(net, name, FrozenWindowAttention(layer))
+        elif type(layer) is Mlp and isinstance(layer.fc1, FusingLinear) and type(layer.act) in (nn.GELU, GELU):
+            layer.fc1.activation = ("gelu", [], getattr(layer.act, "approximate", "none"))
+            layer.act = nn.Identity()
+
+
+def input_shapes(net: nn.Module, example: Tensor, batch: int) -> Shapes:
+    shapes: Shapes = {}
+
+    def note_shape(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        shapes[layer] = [batch * len(inputs[0]), *inputs[0].shape[1:]]
+
+    layers = (layer for layer in net.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    hooks = [layer.register_forward_pre_hook(note_shape) for layer in layers]
+    net(example)
+    while hooks:
+        hooks.pop().remove()
+    return shapes
+
+
+def rewrite(net: nn.Module, example: Tensor, batch: int) -> nn.Module:
+    """Use `net` up to make one for batches of `batch` tiles like `example` (1, 3, S, S)."""
+    shapes = input_shapes(fold_batch_norms(net), example, batch)
+    if type(net) is ResNet and is_plain_resnet(net):
+        return FusedResNet(net, shapes)
+    pack_layers(net, shapes)
+    return net
+
+
+@torch.no_grad()
+def tune_for_cpu(encoder: Encoder, batch: int) -> nn.Module:
+    """The rewritten network, which uses up `encoder.module`; or the plain one, if the two do not agree."""
+    if not torch.backends.mkldnn.is_available():
+        return encoder.module
+    example = torch.randn(1, 3, encoder.size, encoder.size, generator=torch.Generator().manual_seed(0))
+    expected = encoder.module(example)
+    with suppress(AttributeError, RuntimeError, TypeError):  # some of timm's networks reach into their layers
+        tuned = rewrite(encoder.module, example, batch)
+        if cosine_similarity(tuned(example).double(), expected.double()) >= MIN_COSINE:
+            return tuned
+    return load_encoder(encoder.spec).module

@@ -1,0 +1,1 @@
+"""Encoders rewritten for a GPU."""

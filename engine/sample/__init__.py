@@ -1,0 +1,1 @@
+"""Synthetic slides, for the demo, `doctor` and the tests."""

@@ -1,0 +1,38 @@
+"""The picture that shows which tiles of a slide were kept."""
+
+import io
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from slidewise.engine.tissue.tiling import Tiling
+
+MAX_SIDE_PX = 1200
+MAX_ZOOM = 3
+KEPT, REMOVED, UNREADABLE = (0, 130, 60), (255, 150, 0), (220, 0, 0)
+MIN_OUTLINE_PX = 6  # smaller tiles are tinted, since outlines would hide the tissue
+
+
+def draw_overlay(tiling: Tiling, dropped: np.ndarray) -> bytes:
+    """A JPEG: kept tiles green, ink and coverslip edges orange, tiles that could not be read red."""
+    overview, grid = tiling.overview, tiling.grid
+    picture = Image.fromarray(overview.pixels)
+    zoom = min(MAX_SIDE_PX / max(picture.size), MAX_ZOOM)
+    size = (max(1, round(picture.width * zoom)), max(1, round(picture.height * zoom)))
+    factors = np.divide(size, picture.size) / overview.downsample
+    picture = picture.resize(size, Image.Resampling.BILINEAR)
+
+    marks = Image.new("RGBA", size)
+    marks.paste((*REMOVED, 170), mask=Image.fromarray(tiling.removed).resize(size))
+    draw = ImageDraw.Draw(marks)
+    boxes = np.rint(np.hstack([grid.coords * factors, (grid.coords + grid.tile_level0) * factors])).astype(int)
+    outlined = grid.tile_level0[0] * factors[0] >= MIN_OUTLINE_PX
+    for box in boxes[~dropped].tolist():
+        draw.rectangle(box, outline=(*KEPT, 220)) if outlined else draw.rectangle(box, fill=(*KEPT, 90))
+    for box in boxes[dropped].tolist():
+        draw.rectangle(box, fill=(*UNREADABLE, 150))
+    picture.paste(marks, mask=marks)
+
+    out = io.BytesIO()
+    picture.save(out, "JPEG", quality=85)
+    return out.getvalue()

@@ -1,0 +1,51 @@
+"""From an overview to a slide's tiles: find the tissue, or take the user's mask, and lay the grid."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from slidewise.engine.core.settings import Settings
+from slidewise.engine.slides.base import Slide
+from slidewise.engine.tissue.grid import Grid, lay_grid
+from slidewise.engine.tissue.masks import read_mask
+from slidewise.engine.tissue.overview import Overview
+from slidewise.engine.tissue.rule import find_tissue
+from slidewise.engine.tissue.scale import Scale, choose_level
+
+
+@dataclass(frozen=True)
+class Tiling:
+    grid: Grid
+    overview: Overview
+    removed: np.ndarray  # (H, W) bool on the overview: ink and coverslip edges
+    doubts: tuple[str, ...]
+    why_empty: str | None
+
+    @property
+    def removed_mm2(self) -> float:
+        return round(int(self.removed.sum()) * (self.overview.mpp / 1000) ** 2, 3)
+
+
+def tile_slide(
+    slide: Slide,
+    scale: Scale,
+    overview: Overview,
+    settings: Settings,
+    mask_file: Path | None = None,
+    level: int | None = None,
+) -> Tiling:
+    """`level` is `choose_level`'s answer, where the caller has it from reading the overview."""
+    level = choose_level(slide, scale, settings.mpp) if level is None else level
+    doubts = tuple(slide.doubts)
+    if mask_file is None:
+        tissue = find_tissue(overview.pixels, overview.mpp)
+        # What cannot be read may be tissue: its tiles are laid, so that they are dropped and counted, not overlooked.
+        mask, removed, doubts = tissue.mask | overview.unreadable, tissue.removed, doubts + tissue.doubts
+    else:
+        mask = read_mask(mask_file, slide.levels[0], overview)
+        removed = np.zeros_like(mask)
+    grid = lay_grid(slide, scale, level, settings, mask, overview.downsample)
+    small = grid.tile_width > slide.levels[level].width or grid.tile_height > slide.levels[level].height
+    why_empty = None if len(grid) else "it is smaller than one tile" if small else "no tissue was found"
+    return Tiling(grid, overview, removed, doubts, why_empty)

@@ -1,0 +1,1 @@
+"""The augmentations that make training views, in plain torch, Triton and DALI."""

@@ -1,0 +1,116 @@
+"""The one format of every saved model: RUN/models/<encoder>.safetensors, with what it is as JSON in its header."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from slidewise.engine.core.errors import SlidewiseError, cause, check_format, reading
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.store.features import SlideFeatures
+
+Task = Literal["linear", "mil", "classify", "detect", "segment"]
+
+FORMAT_VERSION = 1
+MODELS, SUFFIX, HEADER_KEY = "models", ".safetensors", "slidewise"
+
+
+@dataclass(frozen=True)
+class FittedOn:
+    """The features that a linear probe or a MIL model was fitted on."""
+
+    settings: dict[str, Any]  # the store's: the weights' hash, preprocessing, scale and tiling
+    spec: str | None = None  # what --encoder said, where the store records it
+    patches: bool = False  # patch images, whose scale nobody knows
+
+    @classmethod
+    def of(cls, *files: SlideFeatures) -> Self:
+        """`files` are of one folder of a store."""
+        spec = next(filter(None, (file.provenance.get("spec") for file in files)), None)
+        patches = all(file.holds_patches for file in files)
+        return cls(files[0].provenance["settings"], spec, patches)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    task: Task
+    encoder: str  # its name in a store (`Encoder.name`), which names the file
+    classes: tuple[str, ...]
+    tensors: Mapping[str, Tensor] = field(repr=False)
+    details: dict[str, Any] = field(default_factory=dict)  # plain values: whatever the task needs to rebuild it
+    fitted_on: FittedOn | None = None  # None for a model that holds its own encoder
+
+    @property
+    def file(self) -> str:
+        """Its place in a run."""
+        return f"{MODELS}/{self.encoder}{SUFFIX}"
+
+    def as_bytes(self) -> bytes:
+        """The file's content, for a report that publishes it with its other files."""
+        about: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "task": self.task,
+            "encoder": self.encoder,
+            "classes": self.classes,
+        }
+        about |= {"details": self.details, "fitted_on": self.fitted_on and asdict(self.fitted_on)}
+        tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}
+        return save(tensors, {HEADER_KEY: json.dumps(about, allow_nan=False)})
+
+
+def saved_encoders(run: str | Path) -> list[str]:
+    """The encoders that have a model in this run."""
+    with reading(folder := user_path(run) / MODELS):
+        return sorted(path.stem for path in folder.glob(f"[!.]*{SUFFIX}"))
+
+
+def check_task(run: Path, task: Task) -> None:
+    """Refuse to write over the run of another task, whose models may have taken hours."""
+    for encoder in saved_encoders(run):
+        with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
+            with safe_open(run / MODELS / f"{encoder}{SUFFIX}", "pt") as file:
+                held = json.loads(file.metadata()[HEADER_KEY])["task"]
+            if held != task:
+                raise SlidewiseError(f"{run} holds a saved model of another task ({held}): choose another --out.")
+
+
+def load_model(run_or_file: str | Path, encoder: str | None = None) -> SavedModel:
+    """`encoder` may be left out where the run has one model. The tensors are on the CPU."""
+    path = _find(user_path(run_or_file), encoder)
+    try:
+        with safe_open(path, "pt") as file:
+            about = json.loads((file.metadata() or {})[HEADER_KEY])
+            check_format(path, about["format_version"], FORMAT_VERSION)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
+        fitted_on = about["fitted_on"] and FittedOn(**about["fitted_on"])
+        classes = tuple(map(str, about["classes"]))
+        model = SavedModel(about["task"], about["encoder"], classes, tensors, dict(about["details"]), fitted_on)
+    except (OSError, SafetensorError) as error:
+        raise SlidewiseError(f"{path} cannot be read as a model: {cause(error)}.") from error
+    except (KeyError, TypeError, ValueError) as error:
+        raise SlidewiseError(f"{path} is not a model that `probe linear`, `mil` or `finetune` saved.") from error
+    if model.task not in get_args(Task):
+        raise SlidewiseError(f"{path} holds a model for the task {model.task!r}, which this Slidewise does not know.")
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise SlidewiseError(f"{path} is damaged: {broken[0]} holds NaN or infinity.")
+    return model
+
+
+def _find(path: Path, encoder: str | None) -> Path:
+    with reading(path):
+        if path.is_file():
+            return path
+        if not path.is_dir():
+            raise SlidewiseError(f"{path} does not exist.")
+    if not (encoders := saved_encoders(path)):
+        raise SlidewiseError(f"{path} holds no saved model. Give the --out of `probe linear`, `mil` or `finetune`.")
+    if encoder in encoders or (encoder is None and len(encoders) == 1):
+        return path / MODELS / f"{encoder or encoders[0]}{SUFFIX}"
+    asked = "Name an encoder with --encoder" if encoder is None else f"There is no model for {encoder!r}"
+    raise SlidewiseError(f"{asked}: {path} holds models for {', '.join(encoders)}.")

@@ -1,0 +1,1 @@
+"""The numerical methods below the probes, and the choice of a library for each."""
