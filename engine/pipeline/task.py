@@ -1,9 +1,10 @@
 """What passes between the calling process and its workers."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
+from slidewise.engine.core.identity import stored_settings
 from slidewise.engine.core.settings import FAITHFUL, MICROSCOPE_MPP, Settings, check_range, make_plain
 from slidewise.engine.encoders.agreement import Agreement
 from slidewise.engine.inputs.source import Source
@@ -12,6 +13,7 @@ from slidewise.engine.store.store import Store
 from slidewise.engine.tissue.rule import RULE_VERSION
 
 LOSSY_VERSION = 1  # raise it with any change to the calibration, or to which layers are lossy
+STORED_SETTINGS = ("mpp", "tile", "overlap", "min_tissue", "icc", "dtype", "precision")  # fixed by the format
 OnProgress = Callable[[int, int], None]  # the tiles of one slide that are done, and their total
 
 
@@ -39,7 +41,7 @@ class Request:
 
     def identity(self, encoder: dict[str, Any]) -> dict[str, Any]:
         """What all the files in one encoder's folder have in common. Only a lossy precision is named."""
-        settings = asdict(self.settings) | {"lossy_version": LOSSY_VERSION}
+        settings = stored_settings(self.settings, STORED_SETTINGS) | {"lossy_version": LOSSY_VERSION}
         if self.settings.precision == FAITHFUL:
             del settings["precision"], settings["lossy_version"]
         return {**encoder, **settings, "tissue": "masks" if self.own_masks else f"rule {RULE_VERSION}"}

@@ -95,7 +95,7 @@ def check_run(
     if training.method == "srcl" and hardware.search == "faiss" and (problem := faiss_problem(device)):
         raise SlidewiseError(f"FAISS cannot be used: {problem}. It comes with the `cpu` or the `gpu` extra.")
     start, views = load_start(encoder, training)
-    identity = asdict(training) | {"encoder": start.preset.network, "weights": start.weights_hash}
+    identity = training.identity() | {"encoder": start.preset.network, "weights": start.weights_hash}
     identity |= {"size": start.size, "mean": list(start.mean), "std": list(start.std)}
     RunFolder(out).check(identity)
     return start, views, identity

@@ -1,9 +1,10 @@
 """Every default of training, and each method's published recipe. Importing this needs no torch."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.identity import stored_settings
 from slidewise.engine.core.settings import DecoderName, Device, SearchName, check_choice, check_range, make_plain
 from slidewise.engine.training.data.recipes import Augment, RecipeName, View, plain, recipe
 
@@ -46,6 +47,10 @@ PUBLISHED: dict[str, Published] = {
     "dino": Published("adamw", 5e-4, 0.04, "Y", final_decay=0.4, crops=((0.4, 1), (0.05, 0.4), 8)),
 }
 MINING_WARM_UP = 5
+STORED_SETTINGS = (
+    "method", "epochs", "batch", "size", "lr", "warm_up", "recipe", "stain", "positives", "positives_from",
+    "mining_warm_up", "snapshot_every", "seed",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,10 @@ class Training:
             raise SlidewiseError(f"{given[0]} is a setting of srcl, not of {self.method}.")
         make_plain(self, epochs=int, batch=int, size=int, positives=int, snapshot_every=int, seed=int)
         make_plain(self, lr=float, warm_up=float, mining_warm_up=float, stain=float)
+
+    def identity(self) -> dict[str, Any]:
+        """These settings as `run.json` stores them."""
+        return stored_settings(self, STORED_SETTINGS)
 
     @property
     def published(self) -> Published:

@@ -11,6 +11,7 @@ import torch
 
 from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.identity import hashed_text, stored_settings
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.settings import check_choice
 from slidewise.engine.core.text import some
@@ -38,6 +39,13 @@ from slidewise.probes.scoring.saved import SavedModel, load_model, saved_encoder
 
 # These change no weight, or do so only through the data, whose digest is compared in their place.
 INCIDENTAL = ("device", "examples", "labels", "split_file", "annotations", "test", "val", "group", "boxes")
+# What version 1 of a checkpoint and of a saved model stores of each task's settings.
+_TRAINING = ("steps", "batch", "lr", "encoder_lr", "weight_decay", "validations", "seed", "held_out", "slide_mpp")
+STORED_SETTINGS = {
+    "classify": (*_TRAINING, "label_column"),
+    "segment": (*_TRAINING, "mpp", "crop", "foreground"),
+    "detect": (*_TRAINING, "mpp", "crop", "foreground", "categories", "keep_empty", "radius_um", "radius_px"),
+}
 
 
 def finetune(
@@ -66,7 +74,7 @@ def finetune(
     preset = replace(start.preset, width=start.width)
     found.warnings += _overlap(found, start.seen, start.name)
     job = _prepare(found, settings, preset)
-    run = {key: value for key, value in asdict(settings).items() if key not in INCIDENTAL}
+    run = stored_settings(settings, STORED_SETTINGS[task], never=INCIDENTAL)
     run |= {"task": task, "encoder": start.name, "data": _digest(found)}
     checkpoint = Checkpoint(out / CHECKPOINT, json.loads(json.dumps(run)))
     check_folder(out, [SavedModel(task, start.name, (), {}).file])
@@ -122,8 +130,11 @@ def _digest(found: Found) -> str:
     """Of all that training reads. A test image that turns out damaged can be replaced without training again."""
     digest = hashlib.sha256(repr(found.classes).encode())
     for each in (*found.part("train"), *found.part("val")):
-        facts = (each.fingerprint, each.part, each.label, each.scale, each.source.mpp, mask_fingerprint(each.mask))
-        digest.update(repr(facts).encode())
+        # This text is fixed by the format of a checkpoint.
+        scale = hashed_text("Scale", {"mpp": each.scale.mpp, "source": each.scale.source}) if each.scale else None
+        mask = mask_fingerprint(each.mask)
+        text = f"({each.fingerprint!r}, {each.part!r}, {each.label!r}, {scale}, {each.source.mpp!r}, {mask!r})"
+        digest.update(text.encode())
         if each.boxes is not None:
             digest.update(each.boxes.corners.tobytes() + each.boxes.classes.tobytes())
     return digest.hexdigest()[:16]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
@@ -36,6 +36,10 @@ class FittedOn:
         patches = all(file.holds_patches for file in files)
         return cls(files[0].provenance["settings"], spec, patches)
 
+    def as_stored(self) -> dict[str, Any]:
+        """The keys and their order are fixed: a folder of predictions knows its model by a hash of these bytes."""
+        return {"settings": self.settings, "spec": self.spec, "patches": self.patches}
+
 
 @dataclass(frozen=True)
 class SavedModel:
@@ -59,7 +63,7 @@ class SavedModel:
             "encoder": self.encoder,
             "classes": self.classes,
         }
-        about |= {"details": self.details, "fitted_on": self.fitted_on and asdict(self.fitted_on)}
+        about |= {"details": self.details, "fitted_on": self.fitted_on and self.fitted_on.as_stored()}
         tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}
         return save(tensors, {HEADER_KEY: json.dumps(about, allow_nan=False)})
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,6 +16,10 @@ from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import RECORDS, Store
 
+# An index stores each entry as a list, so this order is part of its format.
+STORED_COLUMNS = (
+    "id", "stamp", "record_stamp", "digest", "settings", "patient", "tiles", "width", "dtype", "offset", "patches",
+)  # fmt: skip
 SAMPLED_ROWS = 8
 CLOCK_TICK_NS = 2 * 10**9  # within one tick of a file system's clock, a folder can change and keep its date
 TRUSTED_S = 60  # a file that is written in place leaves its folder's date alone
@@ -35,6 +40,15 @@ class Entry:
     dtype: str
     offset: int | None  # of the features in the file; None where another tool has compressed them
     patches: bool
+
+    def as_stored(self) -> list[Any]:
+        """The entry as a row of the index's manifest."""
+        return [getattr(self, name) for name in STORED_COLUMNS]
+
+    @classmethod
+    def from_stored(cls, row: list[Any]) -> Self:
+        """The reverse of `as_stored`."""
+        return cls(**dict(zip(STORED_COLUMNS, row, strict=True)))
 
 
 class Catalogue:

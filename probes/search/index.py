@@ -3,7 +3,7 @@
 import json
 import struct
 import zlib
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -76,7 +76,7 @@ def index_path(store: Store, encoder: str) -> Path:
 
 def write_index(path: Path, index: Index) -> None:
     faiss = import_faiss()
-    manifest = vars(index.manifest) | {"entries": [astuple(entry) for entry in index.manifest.entries]}
+    manifest = vars(index.manifest) | {"entries": [entry.as_stored() for entry in index.manifest.entries]}
     with atomic_file(path) as file:
         faiss.write_index(index.faiss, faiss.PyCallbackIOWriter(file.write, CHUNK_BYTES))
         means_at = file.tell()
@@ -106,7 +106,7 @@ def _read(path: Path, file: BinaryIO) -> Index:
     try:
         file.seek(manifest_at)
         stored = json.loads(file.read(end - manifest_at))
-        manifest = Manifest(**stored | {"entries": [Entry(*entry) for entry in stored["entries"]]})
+        manifest = Manifest(**stored | {"entries": [Entry.from_stored(entry) for entry in stored["entries"]]})
         file.seek(0)
         found = faiss.read_index(faiss.PyCallbackIOReader(file.read, CHUNK_BYTES), faiss.IO_FLAG_SKIP_PRECOMPUTE_TABLE)
         if file.tell() != means_at:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from slidewise.engine.core.atomic import write_atomically
 from slidewise.engine.core.errors import SlidewiseError, reading
+from slidewise.engine.core.identity import hashed_text, stored_settings
 from slidewise.engine.core.settings import Device
 from slidewise.engine.pipeline.report import Report
 from slidewise.probes.dense.finetuning import finetune
@@ -21,6 +22,12 @@ from slidewise.probes.study.config import Study, TaskData
 from slidewise.probes.study.findings import Entry, TaskScores
 
 FINISHED = "finished.json"
+# What the digest in that file hashes, in this order. Studies that users have stored depend on both lists.
+HASHED_DATA = ("task", "data", "labels", "label_column", "split_file")
+HASHED_SETTINGS = (
+    "model", "bag", "folds", "held_out", "epochs", "min_epochs", "patience", "lr", "weight_decay", "subtyping",
+    "standardise", "seed",
+)  # fmt: skip
 Note = Callable[[str], None]
 
 
@@ -60,7 +67,9 @@ def _mil(
     """Its scores are kept with a digest of all that they depend on, so that a resumed study does not train it again."""
     splits = [data.split_file] if data.split_file else []
     slides = sorted((r.id, r.fingerprint or "", r.patient or "", r.status, r.tiles) for r in embedded.records)
-    digest = hashlib.sha256(repr((data, settings, encoders, slides)).encode())
+    data_text = hashed_text("TaskData", stored_settings(data, HASHED_DATA))
+    settings_text = hashed_text("Mil", stored_settings(settings, HASHED_SETTINGS))
+    digest = hashlib.sha256(f"({data_text}, {settings_text}, {encoders!r}, {slides!r})".encode())
     for given in map(Path, (*data.labels, *splits)):
         with reading(given):
             for path in sorted(given.glob("*.csv")) if given.is_dir() else [given]:

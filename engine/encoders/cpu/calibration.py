@@ -5,25 +5,29 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass
 from functools import cache
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from slidewise.engine.encoders.load import Encoder
-from slidewise.engine.sample.kidney import draw_kidney
 from slidewise.kernels.resample import resample
 
 TILES, BATCH = 16, 2
-DRAWN_PX = (1536, 1152)
+# A synthetic picture of tissue, stored losslessly. Every int8 feature depends on its pixels, so it must never change.
+PICTURE = Path(__file__).with_name("calibration.webp")
 
 
 @cache
 def calibration_tiles() -> list[np.ndarray]:
     """Each (H, W, 3) uint8: drawn tissue and its edges at several scales, in stains from pale to dark, with grain."""
-    rng, (width, height) = np.random.default_rng(0), DRAWN_PX
-    drawn = draw_kidney(width, height, 0.5, seed=0).pixels
+    rng = np.random.default_rng(0)
+    with Image.open(PICTURE) as picture:
+        drawn = np.array(picture)
+    height, width, _ = drawn.shape
     tiles = []
     for number in range(TILES):
         side = int(rng.integers(160, 640))

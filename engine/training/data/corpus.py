@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.identity import hashed_text
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.settings import InputKind, Settings, check_range
 from slidewise.engine.core.text import some
@@ -56,7 +57,8 @@ class Corpus:
             )
             digest.update(os.fsencode("\0".join((member.fingerprint, *source.patches))))
             for places in filter(None, (member.chosen, member.tissue)):
-                digest.update(repr((places.lattice, places.bits.shape)).encode() + places.bits.tobytes())
+                lattice = hashed_text("Lattice", places.lattice.as_stored())
+                digest.update(f"({lattice}, {places.bits.shape})".encode() + places.bits.tobytes())
         self.digest = digest.hexdigest()[:32]
         self.block_sizes, self._block_numbers = np.concatenate(sizes), np.concatenate(numbers)
         self.block_starts = np.cumsum(self.block_sizes, dtype=np.int64) - self.block_sizes

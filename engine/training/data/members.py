@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from slidewise.engine.core.errors import SlideError
+from slidewise.engine.core.identity import stored_settings
 from slidewise.engine.core.settings import Runtime, usable_cores
 from slidewise.engine.inputs.copies import Originals
 from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.inspection import MAX_THREADS
 from slidewise.engine.pipeline.report import Observer
-from slidewise.engine.pipeline.task import Request
+from slidewise.engine.pipeline.task import STORED_SETTINGS, Request
 from slidewise.engine.store.records import Record
 from slidewise.engine.training.data.places import FORMAT_VERSION, Places, load_places, save_places
 from slidewise.engine.workers.worker import LocalWorker
@@ -36,6 +37,20 @@ class Member:
         return f"{self.source.id} at {x}, {y}"
 
 
+def cache_name(request: Request, member: Member) -> str:
+    """The file that remembers a slide's tiles. The hashed text is fixed by the format of a run.
+
+    It says "rule 1" whatever the tissue rule is today, because a run must resume on the tiles that it began with.
+    """
+    tiling = stored_settings(request.settings, STORED_SETTINGS) | {"lossy_version": 1}
+    if tiling["precision"] == "float32":
+        del tiling["precision"], tiling["lossy_version"]
+    tiling["tissue"] = "masks" if request.own_masks else "rule 1"
+    source = member.source
+    asked = (FORMAT_VERSION, tiling, request.slide_mpp, source.mpp, member.fingerprint, mask_fingerprint(source.mask))
+    return hashlib.sha256(repr(asked).encode()).hexdigest()[:32] + ".npz"
+
+
 class Surveyor:
     """Starts its process only for a slide that the cache lacks."""
 
@@ -47,9 +62,7 @@ class Surveyor:
     def survey(self, member: Member) -> Member:
         if member.source.patches:
             return member
-        asked = (FORMAT_VERSION, self.request.identity({}), self.request.slide_mpp, member.source.mpp)
-        key = hashlib.sha256(repr((*asked, member.fingerprint, mask_fingerprint(member.source.mask))).encode())
-        path = self.cache and self.cache / f"{key.hexdigest()[:32]}.npz"
+        path = self.cache and self.cache / cache_name(self.request, member)
         if not (places := path and load_places(path)):
             with self._lock:
                 self._worker = self._worker or LocalWorker([], Runtime(), usable_cores())

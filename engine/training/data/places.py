@@ -4,8 +4,9 @@ import io
 import json
 import zipfile
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,27 @@ class Lattice:
 
     def grid(self, cells: np.ndarray) -> Grid:
         return Grid(self.level, self.downsample, *self.tile, cells * self.step)
+
+    def as_stored(self) -> dict[str, Any]:
+        """The keys and their order are fixed: cache files hold them, and a run's identity hashes them."""
+        return {
+            "level": self.level,
+            "downsample": self.downsample,
+            "tile": self.tile,
+            "step": self.step,
+            "side": self.side,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Lattice":
+        """The reverse of `as_stored`, after JSON has turned the pairs into lists."""
+        return cls(
+            level=stored["level"],
+            downsample=tuple(stored["downsample"]),
+            tile=tuple(stored["tile"]),
+            step=tuple(stored["step"]),
+            side=stored["side"],
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +119,7 @@ def find_places(source: Source, settings: Settings, slide_mpp: float | None, ali
 
 def save_places(path: Path, places: Places) -> None:
     content = io.BytesIO()
-    facts = json.dumps({"format_version": FORMAT_VERSION, "lattice": asdict(places.lattice)})
+    facts = json.dumps({"format_version": FORMAT_VERSION, "lattice": places.lattice.as_stored()})
     np.savez_compressed(content, facts=facts, bits=places.bits)
     write_atomically(path, content.getvalue())
 
@@ -106,8 +128,7 @@ def load_places(path: Path) -> Places | None:
     """None where the file is missing or unfinished: the tissue is then found again."""
     try:
         with path.open("rb") as file, np.load(file) as stored:
-            found, bits = Lattice(**json.loads(str(stored["facts"]))["lattice"]), stored["bits"]
+            lattice = Lattice.from_stored(json.loads(str(stored["facts"]))["lattice"])
+            return Places(lattice, stored["bits"])
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return None
-    pairs = {name: tuple(value) for name, value in vars(found).items() if isinstance(value, list)}
-    return Places(replace(found, **pairs), bits)  # type: ignore[arg-type]
