@@ -10,7 +10,7 @@ from slidewise.engine.slides.base import Slide
 from slidewise.engine.tissue.grid import Grid, lay_grid
 from slidewise.engine.tissue.masks import read_mask
 from slidewise.engine.tissue.overview import Overview
-from slidewise.engine.tissue.rule import find_tissue
+from slidewise.engine.tissue.rule import Colour, find_tissue
 from slidewise.engine.tissue.scale import Scale, choose_level
 
 
@@ -21,6 +21,7 @@ class Tiling:
     removed: np.ndarray  # (H, W) bool on the overview: ink and coverslip edges
     doubts: tuple[str, ...]
     why_empty: str | None
+    glass: Colour | None = None  # None if none was seen, or the user gave the mask
 
     @property
     def removed_mm2(self) -> float:
@@ -42,10 +43,12 @@ def tile_slide(
         tissue = find_tissue(overview.pixels, overview.mpp)
         # What cannot be read may be tissue: its tiles are laid, so that they are dropped and counted, not overlooked.
         mask, removed, doubts = tissue.mask | overview.unreadable, tissue.removed, doubts + tissue.doubts
+        glass = tissue.glass
     else:
         mask = read_mask(mask_file, slide.levels[0], overview)
         removed = np.zeros_like(mask)
+        glass = None
     grid = lay_grid(slide, scale, level, settings, mask, overview.downsample)
     small = grid.tile_width > slide.levels[level].width or grid.tile_height > slide.levels[level].height
     why_empty = None if len(grid) else "it is smaller than one tile" if small else "no tissue was found"
-    return Tiling(grid, overview, removed, doubts, why_empty)
+    return Tiling(grid, overview, removed, doubts, why_empty, glass)
