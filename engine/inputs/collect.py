@@ -9,7 +9,7 @@ from pathlib import Path
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.settings import InputKind, check_choice
-from slidewise.engine.core.tables import TABLE_SUFFIXES
+from slidewise.engine.core.tables import is_table_file
 from slidewise.engine.inputs.folders import Finder
 from slidewise.engine.inputs.manifest import absolute, read_manifest
 from slidewise.engine.inputs.source import Source, id_problem
@@ -42,7 +42,7 @@ def collect(
         if path.is_dir():
             if not (found := finder.in_folder(path)):
                 raise SlidewiseError(f"{given} holds no slides and no patch images.")
-        elif path.suffix.lower() in TABLE_SUFFIXES:
+        elif is_table_file(path):
             found, remarks = read_manifest(path, finder)
             notes += remarks
         else:

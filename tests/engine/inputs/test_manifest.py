@@ -43,6 +43,8 @@ def workbook(path, *sheets):
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace("07,\n", "07,NA\n"),
         CLEAN + CLEAN,
+        CLEAN.encode("cp1252"),
+        CLEAN.encode("utf-16"),
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
@@ -101,8 +103,6 @@ def test_a_single_column_may_hold_any_delimiter(tmp_path):
         ("path,slide_id\na.svs,/tmp/a", "outside its folder"),
         ("path,slide_id\na.svs,._a", "hidden files"),
         ('path,slide_id\n"a.svs,a\nb.svs,b', "cannot be read as a table"),
-        (CLEAN.encode("cp1252"), "not UTF-8"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_a_faulty_manifest_is_refused_with_the_cause(tmp_path, content, message):
