@@ -59,6 +59,12 @@ class Record:
         return replace(self, status="failed", reason=reason, tiles=0, dropped=0, doubts=[])
 
 
+def tissue_rule_of(settings: dict[str, Any]) -> int | None:
+    """The version of the tissue rule in a feature file's settings. None where the user's masks were used."""
+    kind, _, version = str(settings.get("tissue")).partition(" ")
+    return int(version) if kind == "rule" else None
+
+
 KEYS = tuple(key.name for key in fields(Record))
 
 

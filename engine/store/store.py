@@ -14,7 +14,7 @@ from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.settings import FAITHFUL
 from slidewise.engine.inputs.source import id_problem
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.engine.store.records import OVERWRITE, Record, read_record
+from slidewise.engine.store.records import OVERWRITE, Record, read_record, tissue_rule_of
 
 RECORDS, OVERLAYS = "records", "overlays"
 NOT_ENCODERS = (RECORDS, OVERLAYS, "lost+found")  # the last, which only root may read, is at the top of most disks
@@ -188,10 +188,21 @@ def names_below(folder: Path, suffix: str) -> Iterator[str]:
                 yield entry.name.removesuffix(suffix)
 
 
+def shared_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """What a file's `settings` have in common with all the others in its folder.
+
+    Slides of one folder may be tiled by different versions of the tissue rule, so every version counts as the first.
+    """
+    return settings if tissue_rule_of(settings) is None else settings | {"tissue": "rule 1"}
+
+
 def settings_difference(stored: dict[str, Any], asked: dict[str, Any]) -> str:
-    """Empty where there is none."""
-    stored, asked = ({"precision": FAITHFUL} | settings for settings in (stored, asked))
-    if stored["precision"] != asked["precision"]:  # which says it all
-        stored, asked = (settings | {"lossy_version": None} for settings in (stored, asked))
-    differing = (key for key in {**stored, **asked} if stored.get(key) != asked.get(key))
+    """Say how two files' settings differ, in ways that one folder cannot hold. Empty where they do not."""
+    stored = {"precision": FAITHFUL} | stored
+    asked = {"precision": FAITHFUL} | asked
+    ours = shared_settings(stored)
+    theirs = shared_settings(asked)
+    differing = [key for key in stored | asked if ours.get(key) != theirs.get(key)]
+    if "precision" in differing:  # which explains any other lossy_version
+        differing = [key for key in differing if key != "lossy_version"]
     return "; ".join(f"{key} is {stored.get(key)}, not {asked.get(key)}" for key in differing)

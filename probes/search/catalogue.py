@@ -14,7 +14,7 @@ import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.engine.store.store import RECORDS, Store
+from slidewise.engine.store.store import RECORDS, Store, shared_settings
 
 # An index stores each entry as a list, so this order is part of its format.
 STORED_COLUMNS = (
@@ -113,7 +113,7 @@ class Catalogue:
             stamp,
             record_stamp,
             digest([provenance, features.shape], sample.tobytes()),
-            digest(provenance["settings"]),
+            digest(shared_settings(provenance["settings"])),
             (record and record.patient) or None,
             len(features),
             features.shape[1],
