@@ -21,8 +21,7 @@ from slidewise.probes.cohort.splits import design
 from slidewise.probes.linear import draw_splits
 from slidewise.probes.mil import Mil
 from slidewise.probes.mil.bags import Feed
-from slidewise.probes.mil.cohort import gather
-from slidewise.probes.mil.folds import make_folds
+from slidewise.probes.mil.labelled import gather, make_folds
 from slidewise.probes.mil.training import train_folds
 
 BASELINE_S = 8  # after which a baseline starts no further draw or fold

@@ -26,8 +26,7 @@ from slidewise.engine.store.store import Store, create_store
 from slidewise.engine.store.writer import FeatureWriter
 from slidewise.probes import from_store
 from slidewise.probes.mil import Mil, classify_slides
-from slidewise.probes.mil.cohort import gather
-from slidewise.probes.mil.folds import make_folds
+from slidewise.probes.mil.labelled import gather, make_folds
 from slidewise.probes.mil.settings import ModelName
 from slidewise.probes.predict import predict
 from slidewise.probes.predict.tiles import TileModel
@@ -104,7 +103,7 @@ def colon(job: Job, tiles: int = 30) -> None:
     pools = {}
     for kind, name in (("healthy", "H"), ("cancer", "AC")):
         train, test = (
-            np.intersect1d(patches.labels.rows(name), patches.parts.rows(part)) for part in ("train", "test")
+            np.intersect1d(patches.labels.rows(name), patches.splits.rows(part)) for part in ("train", "test")
         )
         val, train = np.split(rng.permutation(train), [len(train) // 5])
         pools[kind] = {"train": train, "val": val, "test": test}

@@ -12,7 +12,8 @@ from slidewise.cli import options
 from slidewise.cli.options import LABELS, SPEED, SPLIT, panel
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.probes import settings
-from slidewise.probes.settings import Compute, Linear, Probe, Protocol, Retrieval, Svm, Tsne
+from slidewise.probes.cohort.settings import MIN_COVER, Protocol, ScoredPart, SplitChoice
+from slidewise.probes.settings import Compute, Linear, Probe, Retrieval, Svm, Tsne
 
 EXAMPLE = "Example: slidewise probe {} store/ --labels labels.csv --out report/"
 
@@ -34,16 +35,14 @@ def run(
     ] = None,
     label_column: options.LabelColumn = None,
     annotations: Annotated[Path | None, panel(LABELS, "A folder of GeoJSON or XML files, named by slide id.")] = None,
-    min_cover: Annotated[float, panel(LABELS, "The share of a tile that its class must cover.")] = settings.MIN_COVER,
+    min_cover: Annotated[float, panel(LABELS, "The share of a tile that its class must cover.")] = MIN_COVER,
     background: Annotated[str | None, panel(LABELS, "The class of tiles outside every annotation.")] = None,
     max_tiles: Annotated[int | None, panel(LABELS, "Use a random sample of this many.", show_default="all")] = None,
     split: Annotated[
-        settings.SplitChoice, panel(SPLIT, "auto: a supplied split, else by patient, else by slide. random can leak.")
+        SplitChoice, panel(SPLIT, "auto: a supplied split, else by patient, else by slide. random can leak.")
     ] = Protocol.split,
     split_file: Annotated[Path | None, panel(SPLIT, "A split file in CLAM's form.")] = None,
-    score_on: Annotated[
-        settings.ScoredPart, panel(SPLIT, "The part of a supplied split to score.")
-    ] = Protocol.score_on,
+    score_on: Annotated[ScoredPart, panel(SPLIT, "The part of a supplied split to score.")] = Protocol.score_on,
     seed: options.Seed = Protocol.seed,
     examples: Annotated[int, Option(help="Good and bad queries to picture; 0 shows no tissue.")] = settings.EXAMPLES,
     device: options.OneDevice = Compute.device,
@@ -54,7 +53,7 @@ def run(
     from slidewise.engine.core.text import printable
     from slidewise.probes.report import summary
 
-    if not annotations and (background or min_cover != settings.MIN_COVER):
+    if not annotations and (background or min_cover != MIN_COVER):
         raise SlidewiseError("--background and --min-cover need --annotations.")
     protocol, compute = Protocol(split, score_on, seed), Compute(device, backend, search)
     regions = annotations and probes.Annotations(annotations, min_cover, background)

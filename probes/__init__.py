@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from slidewise.engine.core.lazy import lazy_names
-from slidewise.probes.settings import Compute, Linear, Protocol, Retrieval, Svm, Tsne
+from slidewise.probes.cohort.settings import Protocol
+from slidewise.probes.settings import Compute, Linear, Retrieval, Svm, Tsne
 
 if TYPE_CHECKING:
     from slidewise.probes.cohort.annotations import Annotations as Annotations

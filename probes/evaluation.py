@@ -8,12 +8,13 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.settings import check_range
 from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.linear import linear_probe
 from slidewise.probes.report.files import check_folder, check_kinds, write_report
 from slidewise.probes.retrieval import retrieval_probe
 from slidewise.probes.scoring.results import Result
 from slidewise.probes.scoring.saved import check_task
-from slidewise.probes.settings import ALL_PROBES, EXAMPLES, Compute, Probe, Protocol, Svm
+from slidewise.probes.settings import ALL_PROBES, EXAMPLES, Compute, Probe, Svm
 from slidewise.probes.solvers import backends
 from slidewise.probes.svm import plan_folds, svm_probe
 from slidewise.probes.tsne import tsne_probe

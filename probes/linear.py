@@ -10,12 +10,13 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import some
 from slidewise.probes.cohort import splits
 from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.cohort.splits import Design, Split
 from slidewise.probes.scoring.metrics import best_marginal_fraction
 from slidewise.probes.scoring.results import Result
 from slidewise.probes.scoring.rows import Outcome, add_outcomes, outcome
 from slidewise.probes.scoring.saved import SavedModel
-from slidewise.probes.settings import FRACTIONS, Compute, Linear, Protocol
+from slidewise.probes.settings import FRACTIONS, Compute, Linear
 from slidewise.probes.solvers import backends, rapids
 from slidewise.probes.solvers.logistic import MAX_LOGITS, LinearModel, fit_logistic, logits
 

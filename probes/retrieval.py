@@ -9,11 +9,12 @@ import torch
 from slidewise.kernels.topk import Backend, read_rows, top_k
 from slidewise.probes.cohort import splits
 from slidewise.probes.cohort.dataset import Dataset, Selection, memory_bytes
+from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.cohort.splits import Design
 from slidewise.probes.scoring import metrics
 from slidewise.probes.scoring.intervals import Estimate, over_groups
 from slidewise.probes.scoring.results import Neighbours, Result, Row
-from slidewise.probes.settings import Compute, Protocol, Retrieval
+from slidewise.probes.settings import Compute, Retrieval
 from slidewise.probes.solvers import backends
 
 QUERY_BYTES = 128 << 20  # of the queries searched in one pass over the database

@@ -8,32 +8,15 @@ from typing import Any, ClassVar, Literal
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import Device, SearchName, check_choice, check_range
 
-SplitChoice = Literal["auto", "patient", "slide", "random"]
-ScoredPart = Literal["test", "val"]
 BackendName = Literal["auto", "cuml", "torch"]
 
 FRACTIONS = (0.01, 0.1, 0.3, 0.5, 0.7, 0.9)
-MIN_COVER = 0.5  # the share of a tile that an annotated class must cover
 EXAMPLES = 3  # good and bad queries shown for each encoder
 
 
 def _several(values: Any, kind: Callable[[Any], Any]) -> tuple[Any, ...]:
     """Plain numbers, from one number or from a list, a range or an array of them."""
     return tuple(map(kind, values if isinstance(values, Iterable) else [values]))
-
-
-@dataclass(frozen=True)
-class Protocol:
-    """Which rows train, and which are scored."""
-
-    split: SplitChoice = "auto"  # auto: a supplied split; else by patient, else by slide, else at random
-    score_on: ScoredPart = "test"  # of a supplied split
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_choice("split", self.split, SplitChoice)
-        check_choice("score_on", self.score_on, ScoredPart)
-        check_range("seed", self.seed, 0, 2**31)
 
 
 @dataclass(frozen=True)

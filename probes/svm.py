@@ -7,10 +7,11 @@ import numpy as np
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.probes.cohort import splits
 from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.cohort.splits import Design, Split
 from slidewise.probes.scoring.results import Result
 from slidewise.probes.scoring.rows import add_outcomes, outcome
-from slidewise.probes.settings import Compute, Protocol, Svm
+from slidewise.probes.settings import Compute, Svm
 from slidewise.probes.solvers import backends
 from slidewise.probes.solvers.rbf import MAX_TRAIN_ROWS, fit_predict
 

@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-PARTS = ("train", "val", "test")
+SPLITS = ("train", "val", "test")
 PART_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),

@@ -15,7 +15,7 @@ from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.settings import check_range
 from slidewise.engine.core.text import some
 from slidewise.probes.cohort.names import Names
-from slidewise.probes.settings import MIN_COVER
+from slidewise.probes.cohort.settings import MIN_COVER
 
 ROUNDING = 1e-9
 

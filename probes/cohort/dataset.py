@@ -15,9 +15,9 @@ from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.core.settings import check_range
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs.splits import PART_NAMES
+from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record
 from slidewise.kernels.topk import Rows, read_rows
-from slidewise.probes.scoring.saved import FittedOn
 
 BLOCK_ROWS = 8192
 MAX_CLASSES = 200
@@ -97,6 +97,26 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class FittedOn:
+    """The features that a linear probe or a MIL model was fitted on."""
+
+    settings: dict[str, Any]  # the store's: the weights' hash, preprocessing, scale and tiling
+    spec: str | None = None  # what --encoder said, where the store records it
+    patches: bool = False  # patch images, whose scale nobody knows
+
+    @classmethod
+    def of(cls, *files: SlideFeatures) -> Self:
+        """`files` are of one folder of a store."""
+        spec = next(filter(None, (file.provenance.get("spec") for file in files)), None)
+        patches = all(file.holds_patches for file in files)
+        return cls(files[0].provenance["settings"], spec, patches)
+
+    def as_stored(self) -> dict[str, Any]:
+        """The keys and their order are fixed: a folder of predictions knows its model by a hash of these bytes."""
+        return {"settings": self.settings, "spec": self.spec, "patches": self.patches}
+
+
+@dataclass(frozen=True)
 class Dataset:
     """Row i is the same tile in every matrix and every column. `from_arrays` and `from_store` make one."""
 
@@ -104,7 +124,7 @@ class Dataset:
     labels: Column
     patients: Column
     slides: Column
-    parts: Column  # train, val or test, where a split was supplied
+    splits: Column  # train, val or test, where a split was supplied
     places: Places | None = None
     notes: tuple[str, ...] = ()
     made_by: Mapping[str, FittedOn] = field(default_factory=dict)  # by encoder, where the features are a store's
@@ -121,7 +141,7 @@ class Dataset:
             self.labels.take(rows),
             self.patients.take(rows),
             self.slides.take(rows),
-            self.parts.take(rows),
+            self.splits.take(rows),
             self.places and Places(self.places.origins, self.places.table[rows]),
             self.notes,
             self.made_by,

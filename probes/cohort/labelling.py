@@ -54,8 +54,8 @@ def describe(
         ),
         notes=tuple(notes),
     )
-    if not tables.has_split and len(folders := dataset.parts.names) == 1 and (dataset.parts.codes == 0).all():
-        dataset = replace(dataset, parts=Column(np.full(len(dataset), -1)))
+    if not tables.has_split and len(folders := dataset.splits.names) == 1 and (dataset.splits.codes == 0).all():
+        dataset = replace(dataset, splits=Column(np.full(len(dataset), -1)))
         dataset = dataset.noting(f"The folders give no split: there are only {folders[0]} patches.")
     if annotate:
         check_spelling(dataset.labels.names)

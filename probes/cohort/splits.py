@@ -12,7 +12,7 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import some
 from slidewise.probes.cohort.dataset import Column, Dataset
 from slidewise.probes.cohort.overlap import overlap_warnings
-from slidewise.probes.settings import Protocol
+from slidewise.probes.cohort.settings import Protocol
 
 Unit = Literal["patient", "slide", "tile"]
 OPTIMISTIC = "Tiles of one slide can fall on both sides, so these scores are optimistic for new patients."
@@ -92,7 +92,7 @@ def design(dataset: Dataset, protocol: Protocol) -> Design:
             cautions.append("There are no patient or slide ids, so the supplied split could not be checked for leaks.")
         statement = (
             f"The supplied split: {len(supplied.train):,} train tiles, and {len(supplied.test):,} "
-            f"{dataset.parts[supplied.test[0]]} tiles that are scored."
+            f"{dataset.splits[supplied.test[0]]} tiles that are scored."
         )
         cautions += overlap_warnings(dataset, supplied.test)
         checked = f" No {unit} is on both sides." * (unit != "tile")
@@ -100,7 +100,7 @@ def design(dataset: Dataset, protocol: Protocol) -> Design:
     if protocol.score_on == "val":
         raise SlidewiseError("--score-on val needs a supplied split with train and val, and --split auto.")
     cautions += overlap_warnings(dataset, np.arange(len(dataset)))
-    if protocol.split != "auto" and dataset.parts.names:
+    if protocol.split != "auto" and dataset.splits.names:
         cautions.append(f"The supplied split is ignored, as --split {protocol.split} asks.")
     if unit == "tile":
         why = "as asked" if protocol.split == "random" else "since there are no patient or slide ids"
@@ -114,7 +114,7 @@ def design(dataset: Dataset, protocol: Protocol) -> Design:
 
 
 def _supplied(dataset: Dataset, groups: np.ndarray, protocol: Protocol, cautions: list[str]) -> Split | None:
-    parts = dataset.parts
+    parts = dataset.splits
     if not parts.names:
         return None
     scored = "val" if "test" not in parts.names else protocol.score_on

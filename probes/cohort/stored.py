@@ -11,11 +11,10 @@ from slidewise.engine.core.text import some
 from slidewise.engine.store.store import Store, as_store
 from slidewise.probes.cohort.aligned import StoredRows, align
 from slidewise.probes.cohort.annotations import Annotations
-from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.cohort.dataset import Dataset, FittedOn
 from slidewise.probes.cohort.labelling import describe
 from slidewise.probes.cohort.overlap import trained_patients, trained_rows
 from slidewise.probes.cohort.splits import with_their_patients
-from slidewise.probes.scoring.saved import FittedOn
 
 
 def from_store(

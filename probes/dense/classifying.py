@@ -14,7 +14,7 @@ from torch.nn import functional
 from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.core.text import some
 from slidewise.engine.encoders.presets import Preset
-from slidewise.engine.inputs.splits import PARTS
+from slidewise.engine.inputs.splits import SPLITS
 from slidewise.engine.slides.images import read_patch
 from slidewise.probes.cohort.dataset import MAX_CLASSES, Column
 from slidewise.probes.cohort.labels import check_spelling
@@ -75,12 +75,12 @@ class Classifying(Task):
                 f"There must be 2 to {MAX_CLASSES} classes, and there are {len(classes):,}: {some(classes)}. "
                 "A patch's class is its folder, unless --labels gives it."
             )
-        for part in PARTS:
-            if lacking := sorted(set(classes) - {example.label for example in found.part(part)}):
+        for part in SPLITS:
+            if lacking := sorted(set(classes) - {example.label for example in found.subset(part)}):
                 if part == "train":
                     raise SlidewiseError(f"No training image has the class {some(lacking)}.")
                 found.warnings.append(f"No {part} image has the class {some(lacking)}, so means leave it out.")
-        self.training, self.codes = found.part("train"), {name: code for code, name in enumerate(classes)}
+        self.training, self.codes = found.subset("train"), {name: code for code, name in enumerate(classes)}
         self.shape = self._scale(settings.slide_mpp)
 
     def _scale(self, slide_mpp: float | None) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def measure(found: Found, settings: Dense) -> float | None:
         return None
     if unknown:
         raise SlidewiseError(f"The scale of {len(unknown):,} images is unknown: {some(unknown)}. {HOW_TO_GIVE}")
-    own = [max(example.scale.mpp) for example in found.part("train") if example.scale]
+    own = [max(example.scale.mpp) for example in found.subset("train") if example.scale]
     mpp = settings.mpp or float(np.median(own))
     for example in found.examples:
         try:

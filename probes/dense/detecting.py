@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.inputs.splits import PARTS
+from slidewise.engine.inputs.splits import SPLITS
 from slidewise.probes.dense import pictures as drawing
 from slidewise.probes.dense.crops import HOW_TO_GIVE, Images, measure, place, turned, turned_boxes
 from slidewise.probes.dense.detector import LEAST_SCORE
@@ -38,7 +38,7 @@ class Detecting(Task):
             )
         self.found, self.settings = found, settings
         found.examples = [replace(example, boxes=self._boxes(example)) for example in found.examples]
-        self.training = found.part("train")
+        self.training = found.subset("train")
         self.images = Images(self.training, mpp)
         self.shape = {"mpp": mpp, "anchor_px": self._check_boxes()}
         radius = f"{settings.radius_px:g} px" if settings.radius_px else f"{settings.radius_um:g} µm"
@@ -62,8 +62,8 @@ class Detecting(Task):
     def _check_boxes(self) -> float:
         """Returns the side of the smallest anchors, which suits the smaller training objects."""
         counts = {}
-        for part in PARTS:
-            classes = np.concatenate([self._boxes(example).classes for example in self.found.part(part)])
+        for part in SPLITS:
+            classes = np.concatenate([self._boxes(example).classes for example in self.found.subset(part)])
             counts[part] = np.bincount(classes[classes >= 0], minlength=len(self.found.classes))
             if not counts[part].any():
                 raise SlidewiseError(f"The {part} images hold no object. Choose others, with --val and --test.")

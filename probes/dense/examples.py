@@ -46,7 +46,7 @@ class Example:
     """Its fields are filled in as they become known."""
 
     source: Source  # whose id is its path below the data's folder
-    part: str | None = None  # train, val or test
+    split: str | None = None  # train, val or test
     group: str = ""  # what is kept on one side of the split
     label: str | None = None
     mask: Path | None = None
@@ -67,8 +67,8 @@ class Found:
     notes: list[str] = field(default_factory=list)  # how the data was read
     warnings: list[str] = field(default_factory=list)
 
-    def part(self, name: str) -> list[Example]:
-        return [example for example in self.examples if example.part == name]
+    def subset(self, name: str) -> list[Example]:
+        return [example for example in self.examples if example.split == name]
 
 
 def find_examples(data: Path, out: Path, settings: Tuning) -> Found:

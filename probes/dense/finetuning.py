@@ -29,10 +29,10 @@ from slidewise.probes.dense.detecting import Detecting
 from slidewise.probes.dense.examples import Found, find_examples
 from slidewise.probes.dense.loop import train
 from slidewise.probes.dense.model import Blueprint, Model
-from slidewise.probes.dense.parts import divide
 from slidewise.probes.dense.report import FILES, Finetuned, write_report
 from slidewise.probes.dense.segmenting import Segmenting
 from slidewise.probes.dense.settings import SETTINGS, Classify, Detect, Segment, TaskName, Tuning
+from slidewise.probes.dense.splitting import divide
 from slidewise.probes.dense.task import Task
 from slidewise.probes.report.files import check_folder
 from slidewise.probes.scoring.saved import SavedModel, load_model, saved_encoders
@@ -93,12 +93,12 @@ def finetune(
             else:
                 progress = train(model, job, settings, checkpoint, note)
             with recycled_memory():
-                verdict = job.judge(model, found.part("test"), pictures=settings.examples)
+                verdict = job.judge(model, found.subset("test"), pictures=settings.examples)
         except SlideError as error:
             raise SlidewiseError(f"Training diverged: {error}. Lower --lr and --encoder-lr.") from error
         except torch.OutOfMemoryError as error:
             raise SlidewiseError("The GPU's memory is full: lower --batch.") from error
-    seen = "".join([each.fingerprint[:MARK_DIGITS] for each in found.examples if each.part != "test"][:MAX_MARKS])
+    seen = "".join([each.fingerprint[:MARK_DIGITS] for each in found.examples if each.split != "test"][:MAX_MARKS])
     saved = model.saved(start.name, run=checkpoint.run, history=list(map(asdict, progress.history)), seen=seen)
     result = write_report(out, job, verdict, progress, saved, split)
     checkpoint.remove()
@@ -116,7 +116,7 @@ def _prepare(found: Found, settings: Tuning, preset: Preset) -> Task:
 
 def _overlap(found: Found, seen: Seen, encoder: str) -> list[str]:
     """Training may have taken an image for a slide or for a patch, whose fingerprints differ."""
-    tested = found.part("test")
+    tested = found.subset("test")
     known = [
         each.id
         for each in tested
@@ -129,11 +129,11 @@ def _overlap(found: Found, seen: Seen, encoder: str) -> list[str]:
 def _digest(found: Found) -> str:
     """Of all that training reads. A test image that turns out damaged can be replaced without training again."""
     digest = hashlib.sha256(repr(found.classes).encode())
-    for each in (*found.part("train"), *found.part("val")):
+    for each in (*found.subset("train"), *found.subset("val")):
         # This text is fixed by the format of a checkpoint.
         scale = hashed_text("Scale", {"mpp": each.scale.mpp, "source": each.scale.source}) if each.scale else None
         mask = mask_fingerprint(each.mask)
-        text = f"({each.fingerprint!r}, {each.part!r}, {each.label!r}, {scale}, {each.source.mpp!r}, {mask!r})"
+        text = f"({each.fingerprint!r}, {each.split!r}, {each.label!r}, {scale}, {each.source.mpp!r}, {mask!r})"
         digest.update(text.encode())
         if each.boxes is not None:
             digest.update(each.boxes.corners.tobytes() + each.boxes.classes.tobytes())

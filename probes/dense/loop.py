@@ -99,7 +99,7 @@ def _finite(loss: float, step: int) -> float:
 
 
 def _validate(model: Model, task: Task, progress: Progress, loss: float) -> float:
-    score = task.judge(model.eval(), task.found.part("val"), tune=True).scores[task.metric, None].mean
+    score = task.judge(model.eval(), task.found.subset("val"), tune=True).scores[task.metric, None].mean
     progress.history.append(Validation(progress.step, loss, score, model.threshold))
     if progress.chosen.step == progress.step:
         progress.best = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}

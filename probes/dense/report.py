@@ -50,7 +50,7 @@ class Finetuned:
 def write_report(
     out: Path, task: Task, verdict: Verdict, progress: Progress, model: SavedModel, split: str
 ) -> Finetuned:
-    found, tested = task.found, task.found.part("test")
+    found, tested = task.found, task.found.subset("test")
     rows = [Row(model.encoder, metric, value, label=label) for (metric, label), value in verdict.scores.items()]
     each = {example.id: score for example, score in zip(tested, verdict.each, strict=True)}
     groups = {example.id: example.group for example in tested}
@@ -62,7 +62,7 @@ def write_report(
     listed = [{"probe": model.task, **row.as_dict()} for row in rows]
     files = drawn | {
         model.file: model.as_bytes(),
-        SPLIT: csv_bytes(("image", "split", "patient_id"), ((e.id, e.part, e.group) for e in found.examples)),
+        SPLIT: csv_bytes(("image", "split", "patient_id"), ((e.id, e.split, e.group) for e in found.examples)),
         TESTED: csv_bytes(("image", *verdict.columns), _lines(result, verdict)),
         TABLE: rows_csv(listed),
         PAGE: html,

@@ -48,7 +48,7 @@ class Segmenting(Task):
     def __init__(self, found: Found, settings: Segment) -> None:
         mpp = measure(found, settings)
         self.found, self.settings, self.shape = found, settings, {"mpp": mpp}
-        self.training = found.part("train")
+        self.training = found.subset("train")
         self.images = Images(self.training, mpp)
         self._targets: dict[str, np.ndarray] = {}
         self._check_masks()

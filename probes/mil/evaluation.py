@@ -12,10 +12,10 @@ from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.paths import Paths, user_path, user_paths
 from slidewise.engine.core.settings import Device, check_range
 from slidewise.engine.store.store import Store, as_store
+from slidewise.probes.cohort.folds import Fold, find_split_files
 from slidewise.probes.cohort.stored import choose_encoders
 from slidewise.probes.mil.bags import Feed
-from slidewise.probes.mil.cohort import Cohort, gather
-from slidewise.probes.mil.folds import Fold, find_split_files, make_folds
+from slidewise.probes.mil.labelled import LabelledBags, gather, make_folds
 from slidewise.probes.mil.models import MODELS, Ensemble
 from slidewise.probes.mil.outcome import Fitted, Validated, log_odds
 from slidewise.probes.mil.report import FILES, write_report
@@ -70,7 +70,7 @@ def classify_slides(
     return Classification(validated.result, write_report(validated, out, examples))
 
 
-def cross_validate(cohort: Cohort, settings: Mil, device: torch.device, note: Note = lambda _: None) -> Validated:
+def cross_validate(cohort: LabelledBags, settings: Mil, device: torch.device, note: Note = lambda _: None) -> Validated:
     plan, folds = make_folds(cohort, settings)
     for text in (plan.statement, *cohort.dataset.notes):
         note(text)
@@ -100,7 +100,9 @@ def cross_validate(cohort: Cohort, settings: Mil, device: torch.device, note: No
     return Validated(cohort, folds, fitted, result)
 
 
-def _fit(cohort: Cohort, encoder: str, folds: list[Fold], settings: Mil, device: torch.device, note: Note) -> Fitted:
+def _fit(
+    cohort: LabelledBags, encoder: str, folds: list[Fold], settings: Mil, device: torch.device, note: Note
+) -> Fitted:
     note(f"Training {MODELS[settings.model].title} on {encoder}.")
     noted = time.monotonic()
 
@@ -122,7 +124,7 @@ def _fit(cohort: Cohort, encoder: str, folds: list[Fold], settings: Mil, device:
     )
 
 
-def _saved(cohort: Cohort, encoder: str, folds: list[Fold], ensemble: Ensemble) -> SavedModel:
+def _saved(cohort: LabelledBags, encoder: str, folds: list[Fold], ensemble: Ensemble) -> SavedModel:
     """It lists its slides, so that `predict` can tell them from new ones."""
     used = np.unique(np.concatenate([rows for fold in folds for rows in (fold.train, fold.val)]))
     pieces = [piece for number in used for piece in cohort.bags[encoder][number].pieces if piece.rows is None]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logsumexp
 
-from slidewise.probes.mil.cohort import Cohort
-from slidewise.probes.mil.folds import Fold
+from slidewise.probes.cohort.folds import Fold
+from slidewise.probes.mil.labelled import LabelledBags
 from slidewise.probes.mil.models import Ensemble
 from slidewise.probes.scoring.results import Result
 
@@ -23,7 +23,7 @@ class Fitted:
 
 @dataclass(frozen=True)
 class Validated:
-    cohort: Cohort
+    cohort: LabelledBags
     folds: list[Fold]
     fitted: dict[str, Fitted]
     result: Result

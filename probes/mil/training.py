@@ -13,8 +13,8 @@ from torch import Tensor
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import usable_cores
 from slidewise.probes.cohort.dataset import MEMORY_SHARE, memory_bytes
+from slidewise.probes.cohort.folds import Fold
 from slidewise.probes.mil.bags import Feed
-from slidewise.probes.mil.folds import Fold
 from slidewise.probes.mil.models import MODELS, build
 from slidewise.probes.mil.network import BLOCK_ROWS
 from slidewise.probes.mil.optimisers import LookaheadRAdam

@@ -19,7 +19,7 @@ from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
 from slidewise.probes.mil.bags import Bag, Piece
-from slidewise.probes.mil.cohort import slides_of
+from slidewise.probes.mil.labelled import slides_of
 from slidewise.probes.predict.folder import GEOJSON, OVERLAYS, PATCHES, TABLE, TILES, Predictions
 from slidewise.probes.predict.geojson import Shape, write_geojson
 from slidewise.probes.predict.overlays import Canvas, attention_shades

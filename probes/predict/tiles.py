@@ -13,9 +13,10 @@ from torch import Tensor
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store, names_below
+from slidewise.probes.cohort.dataset import FittedOn
 from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.models import Ensemble
-from slidewise.probes.scoring.saved import FittedOn, SavedModel, load_model
+from slidewise.probes.scoring.saved import SavedModel, load_model
 from slidewise.probes.solvers.logistic import LinearModel, logits
 
 # What decides a tile's features. The other settings only decide which tiles there are, and how they are stored.

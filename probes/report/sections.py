@@ -61,7 +61,7 @@ def section(result: Result, drawn: Figures, examples: int) -> Iterator[Html]:
     for encoder, layout in result.layouts.items():
         data = result.dataset.take(layout.rows)
         source = ("slide", data.slides) if data.slides.names else ("patient", data.patients)
-        columns = dict([("class", data.labels), source if source[1].names else ("split", data.parts)])
+        columns = dict([("class", data.labels), source if source[1].names else ("split", data.splits)])
         columns = {name: column for name, column in columns.items() if column.names} or {"tile": data.labels}
         yield tag("figure", drawn.add(f"tsne-{encoder}", figures.tsne_maps, layout.points, columns, encoder))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, get_args
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -13,32 +13,12 @@ from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError, cause, check_format, reading
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.store.features import SlideFeatures
+from slidewise.probes.cohort.dataset import FittedOn
 
 Task = Literal["linear", "mil", "classify", "detect", "segment"]
 
 FORMAT_VERSION = 1
 MODELS, SUFFIX, HEADER_KEY = "models", ".safetensors", "slidewise"
-
-
-@dataclass(frozen=True)
-class FittedOn:
-    """The features that a linear probe or a MIL model was fitted on."""
-
-    settings: dict[str, Any]  # the store's: the weights' hash, preprocessing, scale and tiling
-    spec: str | None = None  # what --encoder said, where the store records it
-    patches: bool = False  # patch images, whose scale nobody knows
-
-    @classmethod
-    def of(cls, *files: SlideFeatures) -> Self:
-        """`files` are of one folder of a store."""
-        spec = next(filter(None, (file.provenance.get("spec") for file in files)), None)
-        patches = all(file.holds_patches for file in files)
-        return cls(files[0].provenance["settings"], spec, patches)
-
-    def as_stored(self) -> dict[str, Any]:
-        """The keys and their order are fixed: a folder of predictions knows its model by a hash of these bytes."""
-        return {"settings": self.settings, "spec": self.spec, "patches": self.patches}
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Settings,
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.training.settings import MethodName, Training
 from slidewise.probes import settings as probing
+from slidewise.probes.cohort.settings import MIN_COVER
 from slidewise.probes.dense.settings import SETTINGS as TUNINGS
 from slidewise.probes.dense.settings import Tuning
 from slidewise.probes.mil.settings import Mil
@@ -33,7 +34,7 @@ class Data:
     labels: tuple[str, ...] = ()
     label_column: str | None = None
     annotations: str | None = None
-    min_cover: float = probing.MIN_COVER
+    min_cover: float = MIN_COVER
     background: str | None = None
     split_file: str | None = None
     slide_mpp: float | None = None

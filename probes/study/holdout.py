@@ -9,7 +9,7 @@ import numpy as np
 
 from slidewise.engine.core.atomic import atomic_file
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.inputs.splits import PARTS
+from slidewise.engine.inputs.splits import SPLITS
 from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.store.records import Record
 from slidewise.engine.training.data.corpus import Corpus, open_corpus, sample
@@ -20,9 +20,9 @@ from slidewise.probes.cohort.aligned import Tiles
 from slidewise.probes.cohort.annotations import Annotations
 from slidewise.probes.cohort.dataset import Column, Dataset, Origin, Places
 from slidewise.probes.cohort.labelling import describe
-from slidewise.probes.settings import Protocol
-from slidewise.probes.study.barring import Item, Known, allowed
+from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.study.config import Data, Study
+from slidewise.probes.study.leakage import Item, Known, allowed
 
 FOLDS = 5  # val and test are one each
 UNKNOWN_SIZE = (2**31, 2**31)  # of a slide; annotations are checked against the true one once it is embedded
@@ -36,7 +36,7 @@ UNCHECKED = (
 
 @dataclass(frozen=True)
 class Holdout:
-    parts: dict[Item, str]  # of the slides and patches that have one
+    splits: dict[Item, str]  # of the slides and patches that have one
     corpus: Corpus  # what may be trained on
     statement: str
     warnings: tuple[str, ...] = ()
@@ -44,7 +44,7 @@ class Holdout:
     def applied(self, dataset: Dataset) -> Dataset:
         assert dataset.places
         items, index = _items(dataset.places)
-        return replace(dataset, parts=Column.of([self.parts.get(item) for item in items]).take(index))
+        return replace(dataset, splits=Column.of([self.splits.get(item) for item in items]).take(index))
 
     def commit(self, study: Study, out: Path) -> None:
         """Refuse the runs that these tiles do not suit, before any is trained; and note val and test for later."""
@@ -60,7 +60,7 @@ class Holdout:
                     f"{out / RUNS / name} was trained on other tiles than the study now allows: the inputs, their "
                     "patients or the supplied split have changed. Restore them, or delete it to train it again."
                 ) from error
-        held = [(*item, part) for item, part in self.parts.items() if part != "train"]
+        held = [(*item, part) for item, part in self.splits.items() if part != "train"]
         with atomic_file(out / RUNS / HELD) as file:
             file.write(json.dumps({"format_version": FORMAT_VERSION, "held": held}).encode())
 
@@ -76,7 +76,7 @@ def hold_out(study: Study, out: Path, observer: Observer) -> Holdout:
         options = {"slide_mpp": data.slide_mpp, "kind": data.kind, "masks": data.masks, "observer": observer}
         return open_corpus(inputs, study.tiles, splits=parts, cache=out / "tiles", skip=[out], **options)  # type: ignore[arg-type]
 
-    whole = opened(data.inputs, PARTS)
+    whole = opened(data.inputs, SPLITS)
     sources = [_tiles(member) for member in whole.members]
     tiles = describe(sources, data.labels, annotations_of(data), data.label_column, data.split_file, [])
     assert tiles.places
@@ -84,7 +84,7 @@ def hold_out(study: Study, out: Path, observer: Observer) -> Holdout:
     earlier = _held_earlier(out / RUNS)
     parts, how = _divide(tiles, study.seed, Column.of([earlier.get(item) for item in items]).take(index))
     held = splits.with_their_patients({"held": parts.codes > 0}, tiles.patients, tiles.slides)["held"]
-    corpus = opened(data.pretrain, PARTS[:1]) if data.pretrain else whole
+    corpus = opened(data.pretrain, SPLITS[:1]) if data.pretrain else whole
     inputs = Known(whole, data.labels)
     candidates = Known(corpus, data.labels) if data.pretrain else inputs
     members, nameless = allowed(candidates, inputs, {items[number] for number in np.unique(index[held])})
@@ -113,11 +113,11 @@ def _held_earlier(runs: Path) -> dict[Item, str]:
 def _divide(tiles: Dataset, seed: int, earlier: Column) -> tuple[Column, str]:
     """A supplied split is kept. The parts that it lacks come from its train part, as they did `earlier` if they can."""
     rows = np.flatnonzero(tiles.labels.codes >= 0)
-    labelled = replace(tiles.take(rows), parts=Column(np.full(len(rows), -1)))
+    labelled = replace(tiles.take(rows), splits=Column(np.full(len(rows), -1)))
     labelled.check_classes()
     groups = splits.group_rows(len(tiles), [tiles.patients, tiles.slides])
-    codes = np.array([*map(PARTS.index, tiles.parts.names), -1])[tiles.parts.codes]
-    how = ["supplied"] * bool(tiles.parts.names)
+    codes = np.array([*map(SPLITS.index, tiles.splits.names), -1])[tiles.splits.codes]
+    how = ["supplied"] * bool(tiles.splits.names)
     if 0 not in codes[rows]:
         codes[(codes < 0) & ~np.isin(groups, groups[codes > 0])] = 0
         how += ["train is what it does not name"] * bool(how)
@@ -126,19 +126,19 @@ def _divide(tiles: Dataset, seed: int, earlier: Column) -> tuple[Column, str]:
     if len(np.unique(groups[pool])) <= len(lacking):
         raise SlidewiseError(TOO_FEW)
     plan = splits.design(labelled, Protocol())
-    drawn = [earlier.rows(PARTS[code]) for code in lacking]
+    drawn = [earlier.rows(SPLITS[code]) for code in lacking]
     if not all(np.isin(own, pool).any() for own in drawn):
         within = replace(plan, groups=np.unique(groups[pool], return_inverse=True)[1])
         drawn = [pool[fold.test] for fold in splits.folds(tiles.labels.codes[pool], within, FOLDS, seed)]
     for code, own in zip(lacking, drawn, strict=False):
         codes[np.isin(groups, groups[own]) & (codes == 0)] = code
-    parts = Column(codes, PARTS)
-    if len(parts.take(rows).names) < len(PARTS):
+    parts = Column(codes, SPLITS)
+    if len(parts.take(rows).names) < len(SPLITS):
         raise SlidewiseError(TOO_FEW)
     for scored in ("val", "test"):  # what would stop the probes must stop the study before it trains
-        splits.design(replace(labelled, parts=parts.take(rows)), Protocol(score_on=scored))
-    counts = ", ".join(f"{len(np.unique(groups[rows][codes[rows] == n])):,} {part}" for n, part in enumerate(PARTS))
-    how += [f"{' and '.join(PARTS[code] for code in lacking[::-1])} drawn at random, by class"] * bool(lacking)
+        splits.design(replace(labelled, splits=parts.take(rows)), Protocol(score_on=scored))
+    counts = ", ".join(f"{len(np.unique(groups[rows][codes[rows] == n])):,} {part}" for n, part in enumerate(SPLITS))
+    how += [f"{' and '.join(SPLITS[code] for code in lacking[::-1])} drawn at random, by class"] * bool(lacking)
     return parts, f"The labelled {plan.unit}s: {counts} ({'; '.join(how)})."
 
 

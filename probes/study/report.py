@@ -49,7 +49,7 @@ def write_report(findings: Findings, out: Path) -> Path:
     }
     split = (
         (f"{part_of(name) or name}/{patch}" if patch else name, part)
-        for (name, patch), part in findings.holdout.parts.items()
+        for (name, patch), part in findings.holdout.splits.items()
     )
     content = drawn | {SPLIT: files.csv_bytes(("id", "split"), split), files.TABLE: files.rows_csv(rows, COLUMNS)}
     files.publish(out, document, content | {files.PAGE: html})
@@ -64,7 +64,7 @@ def warnings_of(findings: Findings) -> list[str]:
     found += findings.holdout.warnings
     if findings.study.baselines and (sizes := {training.size for _, training in findings.study.runs.values()} - {None}):
         found.append(f"The runs embed at {sizes.pop()} px, and each baseline at its own size: compare with epoch 0.")
-    if unused := int((findings.validation.dataset.parts.codes < 0).sum()):
+    if unused := int((findings.validation.dataset.splits.codes < 0).sum()):
         found.append(f"{unused:,} labelled tiles are in no part of the split, and are not scored.")
     probed = summary.statements([findings.validation, *findings.results.values()])[1]
     return found + [text for text in probed if "are in neither train nor" not in text]  # a study uses both val and test

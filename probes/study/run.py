@@ -8,7 +8,7 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.settings import Runtime
 from slidewise.engine.encoders.load import load_encoder
-from slidewise.engine.inputs.splits import PARTS
+from slidewise.engine.inputs.splits import SPLITS
 from slidewise.engine.pipeline.embedder import Embedder
 from slidewise.engine.sample.files import write_sample
 from slidewise.engine.training import ranks
@@ -16,12 +16,13 @@ from slidewise.engine.training.report import Run, TrainingObserver
 from slidewise.engine.training.run import check_run, train
 from slidewise.engine.training.settings import Hardware
 from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.cohort.stored import from_store
 from slidewise.probes.demo import SYNTHETIC
 from slidewise.probes.evaluation import RUNNERS
 from slidewise.probes.linear import linear_probe
 from slidewise.probes.report.files import check_folder
-from slidewise.probes.settings import Compute, Linear, Protocol
+from slidewise.probes.settings import Compute, Linear
 from slidewise.probes.study.config import Study, read_study
 from slidewise.probes.study.findings import Entry, Findings
 from slidewise.probes.study.holdout import RUNS, Holdout, annotations_of, hold_out
@@ -97,7 +98,7 @@ def _judge(
     options = {"encoders": folders, "label_column": data.label_column, "split_file": data.split_file}
     stored = from_store(embedded.store, data.labels, annotations_of(data), **options)  # type: ignore[arg-type]
     dataset = holdout.applied(stored).sample(data.probe_tiles, study.seed).noting(*study.notes)
-    if lost := [part for part in PARTS if part not in dataset.parts.names]:
+    if lost := [part for part in SPLITS if part not in dataset.splits.names]:
         raise SlidewiseError(
             f"No tile of {lost[0]} is left to probe: raise probe_tiles, or mend the slides that failed."
         )

@@ -148,7 +148,7 @@ def test_a_replaced_slide_is_not_pictured(slides, tmp_path):
 
 def test_patch_folders_give_classes_and_splits_and_a_table_adds_patients(patches, tmp_path):
     dataset = from_store(patches / "store")
-    assert all(dataset.place(row).startswith(f"{dataset.parts[row]}/{dataset.labels[row]}/") for row in range(24))
+    assert all(dataset.place(row).startswith(f"{dataset.splits[row]}/{dataset.labels[row]}/") for row in range(24))
     rows = "".join(f"{path},P{int(path.stem) % 6}\n" for path in (patches / "set").rglob("*.png"))
     (tmp_path / "ids.csv").write_text(f"path,patient_id\n{rows}")
     result = probes.retrieval_probe(from_store(patches / "store", tmp_path / "ids.csv"))

@@ -25,10 +25,11 @@ from sklearn.decomposition import PCA
 
 from slidewise import viewer
 from slidewise.engine import Settings, SlidewiseError, Store
+from slidewise.probes.cohort.dataset import FittedOn
 from slidewise.probes.mil.models import Ensemble, build
 from slidewise.probes.mil.settings import Mil
 from slidewise.probes.predict.tiles import TileModel
-from slidewise.probes.scoring.saved import FittedOn, SavedModel
+from slidewise.probes.scoring.saved import SavedModel
 from slidewise.probes.search import build_index
 from slidewise.viewer import neighbours, sources
 

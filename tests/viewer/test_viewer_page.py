@@ -18,7 +18,8 @@ from PIL import Image
 
 from slidewise import viewer
 from slidewise.engine import Settings
-from slidewise.probes.scoring.saved import FittedOn, SavedModel
+from slidewise.probes.cohort.dataset import FittedOn
+from slidewise.probes.scoring.saved import SavedModel
 
 playwright = needs("playwright.sync_api")
 needs("fastapi")

@@ -17,7 +17,7 @@ from slidewise.engine.core.text import some
 from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.fingerprint import patch_fingerprint
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.inputs.splits import PARTS, split_of
+from slidewise.engine.inputs.splits import SPLITS, split_of
 from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.pipeline.task import Request
 from slidewise.engine.training.data.draws import Purpose, generator
@@ -111,7 +111,7 @@ def open_corpus(
     settings, observer = settings or Settings(), observer or Observer()
     request = Request(settings, slide_mpp, own_masks=masks is not None)
     check_range("max_tiles", max_tiles, 1)
-    if unknown := set(splits) - set(PARTS):
+    if unknown := set(splits) - set(SPLITS):
         raise SlidewiseError(f"A split is train, val or test, not {min(unknown)!r}.")
     found = collect(inputs, kind, masks, skip)
     named = {origin.resolve() for origin in {source.origin for source in found.sources} if origin}

@@ -32,7 +32,7 @@ from slidewise.engine.training.methods.base import Course
 from slidewise.engine.training.monitor import collapse
 from slidewise.engine.training.start import load_start
 from slidewise.engine.training.trainer import Trainer, build_method
-from slidewise.probes.mil.cohort import gather
+from slidewise.probes.mil.labelled import gather
 
 CPU = Hardware("cpu")
 SMALL = Training("moco-v2", epochs=2, batch=8, size=32, snapshot_every=1)

@@ -16,8 +16,8 @@ from slidewise.probes.dense.coco import read_coco
 from slidewise.probes.dense.crops import turned, turned_boxes
 from slidewise.probes.dense.examples import find_examples, named_part
 from slidewise.probes.dense.masks import boxes_in, read_mask
-from slidewise.probes.dense.parts import divide
 from slidewise.probes.dense.settings import Classify, Detect, Segment
+from slidewise.probes.dense.splitting import divide
 
 LABELS = np.zeros((64, 80), np.uint8)
 LABELS[8:24, 8:32], LABELS[24:40, 16:32], LABELS[48:56, 56:72] = 1, 2, 3
@@ -187,7 +187,7 @@ def divided(root, names, **settings):
             saved(root / f"masks/{name}_mask.png", WHITE[:8, :8])
     found = find_examples(root, root / "out", Segment(**settings))
     divide(found, Segment(**settings))
-    return {example.id: example.part for example in found.examples}, found.warnings
+    return {example.id: example.split for example in found.examples}, found.warnings
 
 
 @pytest.mark.parametrize("form", ["s{}_crop{}", "s{} [x={},y=0,w=8,h=8]", "TCGA-AB-000{}-01Z-DX{}", "s{}_x{}_y0"])
@@ -243,7 +243,7 @@ def test_drawn_parts_hold_every_class(tmp_path):
     for number in range(40):
         saved(tmp_path / f"{'rare' if number < 6 else 'common'}/{number}.png", np.full((8, 8, 3), number, np.uint8))
     divide(found := find_examples(tmp_path, tmp_path / "out", Classify()), Classify())
-    assert all({each.label for each in found.part(part)} == {"rare", "common"} for part in ("train", "val", "test"))
+    assert all({each.label for each in found.subset(part)} == {"rare", "common"} for part in ("train", "val", "test"))
 
 
 @pytest.mark.parametrize(("mpp", "level"), [(0.5, 0), (0.45, 0), (0.83, 0), (1.0, 1), (3.1, 1)])

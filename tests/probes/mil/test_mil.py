@@ -16,11 +16,11 @@ from slidewise.cli.mil import mil
 from slidewise.engine import SlidewiseError, Store
 from slidewise.engine.store.records import Record, write_record
 from slidewise.probes.cohort.dataset import from_arrays
+from slidewise.probes.cohort.folds import find_split_files
 from slidewise.probes.mil import Mil, classify_slides
 from slidewise.probes.mil.bags import Feed
-from slidewise.probes.mil.cohort import Cohort, gather
 from slidewise.probes.mil.evaluation import cross_validate
-from slidewise.probes.mil.folds import find_split_files, make_folds
+from slidewise.probes.mil.labelled import LabelledBags, gather, make_folds
 from slidewise.probes.mil.models import MODELS
 from slidewise.probes.mil.training import Trainer, moments
 from slidewise.probes.predict.tiles import TileModel
@@ -127,7 +127,7 @@ def test_patients_never_straddle_the_sets_of_a_fold(seed):
     patients = rng.integers(rng.integers(25, 60), size=120)
     labels = np.where(rng.random(120) < 0.2, rng.integers(3, size=120), patients % 3)  # some patients have several
     data = from_arrays(np.ones((120, 1)), labels, patients=patients, slides=np.arange(120))
-    _, folds = make_folds(Cohort(None, data, {}, "slide", {}), Mil(seed=seed))
+    _, folds = make_folds(LabelledBags(None, data, {}, "slide", {}), Mil(seed=seed))
     assert sorted(np.concatenate([fold.test for fold in folds])) == list(range(120))
     for fold in folds:
         assert sorted(np.concatenate(fold)) == list(range(120))

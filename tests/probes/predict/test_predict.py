@@ -24,6 +24,7 @@ from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.networks import build_backbone, randomise
 from slidewise.engine.encoders.resolve import resolve
 from slidewise.engine.encoders.spec import parse_spec
+from slidewise.probes.cohort.dataset import FittedOn
 from slidewise.probes.mil import Mil, classify_slides
 from slidewise.probes.predict import Reading, predict
 from slidewise.probes.predict.features import spec_for, tiling_for
@@ -31,7 +32,7 @@ from slidewise.probes.predict.geojson import Shape, class_colours, write_geojson
 from slidewise.probes.predict.outputs import Writer
 from slidewise.probes.predict.overlays import Canvas
 from slidewise.probes.predict.tiles import TileModel
-from slidewise.probes.scoring.saved import FittedOn, SavedModel, load_model
+from slidewise.probes.scoring.saved import SavedModel, load_model
 
 ONE_FIT = [probes.Linear(fractions=0.5, draws=1)]
 TILING = Settings(mpp=1.0, tile=96, overlap=32)

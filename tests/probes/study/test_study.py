@@ -14,8 +14,7 @@ from slidewise.engine import Observer, SlidewiseError, Store
 from slidewise.engine.slides.svs import write_svs
 from slidewise.probes import run_study
 from slidewise.probes.mil import Mil
-from slidewise.probes.mil.cohort import gather
-from slidewise.probes.mil.folds import make_folds
+from slidewise.probes.mil.labelled import gather, make_folds
 from slidewise.probes.study.config import read_study
 from slidewise.probes.study.holdout import hold_out
 
@@ -86,7 +85,7 @@ def held_out(folder, data, out="out"):
 
 def numbers(holdout, *parts):
     """Of the patches in these parts, or else of those that are trained on."""
-    names = [name for (_, name), part in holdout.parts.items() if part in parts]
+    names = [name for (_, name), part in holdout.splits.items() if part in parts]
     return {int(Path(name).stem) for name in names or [n for seen in holdout.corpus.sources for n in seen.patches]}
 
 
@@ -102,7 +101,7 @@ def test_no_run_sees_a_patient_of_val_or_test(findings, folder):
 
 def test_mil_says_that_it_tests_slides_that_a_snapshot_saw(findings, folder):
     cohort = gather(Store(folder / "out/store"), [folder / "manifest.csv"], [findings.of_run("simclr")[-1].folder])
-    trained = sum(part == "train" for part in findings.holdout.parts.values())
+    trained = sum(part == "train" for part in findings.holdout.splits.values())
     assert any(f"OVERLAP: {trained} of the 12 slides" in text for text in make_folds(cohort, Mil(folds=2))[0].warnings)
 
 
@@ -132,7 +131,7 @@ def test_the_same_command_resumes_without_training_again(findings, folder):
 
 
 def test_a_separate_archive_loses_the_held_out_slides_and_patients(findings, folder, kidney):
-    held = next(name for (name, _), part in findings.holdout.parts.items() if part == "test")
+    held = next(name for (name, _), part in findings.holdout.splits.items() if part == "test")
     for number, name in enumerate(("sibling", "stranger")):
         write_svs(folder / f"{name}.svs", kidney[700:892, 600 + number :][:, :192], 0.5)
     patient = max(0, int(held[1:]) - 2)
@@ -169,7 +168,7 @@ def test_a_split_that_names_only_some_parts_is_kept(patches, marks):
     holdout = held_out(patches, 'inputs = "crc"\nlabels = "split.csv"')
     for part in marks.keys() - {"train"}:
         assert numbers(holdout, part) == {n for n in said if said[n] == part}
-    assert len(set(holdout.parts.values())) == 3 and not numbers(holdout) & numbers(holdout, "val", "test")
+    assert len(set(holdout.splits.values())) == 3 and not numbers(holdout) & numbers(holdout, "val", "test")
     assert "train" not in marks or numbers(holdout, "train", "val", "test") == set(said)
 
 
@@ -179,7 +178,7 @@ def test_mended_labels_cost_no_run_and_other_data_is_refused_before_any_work(fin
     rows = (folder / "manifest.csv").read_text().splitlines()
     (folder / "mended.csv").write_text("\n".join([*rows[:-3], "s9.svs,p7,a", "s10.svs,p8,", rows[-1]]))
     holdout = held_out(folder, 'inputs = "manifest.csv"\nlabels = "mended.csv"\ntile = 64', tmp_path)
-    assert (holdout.parts, holdout.corpus.digest) == (findings.holdout.parts, findings.holdout.corpus.digest)
+    assert (holdout.splits, holdout.corpus.digest) == (findings.holdout.splits, findings.holdout.corpus.digest)
     fewer = STUDY.replace("tile = 64", "tile = 64\nmax_tiles = 8").replace("[runs]", "[runs]\nbyol = {}")
     (folder / "fewer.toml").write_text(fewer)
     with pytest.raises(SlidewiseError, match="simclr was trained on other tiles"):

@@ -15,7 +15,7 @@ from slidewise.engine.inputs.copies import full_digest
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.manifest import row_mpp
 from slidewise.engine.inputs.source import without_suffix
-from slidewise.engine.inputs.splits import PART_NAMES, PARTS
+from slidewise.engine.inputs.splits import PART_NAMES, SPLITS
 from slidewise.probes.cohort.dataset import Column
 from slidewise.probes.cohort.labels import PATCH_COLUMNS, PATIENTS, SLIDE_COLUMNS, Labels, read_labels
 from slidewise.probes.cohort.names import Names
@@ -43,8 +43,8 @@ def divide(found: Found, settings: Tuning) -> str:
     for row, (example, group) in enumerate(zip(found.examples, groups.tolist(), strict=True)):
         names.setdefault(group, next((each[row] for each in columns if each.codes[row] >= 0), None) or example.id)
 
-    parts = np.array([example.part or "train" for example in found.examples], object)
-    if leaking := np.flatnonzero(sum(np.bincount(groups, parts == part) > 0 for part in PARTS) > 1).tolist():
+    parts = np.array([example.split or "train" for example in found.examples], object)
+    if leaking := np.flatnonzero(sum(np.bincount(groups, parts == part) > 0 for part in SPLITS) > 1).tolist():
         raise SlidewiseError(
             f"The supplied split leaks. On more than one side of it: {some([names[n] for n in leaking], 20)}. "
             + HOW_GROUPED
@@ -57,7 +57,7 @@ def divide(found: Found, settings: Tuning) -> str:
         pool = np.flatnonzero(parts == "train")
         parts[pool[_hold_out(labels[pool], groups[pool], part, settings)]] = part
     found.examples = [
-        replace(example, part=part, group=names[group])
+        replace(example, split=part, group=names[group])
         for example, part, group in zip(found.examples, parts, groups.tolist(), strict=True)
     ]
 
@@ -68,7 +68,7 @@ def divide(found: Found, settings: Tuning) -> str:
         )
     elif unnamed := int(np.all([column.codes < 0 for column in columns], 0).sum()):
         found.warnings.append(f"{unnamed:,} images have no patient or slide id; each counts as a patient.")
-    counts = ", ".join(f"{(parts == part).sum():,} {part}" for part in PARTS)
+    counts = ", ".join(f"{(parts == part).sum():,} {part}" for part in SPLITS)
     how = f"{' and '.join(drawn).capitalize()} images were drawn at random" if drawn else "The split was supplied"
     apart = f", and none of the {len(names):,} patients or source images is on two sides" * any(
         c.names for c in columns
@@ -98,7 +98,7 @@ def _read_tables(found: Found, settings: Tuning) -> Labels:
 
 def _supply_parts(found: Found, tables: Labels, settings: Tuning) -> None:
     """Patterns overrule tables, and tables overrule names."""
-    parts = {each.id: tables.of(each.id).get("split") if tables.has_split else each.part for each in found.examples}
+    parts = {each.id: tables.of(each.id).get("split") if tables.has_split else each.split for each in found.examples}
     if "train" not in parts.values():  # only the held-out images are marked
         parts = {key: part or "train" for key, part in parts.items()}
     claimed: dict[str, str] = {}
@@ -108,8 +108,8 @@ def _supply_parts(found: Found, tables: Labels, settings: Tuning) -> None:
                 raise SlidewiseError(f"--{part} {pattern!r} matches no image. They are named {some(parts)}.")
             if both := [key for key in matching if claimed.setdefault(key, part) != part]:
                 raise SlidewiseError(f"Both --val and --test match {some(both)}.")
-    found.examples = [replace(each, part=claimed.get(each.id, parts[each.id])) for each in found.examples]
-    _leave_out(found, [each for each in found.examples if not each.part], "are in none of train, val and test")
+    found.examples = [replace(each, split=claimed.get(each.id, parts[each.id])) for each in found.examples]
+    _leave_out(found, [each for each in found.examples if not each.split], "are in none of train, val and test")
 
 
 def _matches(example: Example, pattern: str) -> bool:
@@ -124,7 +124,7 @@ def _drop_copies(found: Found) -> None:
     except SlideError as error:
         raise SlidewiseError(f"{error}.") from error
     alike, copies = defaultdict(list), []
-    for example in sorted(found.examples, key=lambda example: -PARTS.index(example.part or "train")):
+    for example in sorted(found.examples, key=lambda example: -SPLITS.index(example.split or "train")):
         alike[example.fingerprint].append(example)
     for examples in (examples for examples in alike.values() if len(examples) > 1):
         first: dict[object, Example] = {}

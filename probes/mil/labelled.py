@@ -13,17 +13,17 @@ from slidewise.engine.inputs.source import part_of
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
-from slidewise.probes.cohort.dataset import MAX_CLASSES, Column, Dataset
+from slidewise.probes.cohort.dataset import MAX_CLASSES, Column, Dataset, FittedOn
+from slidewise.probes.cohort.folds import Fold, nested_folds
 from slidewise.probes.cohort.labels import Facts, Labels, read_labels
 from slidewise.probes.cohort.overlap import trained_patients, trained_rows
-from slidewise.probes.cohort.splits import merged_patients, with_their_patients
+from slidewise.probes.cohort.splits import Design, merged_patients, with_their_patients
 from slidewise.probes.mil.bags import Bag, Piece
-from slidewise.probes.mil.settings import BagKind
-from slidewise.probes.scoring.saved import FittedOn
+from slidewise.probes.mil.settings import BagKind, Mil
 
 
 @dataclass(frozen=True)
-class Cohort:
+class LabelledBags:
     """Row i of `dataset` is bag i of every encoder. Its `slides` name the bags, and its matrices have no columns."""
 
     store: Store
@@ -51,7 +51,7 @@ def gather(
     kind: BagKind = "slide",
     label_column: str | None = None,
     split_files: Sequence[Path] = (),
-) -> Cohort:
+) -> LabelledBags:
     """The labelled slides that every encoder has. The dataset's notes say what was left out, and why."""
     if not tables:
         raise SlidewiseError("No slide has a label: give --labels TABLE.")
@@ -104,7 +104,12 @@ def gather(
         )
     sources = [str(file) for file in split_files] or ["the column split"]
     supplied = {name: column(each, "split") for name, each in zip(sources, read, strict=True) if each.has_split}
-    return Cohort(store, dataset, bags, kind, supplied)
+    return LabelledBags(store, dataset, bags, kind, supplied)
+
+
+def make_folds(bags: LabelledBags, settings: Mil) -> tuple[Design, list[Fold]]:
+    """They depend on the labels, the patients and the seed only, so every encoder and model gets the same."""
+    return nested_folds(bags.dataset, dict(bags.supplied), bags.kind, settings.folds, settings.held_out, settings.seed)
 
 
 def _was_seen(piece: Piece) -> bool:

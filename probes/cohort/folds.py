@@ -13,8 +13,6 @@ from slidewise.probes.cohort import splits
 from slidewise.probes.cohort.dataset import Column, Dataset
 from slidewise.probes.cohort.overlap import overlap_warnings
 from slidewise.probes.cohort.splits import Design, Split, Unit
-from slidewise.probes.mil.cohort import Cohort
-from slidewise.probes.mil.settings import Mil
 
 FEW_VALIDATION_BAGS = 10
 
@@ -41,43 +39,44 @@ def find_split_files(paths: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
-def make_folds(cohort: Cohort, settings: Mil) -> tuple[Design, list[Fold]]:
+def nested_folds(
+    data: Dataset, supplied: dict[str, Column], kind: str, count: int, held_out: float, seed: int
+) -> tuple[Design, list[Fold]]:
     """They depend on the labels, the patients and the seed only, so every encoder and model gets the same."""
-    data = cohort.dataset
     unit: Unit = "patient" if data.patients.names else "slide"
     groups, cautions = splits.group_rows(len(data), [data.patients]), []
     if unit == "slide":
         cautions.append("There are no patient ids, so a patient with several slides can be on both sides of a split.")
     elif unnamed := data.slides.take(np.flatnonzero(data.patients.codes < 0)).names:
         cautions.append(f"{len(unnamed):,} slide(s) have no patient id, and count as a patient each: {some(unnamed)}.")
-    if cohort.supplied:
-        folds = [_supplied(name, parts, data, groups, cautions) for name, parts in cohort.supplied.items()]
+    if supplied:
+        folds = [_supplied(name, parts, data, groups, cautions) for name, parts in supplied.items()]
         how = f"{len(folds)} supplied splits" if len(folds) > 1 else "The supplied split"
     else:
-        folds = _stratified(data, Design(unit, groups, None, "", ()), settings, cautions)
+        folds = _stratified(data, Design(unit, groups, None, "", ()), count, seed, cautions)
         how = f"{len(folds)}-fold cross-validation"
-    rng = np.random.default_rng(settings.seed)
-    folds = [f if len(f.val) else _with_validation(f, data.labels.codes, groups, settings, rng) for f in folds]
+    rng = np.random.default_rng(seed)
+    folds = [f if len(f.val) else _with_validation(f, data.labels.codes, groups, held_out, rng) for f in folds]
     cautions += _check_classes(folds, data.labels, unit)
-    cautions += overlap_warnings(data, np.unique(np.concatenate([fold.test for fold in folds])), f"{cohort.kind}s")
-    of_patients = f" of {groups.max() + 1:,} patients" * (unit == "patient" and cohort.kind == "slide")
+    cautions += overlap_warnings(data, np.unique(np.concatenate([fold.test for fold in folds])), f"{kind}s")
+    of_patients = f" of {groups.max() + 1:,} patients" * (unit == "patient" and kind == "slide")
     statement = (
-        f"{how} over {len(data):,} {cohort.kind}s{of_patients}. "
+        f"{how} over {len(data):,} {kind}s{of_patients}. "
         f"No {unit} is in more than one of a fold's training, validation and test sets."
     )
-    supplied = Split(folds[0].train, folds[0].test) if cohort.supplied else None
-    return Design(unit, groups, supplied, statement, tuple(cautions)), folds
+    first = Split(folds[0].train, folds[0].test) if supplied else None
+    return Design(unit, groups, first, statement, tuple(cautions)), folds
 
 
-def _stratified(data: Dataset, plan: Design, settings: Mil, cautions: list[str]) -> list[Fold]:
+def _stratified(data: Dataset, plan: Design, count: int, seed: int, cautions: list[str]) -> list[Fold]:
     if lone := [name for name in data.labels.names if len(np.unique(plan.groups[data.labels.rows(name)])) < 2]:
         raise SlidewiseError(
             f"Only one {plan.unit} has the class {some(lone)}, so the fold that tests it would lack it in training. "
             "Merge that class with another, or take it out of the table."
         )
-    found = splits.folds(data.labels.codes, plan, settings.folds, settings.seed)
-    if len(found) < settings.folds:
-        cautions.append(f"There are too few {plan.unit}s for {settings.folds} folds, so there are {len(found)}.")
+    found = splits.folds(data.labels.codes, plan, count, seed)
+    if len(found) < count:
+        cautions.append(f"There are too few {plan.unit}s for {count} folds, so there are {len(found)}.")
     return [Fold(train, np.empty(0, int), test) for train, test in found]
 
 
@@ -97,13 +96,13 @@ def _supplied(name: str, parts: Column, data: Dataset, groups: np.ndarray, cauti
 
 
 def _with_validation(
-    fold: Fold, labels: np.ndarray, groups: np.ndarray, settings: Mil, rng: np.random.Generator
+    fold: Fold, labels: np.ndarray, groups: np.ndarray, held_out: float, rng: np.random.Generator
 ) -> Fold:
     """Move whole groups out of training until each class has given its share, but never a class's last."""
     labels, groups = labels[fold.train], groups[fold.train]
     counts, held = np.bincount(labels), np.zeros(len(labels), bool)
     for code in np.argsort(counts, kind="stable"):
-        wanted = max(1, round(settings.held_out * counts[code]))
+        wanted = max(1, round(held_out * counts[code]))
         for group in rng.permutation(np.unique(groups[labels == code])):
             if (labels[held] == code).sum() >= wanted:
                 break
