@@ -102,7 +102,7 @@ def fidelity(decoder: str, case: dict) -> None:
     bench, spec = this.bench(f"fidelity-{decoder}"), f"resnet18@{weights}"
     paths = [Path(of_kind(bench, kind, min(64, this.sizes.small_tiles))[0]) for kind in KINDS]
     encoder = load_encoder(spec)
-    with Embedder(spec, Runtime(this.device, decoder, compile=decoder == "auto")) as embedder:
+    with Embedder(spec, Runtime(device=this.device, decoder=decoder, compile=decoder == "auto")) as embedder:
         for path in filter(None, [bench.tissue_slide, *paths]):
             report = embedder.embed(path, tempfile.mkdtemp(dir=bench.folder))
             if report.failed:

@@ -158,7 +158,12 @@ def _peak_gb(job: Job, store: Path, and_predict: bool) -> float:
     if and_predict:
         for slide in list(Store(store))[2:]:  # each takes the same
             slide.path.unlink()
-        predict(store / "run", store, store.with_name(f"{store.name}-predictions"), runtime=engine.Runtime(job.device))
+        predict(
+            store / "run",
+            store,
+            store.with_name(f"{store.name}-predictions"),
+            runtime=engine.Runtime(device=job.device),
+        )
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 

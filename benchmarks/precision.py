@@ -16,7 +16,7 @@ from slidewise.engine.encoders.agreement import Agreement
 
 def compare(encoder: str, slides: list[str], folder: Path) -> None:
     """The error is over every tile, and is shown beside the sample's that the run itself recorded."""
-    with Embedder(encoder, Runtime("cpu")) as embedder:
+    with Embedder(encoder, Runtime(device="cpu")) as embedder:
         for precision in get_args(Precision):
             report = embedder.embed(slides, tempfile.mkdtemp(dir=folder), Settings(precision=precision))
             rows = np.concatenate([slide.features for slide in report.store], dtype=float)

@@ -14,12 +14,13 @@ from rich.progress import BarColumn, Progress, TextColumn
 from slidewise.engine.core.text import printable
 from slidewise.engine.pipeline.report import Report
 from slidewise.engine.store.records import Record
-from slidewise.engine.training.report import Reading, Run, TrainingObserver
+from slidewise.engine.training.report import Run, TrainingObserver
 
 if TYPE_CHECKING:
     from slidewise.engine.pipeline.survey import Survey
 
 LOG_EVERY_S = 30
+LOGGED_VALUES = {"epoch": ", epoch {:.1f}", "loss": ", loss {:.3f}", "tiles_per_s": ", {:,.0f} tiles/s"}
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
@@ -79,6 +80,9 @@ class Display(TrainingObserver):
     def note(self, message: str) -> None:
         note(message)
 
+    def warn(self, warning: str) -> None:
+        warn(warning)
+
     def settled(self, record: Record) -> None:
         if record.status != "done":
             err.print(
@@ -97,12 +101,12 @@ class Display(TrainingObserver):
             line += f", {tiles / elapsed:,.0f} tiles/s, {left} left"
         self._show(line, fraction)
 
-    def stepped(self, done: int, steps: int, latest: Reading | None) -> None:
+    def stepped(self, done: int, steps: int, latest: Mapping[str, float] | None) -> None:
         if done != self._done + 1 or done == 1:  # a run has begun, or been resumed
             self._first = (done, time.monotonic())
         line, self._done = f"step {done:,}/{steps:,}", done
         if latest:
-            line += f", epoch {latest['epoch']:.1f}, loss {latest['loss']:.3f}, {latest['tiles_per_s']:,.0f} tiles/s"
+            line += "".join(form.format(latest[key]) for key, form in LOGGED_VALUES.items() if key in latest)
         if taken := done - self._first[0]:
             line += f", {timedelta(seconds=round((time.monotonic() - self._first[1]) * (steps - done) / taken))} left"
         self._show(line, done / steps)

@@ -9,38 +9,21 @@ from typer import Exit, Option
 
 from slidewise import engine
 from slidewise.cli import options
-from slidewise.cli.options import SPEED
-from slidewise.engine.core.settings import DEFAULT_ENCODER, DecoderName, Precision, Runtime, Settings
+from slidewise.cli.settings_options import Offer, expand_settings
+from slidewise.engine.core.settings import DEFAULT_ENCODER, SPEED, Runtime, Settings
 
 
+@expand_settings
 def embed(
     inputs: options.Inputs,
     out: Annotated[Path, Option(help="The store: a folder, new or from an earlier run.")],
+    settings: Settings,
+    runtime: Runtime,
     encoders: options.Encoders = None,
-    mpp: options.Mpp = Settings.mpp,
-    tile: options.Tile = Settings.tile,
-    overlap: options.Overlap = Settings.overlap,
-    min_tissue: options.MinTissue = Settings.min_tissue,
     masks: options.Masks = None,
-    icc: options.Icc = Settings.icc,
     slide_mpp: options.SlideMpp = None,
     kind: options.Kind = "auto",
-    dtype: options.Dtype = Settings.dtype,
-    precision: Annotated[
-        Precision,
-        Option(help="bfloat16 and int8 are faster on a CPU, lossy, and record their error.", rich_help_panel=SPEED),
-    ] = Settings.precision,
     overwrite: options.Overwrite = False,
-    device: options.EveryDevice = Runtime.device,
-    decoder: Annotated[
-        DecoderName, Option(help="auto takes the fastest that is right.", rich_help_panel=SPEED)
-    ] = Runtime.decoder,
-    batch: options.Batch = None,
-    threads: options.Threads = None,
-    compile: Annotated[bool, Option(help="Compile the encoder on a GPU.", rich_help_panel=SPEED)] = Runtime.compile,
-    timeout: Annotated[
-        float, Option(help="Seconds without progress before a slide counts as hung.")
-    ] = Runtime.timeout_s,
     shard: Annotated[str | None, Option(metavar="I/N", help="Do one of N shares.", rich_help_panel=SPEED)] = None,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.", rich_help_panel=SPEED)
@@ -52,8 +35,6 @@ def embed(
     """
     from slidewise.cli.display import Display, print_report
 
-    settings = Settings(mpp, tile, overlap, min_tissue, icc, dtype, precision)
-    runtime = Runtime(device, decoder, batch, threads, compile, timeout)
     with Display() as display:
         report = engine.embed(
             *(inputs, out, encoders or DEFAULT_ENCODER, settings, runtime),
@@ -67,21 +48,18 @@ def embed(
         )
     print_report(report)
     for name, agreement in report.agreement.items():
-        print(f"{name} in {precision}: {agreement}.")
+        print(f"{name} in {settings.precision}: {agreement}.")
     raise Exit(bool(report.failed))
 
 
+@expand_settings
 def inspect(
     inputs: options.Inputs,
+    settings: Annotated[Settings, Offer(without=("icc", "precision"))],
     encoders: options.Encoders = None,
-    mpp: options.Mpp = Settings.mpp,
-    tile: options.Tile = Settings.tile,
-    overlap: options.Overlap = Settings.overlap,
-    min_tissue: options.MinTissue = Settings.min_tissue,
     masks: options.Masks = None,
     slide_mpp: options.SlideMpp = None,
     kind: options.Kind = "auto",
-    dtype: options.Dtype = Settings.dtype,
     as_json: options.Json = False,
 ) -> None:
     """Show each slide's format, scale and problems, and the tiles and disk that `embed` would need.
@@ -90,7 +68,6 @@ def inspect(
     """
     from slidewise.cli.display import Display, print_surveys
 
-    settings = Settings(mpp, tile, overlap, min_tissue, dtype=dtype)
     with Display() as display:
         surveys = engine.inspect(
             inputs, encoders or DEFAULT_ENCODER, settings, slide_mpp=slide_mpp, kind=kind, masks=masks, observer=display

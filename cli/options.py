@@ -7,9 +7,19 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from slidewise.engine.core.settings import DEFAULT_ENCODER, Device, FeatureType, InputKind
+from slidewise.engine.core.settings import (
+    DEFAULT_ENCODER,
+    LABELS,
+    SPEED,
+    SPLIT,
+    TILES,
+    TRAINING,
+    Device,
+    FeatureType,
+    InputKind,
+)
 
-TILES, LABELS, SPLIT, TRAINING, SPEED = "Tiles", "Labels", "Split", "Training", "Speed"
+__all__ = ["LABELS", "SPEED", "SPLIT", "TILES", "TRAINING"]
 
 
 def panel(name: str, text: str, *flags: str, **more: Any) -> Any:

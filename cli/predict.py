@@ -44,7 +44,13 @@ def predict(
     reading = Reading(slide_mpp, kind, masks, mpp, tile, weights, overwrite)
     with Display() as display:
         found = apply(
-            run, inputs, out, reading, Runtime(device, batch=batch, threads=threads), encoder=encoder, observer=display
+            run,
+            inputs,
+            out,
+            reading,
+            Runtime(device=device, batch=batch, threads=threads),
+            encoder=encoder,
+            observer=display,
         )
     warn(*found.warnings)
     failed = f", {len(found.failed):,} not done" * bool(found.failed)

@@ -36,7 +36,7 @@ def preview(
     Example: slidewise preview srcl slides/ --out grid.png --stain 0.05
     """
     chosen, gallery = views_of(method, size, stain, recipe), Gallery(rows, draws, seed)
-    settings = Settings(mpp, tile, min_tissue=min_tissue, icc=icc)
+    settings = Settings(mpp=mpp, tile=tile, min_tissue=min_tissue, icc=icc)
     from slidewise.cli.display import Display
     from slidewise.engine.core.text import printable
     from slidewise.engine.training.data.gallery import show_views

@@ -71,7 +71,7 @@ def train(
         *(method, epochs, batch, size, lr, warm_up, recipe, stain),
         *(positives, positives_from, mining_warm_up, snapshot_every, seed),
     )
-    tiles = Settings(mpp, tile, overlap, min_tissue, icc)
+    tiles = Settings(mpp=mpp, tile=tile, overlap=overlap, min_tissue=min_tissue, icc=icc)
     hardware = Hardware(device, precision, decoder, augment, search, compile, checkpoint_every)
     from slidewise.cli.display import Display, print_run
 

@@ -4,13 +4,14 @@ from typing import TYPE_CHECKING
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.lazy import lazy_names
+from slidewise.engine.core.progress import Notice, Observer
 from slidewise.engine.core.settings import Runtime, Settings
 from slidewise.engine.training.settings import Hardware, Training
 
 if TYPE_CHECKING:
     from slidewise.engine.inspection import inspect
     from slidewise.engine.pipeline.embedder import Embedder, embed
-    from slidewise.engine.pipeline.report import Observer, Report
+    from slidewise.engine.pipeline.report import Report
     from slidewise.engine.store.export import export
     from slidewise.engine.store.store import Store
     from slidewise.engine.training.report import Run, TrainingObserver
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Embedder",
     "Hardware",
+    "Notice",
     "Observer",
     "Report",
     "Run",
@@ -37,7 +39,6 @@ __all__ = [
 _MODULES = {
     "Embedder": "pipeline.embedder",
     "embed": "pipeline.embedder",
-    "Observer": "pipeline.report",
     "Report": "pipeline.report",
     "Store": "store.store",
     "export": "store.export",

@@ -98,7 +98,7 @@ def check_augmenters(device: torch.device) -> Iterator[Check]:
 def check_pipeline(slide: Path, out: Path, device: Device) -> Iterator[Check]:
     label = f"embedding on the {'GPU' if device == 'cuda' else 'CPU'}"
     try:
-        report = embed(slide, out, ENCODERS, runtime=Runtime(device))
+        report = embed(slide, out, ENCODERS, runtime=Runtime(device=device))
         if report.failed:
             raise SlidewiseError(report.failed[0].reason)
     except SlidewiseError as error:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from slidewise.engine.core.errors import SlideError
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Runtime, Settings, usable_cores
 from slidewise.engine.encoders.presets import PRESETS
 from slidewise.engine.encoders.spec import parse_spec
@@ -16,7 +17,6 @@ from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.copies import Original, Originals
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.pipeline.survey import Survey
 from slidewise.engine.pipeline.task import Request
 from slidewise.engine.workers.worker import LocalWorker

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from slidewise.engine.core.errors import writing
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.pipeline.embedder import embed
-from slidewise.engine.pipeline.report import Observer, Report
+from slidewise.engine.pipeline.report import Report
 from slidewise.engine.sample.files import write_sample
 from slidewise.engine.store.sheet import write_sheet
 from slidewise.probes.cohort.stored import from_store

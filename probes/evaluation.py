@@ -6,7 +6,7 @@ from pathlib import Path
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.settings import check_range
+from slidewise.engine.core.validation import check_range
 from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.linear import linear_probe

@@ -6,7 +6,8 @@ from operator import index
 from typing import Any, ClassVar, Literal
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.settings import Device, SearchName, check_choice, check_range
+from slidewise.engine.core.settings import Device, SearchName
+from slidewise.engine.core.validation import check_choice, check_range
 
 BackendName = Literal["auto", "cuml", "torch"]
 

@@ -54,7 +54,7 @@ def real_data():
 @pytest.fixture(scope="session")
 def embedder():
     """The whole pipeline on the CPU, with its worker process kept warm between tests."""
-    with Embedder(QUICK_ENCODER, Runtime("cpu")) as warm:
+    with Embedder(QUICK_ENCODER, Runtime(device="cpu")) as warm:
         yield warm
 
 

@@ -10,7 +10,7 @@ from threading import Thread
 import uvicorn
 
 from slidewise.engine.core.errors import SlidewiseError, cause
-from slidewise.engine.core.settings import check_range
+from slidewise.engine.core.validation import check_range
 from slidewise.engine.store.store import Store, as_store
 from slidewise.viewer.app import create_app
 from slidewise.viewer.catalog import Catalog

@@ -3,8 +3,10 @@
 import os
 import re
 import socket
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,8 +16,18 @@ TEMPORARY = re.compile(r"\.(?P<final>.+)\.(?P<writer>[\w-]+-\d{1,9})\.tmp", re.D
 
 
 def writer_name(pid: int | None = None) -> str:
-    host = re.sub(r"[^\w-]", "-", socket.gethostname().partition(".")[0])[-24:]
-    return f"{host}-{pid or os.getpid()}"
+    """Names a process of this machine, by default this one, as `HOST-NAMESPACE-PID`."""
+    host = re.sub(r"[^\w-]", "-", socket.gethostname().partition(".")[0])[-17:]
+    return f"{host}-{_pid_namespace()}-{pid or os.getpid()}"
+
+
+@cache
+def _pid_namespace() -> str:
+    """Containers may share a host name and a folder while their process ids mean different things."""
+    facts = ""
+    with suppress(OSError):
+        facts = Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())
+    return f"{zlib.crc32(facts.encode()) >> 8:06x}"
 
 
 @contextmanager
@@ -90,13 +102,19 @@ def temporary_files(root: Path) -> Iterator[tuple[Path, Path, str]]:
                 yield Path(folder, name), Path(folder, found["final"]), found["writer"]
 
 
+def is_local(writer: str) -> bool:
+    """Whether the writer's process id is one that this process can look up."""
+    return writer == writer_name(int(writer.rpartition("-")[2]))
+
+
 def has_ended(writer: str) -> bool:
     """Whether the writer is known to be dead, which can be told only on its own machine."""
-    pid = int(writer.rpartition("-")[2])
-    if writer == writer_name(pid):
-        with suppress(PermissionError):
-            try:
-                os.kill(pid, 0)
-            except ProcessLookupError:
-                return True
+    if not is_local(writer):
+        return False
+    try:
+        os.kill(int(writer.rpartition("-")[2]), 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:  # it lives, and is another user's
+        pass
     return False

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.settings import Device, check_choice
+from slidewise.engine.core.settings import Device
+from slidewise.engine.core.validation import check_choice
 
 
 def usable_gpus(asked: Device = "auto") -> int:

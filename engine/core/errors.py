@@ -38,7 +38,7 @@ def cause(error: BaseException) -> str:
 
 
 @contextmanager
-def accessing(verb: str, path: Path) -> Iterator[None]:
+def accessing(verb: str, path: str | Path) -> Iterator[None]:
     """Even `Path.exists` raises, below a folder that is out of reach."""
     try:
         yield
@@ -46,4 +46,5 @@ def accessing(verb: str, path: Path) -> Iterator[None]:
         raise SlidewiseError(f"Cannot {verb} {path}: {cause(error)}.") from error
 
 
-reading, writing = partial(accessing, "read"), partial(accessing, "write")
+reading = partial(accessing, "read")
+writing = partial(accessing, "write")

@@ -1,15 +1,22 @@
 """Every default, stated once for the library and the command line alike."""
 
-import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Literal, Self, get_args
+from dataclasses import fields
+from typing import Any, Literal, Self
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.validation import check_range, setting, settings_class
 
 DEFAULT_ENCODER = "resnet50"
 MICROSCOPE_MPP = (0.02, 20.0)  # a stated scale outside this range is not taken at its word
+
+# The headings under which --help lists the options.
+TILES = "Tiles"
+LABELS = "Labels"
+SPLIT = "Split"
+TRAINING = "Training"
+SPEED = "Speed"
 
 Device = Literal["auto", "cpu", "cuda"]
 DecoderName = Literal["auto", "cucim", "nvimgcodec", "cpu"]
@@ -19,17 +26,6 @@ ExportFormat = Literal["clam", "stamp", "parquet"]
 FeatureType = Literal["float32", "float16"]
 Precision = Literal["float32", "bfloat16", "int8"]
 FAITHFUL: Precision = "float32"  # within the fidelity bound, which a GPU keeps in float16. The others are lossy
-
-
-def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
-    if value is not None and not low <= value <= high:
-        allowed = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
-        raise SlidewiseError(f"{name} must be {allowed}, not {value:g}.")
-
-
-def check_choice(name: str, value: str, choices: object) -> None:
-    if value not in get_args(choices):
-        raise SlidewiseError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}.")
 
 
 def make_plain(settings: object, **kinds: type) -> None:
@@ -46,26 +42,29 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@dataclass(frozen=True)
+@settings_class
 class Settings:
     """What decides the stored values. One encoder's folder in a store holds one `Settings`."""
 
-    mpp: float = 0.5
-    tile: int = 256  # a tile is a square of `tile * mpp` microns
-    overlap: int = 0  # in the same pixels as `tile`
-    min_tissue: float = 0.25  # the share of a tile that must be tissue
-    icc: bool = False  # convert to sRGB through the file's profile
-    dtype: FeatureType = "float32"
-    precision: Precision = FAITHFUL  # of the encoder's arithmetic; the lossy ones run on a CPU
+    mpp: float = setting(
+        0.5, "Scale of the tiles, in microns per pixel.", low=MICROSCOPE_MPP[0], high=MICROSCOPE_MPP[1], panel=TILES
+    )
+    tile: int = setting(256, "Side of a tile, in pixels at the tiles' scale.", low=16, high=4096, panel=TILES)
+    overlap: int = setting(0, "Pixels that neighbouring tiles share.", low=0, panel=TILES)
+    min_tissue: float = setting(
+        0.25, "Share of a tile that must be tissue for it to be kept.", low=0, high=1, panel=TILES
+    )
+    icc: bool = setting(False, "Convert the colours to sRGB through each slide's ICC profile.", panel=TILES)
+    dtype: FeatureType = setting("float32", "Number type in which the features are stored.")
+    precision: Precision = setting(
+        FAITHFUL,
+        "Precision of the encoder's arithmetic. bfloat16 and int8 are faster on a CPU, but lossy: their error is "
+        "measured and recorded.",
+        panel=SPEED,
+    )
 
     def __post_init__(self) -> None:
-        check_range("mpp", self.mpp, *MICROSCOPE_MPP)
-        check_range("tile", self.tile, 16, 4096)
         check_range("overlap", self.overlap, 0, self.tile - 1)
-        check_range("min_tissue", self.min_tissue, 0, 1)
-        check_choice("dtype", self.dtype, FeatureType)
-        check_choice("precision", self.precision, Precision)
-        make_plain(self, mpp=float, tile=int, overlap=int, min_tissue=float, icc=bool)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
@@ -73,21 +72,19 @@ class Settings:
         return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
 
 
-@dataclass(frozen=True)
+@settings_class
 class Runtime:
     """What decides how fast the values are computed, and is no part of a store's identity."""
 
-    device: Device = "auto"
-    decoder: DecoderName = "auto"
-    batch: int | None = None  # None: chosen for the device
-    threads: int | None = None  # None: one for each usable core
-    compile: bool = True  # on a GPU
-    timeout_s: float = 300.0  # without progress, before a slide counts as hung
-
-    def __post_init__(self) -> None:
-        check_choice("device", self.device, Device)
-        check_choice("decoder", self.decoder, DecoderName)
-        check_range("batch", self.batch, 1, 4096)
-        check_range("threads", self.threads, 1, 1024)
-        check_range("timeout", self.timeout_s, 1)
-        make_plain(self, batch=int, threads=int)
+    device: Device = setting("auto", "Device that runs the encoder. auto takes every GPU there is.", panel=SPEED)
+    decoder: DecoderName = setting(
+        "auto", "Library that decodes the slides. auto takes the fastest that gives the right pixels.", panel=SPEED
+    )
+    batch: int | None = setting(
+        None, "Number of tiles in a batch.", low=1, high=4096, panel=SPEED, default_text="chosen for the device"
+    )
+    threads: int | None = setting(None, "Number of cores to use.", low=1, high=1024, panel=SPEED, default_text="all")
+    compile: bool = setting(True, "Compile the encoder when it runs on a GPU.", panel=SPEED)
+    timeout_s: float = setting(
+        300.0, "Seconds without progress before a slide counts as hung.", low=1, flags="--timeout"
+    )

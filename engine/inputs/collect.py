@@ -8,8 +8,9 @@ from pathlib import Path
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.settings import InputKind, check_choice
+from slidewise.engine.core.settings import InputKind
 from slidewise.engine.core.tables import is_table_file
+from slidewise.engine.core.validation import check_choice
 from slidewise.engine.inputs.folders import Finder
 from slidewise.engine.inputs.manifest import absolute, read_manifest
 from slidewise.engine.inputs.source import Source, id_problem

@@ -9,13 +9,14 @@ from typing import Any, Self, TypedDict, Unpack
 
 from slidewise.engine.core.errors import SlidewiseError, StoppedError
 from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.settings import DEFAULT_ENCODER, FAITHFUL, InputKind, Runtime, Settings
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.shards import parse_shard, take_shard
 from slidewise.engine.pipeline.plan import Plan
 from slidewise.engine.pipeline.progress import Progress
-from slidewise.engine.pipeline.report import Observer, Report
+from slidewise.engine.pipeline.report import Report
 from slidewise.engine.pipeline.task import Loaded, Request
 from slidewise.engine.store.store import create_store
 from slidewise.engine.workers.crew import Crew

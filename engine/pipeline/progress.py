@@ -2,8 +2,9 @@
 
 import time
 
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.inputs.shards import size_of
-from slidewise.engine.pipeline.report import Observer, Report
+from slidewise.engine.pipeline.report import Report
 from slidewise.engine.pipeline.task import Task
 from slidewise.engine.workers.dispatch import Event
 

@@ -10,19 +10,6 @@ from slidewise.engine.store.store import Store
 SHARED_STAGES = ("open", "tissue", "write")  # on a GPU these run beside the stream of batches
 
 
-class Observer:
-    """Override what you want to hear of. Every call comes on the thread that called `embed`."""
-
-    def note(self, message: str) -> None:
-        """What was found, and what was passed over."""
-
-    def progress(self, tiles: int, slides: int, total_slides: int, fraction: float) -> None:
-        """Of the work that this run has to do. `fraction` is an estimate, and may fall as well as rise."""
-
-    def settled(self, record: Record) -> None:
-        """A source has been embedded, found empty or refused."""
-
-
 @dataclass
 class Report:
     store: Store

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slidewise.engine.core.identity import stored_settings
-from slidewise.engine.core.settings import FAITHFUL, MICROSCOPE_MPP, Settings, check_range, make_plain
+from slidewise.engine.core.settings import FAITHFUL, MICROSCOPE_MPP, Settings, make_plain
+from slidewise.engine.core.validation import check_range
 from slidewise.engine.encoders.agreement import Agreement
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.store.records import Record, Status

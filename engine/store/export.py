@@ -10,8 +10,9 @@ import numpy as np
 from slidewise.engine.core.atomic import atomic_file
 from slidewise.engine.core.errors import SlidewiseError, writing
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.settings import ExportFormat, check_choice
+from slidewise.engine.core.settings import ExportFormat
 from slidewise.engine.core.text import as_utf8
+from slidewise.engine.core.validation import check_choice
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store, as_store
 

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,21 @@ import h5py
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError, cause, check_format
+from slidewise.engine.store.rows import FeatureRows, check_unchanged, file_stamp
 
 FORMAT_VERSION = 1
 
 
 class SlideFeatures:
-    """The header is read at once, and arrays when they are asked for. No file stays open."""
+    """The header is read at once, and arrays when they are asked for. No file stays open.
+
+    Once the file has been replaced, asking for an array is an error, so that no array is paired with another's header.
+    """
 
     def __init__(self, path: Path, slide_id: str) -> None:
-        self.path, self.id = path, slide_id
+        self.path = path
+        self.id = slide_id
+        self._stamp = file_stamp(path)
         with self._reading(), closing(open_unlocked(path)) as file:
             check_format(path, attribute(file, b"format_version", np.int64), FORMAT_VERSION)
             self.provenance: dict[str, Any] = json.loads(attribute(file, b"provenance", h5py.string_dtype()))
@@ -33,11 +40,14 @@ class SlideFeatures:
     @property
     def features(self) -> np.ndarray:
         """(N, D), read-only and memory-mapped."""
+        return self.rows.mapped()
+
+    @cached_property
+    def rows(self) -> FeatureRows:
+        """A reader of chosen rows of the features, which keeps nothing open."""
         with self._open() as file:
             dataset = file["features"]
-            if (offset := dataset.id.get_offset()) is None:  # another tool has compressed it
-                return dataset[:]
-            return np.memmap(self.path, dataset.dtype, "r", offset, dataset.shape)
+            return FeatureRows(str(self.path), self._stamp, dataset.shape, dataset.dtype.str, dataset.id.get_offset())
 
     @property
     def coords(self) -> np.ndarray | None:
@@ -65,6 +75,7 @@ class SlideFeatures:
     @contextmanager
     def _open(self) -> Iterator[h5py.File]:
         with self._reading(), h5py.File(self.path, "r", locking=False) as file:
+            check_unchanged(self.path, self._stamp)
             yield file
 
     @contextmanager

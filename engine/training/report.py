@@ -3,16 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from slidewise.engine.pipeline.report import Observer
+from slidewise.engine.core.progress import Observer
 
 Reading = dict[str, float]  # step, epoch, loss, spread, lr, tiles_per_s, waiting, and the method's own gauges
 
 
 class TrainingObserver(Observer):
     """Hears of the search for tissue as an `Observer` does, and then of the steps."""
-
-    def stepped(self, done: int, steps: int, latest: Reading | None) -> None:
-        """`latest` is the last line of the log, which is not written at every step."""
 
     def alarm(self, message: str) -> None:
         """The run goes on, but something is wrong."""

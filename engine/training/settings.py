@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.identity import stored_settings
-from slidewise.engine.core.settings import DecoderName, Device, SearchName, check_choice, check_range, make_plain
+from slidewise.engine.core.settings import DecoderName, Device, SearchName, make_plain
+from slidewise.engine.core.validation import check_choice, check_range
 from slidewise.engine.training.data.recipes import Augment, RecipeName, View, plain, recipe
 
 MethodName = Literal[

@@ -12,8 +12,8 @@ from shapely import Geometry
 from slidewise.engine.annotations.outlines import SUFFIXES, Outline, read_outlines
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.settings import check_range
 from slidewise.engine.core.text import some
+from slidewise.engine.core.validation import check_range
 from slidewise.probes.cohort.names import Names
 from slidewise.probes.cohort.settings import MIN_COVER
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError, cause
-from slidewise.engine.core.settings import check_range
 from slidewise.engine.core.text import some
+from slidewise.engine.core.validation import check_range
 from slidewise.engine.inputs.splits import PART_NAMES
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record

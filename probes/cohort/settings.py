@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from slidewise.engine.core.settings import check_choice, check_range
+from slidewise.engine.core.validation import check_choice, check_range
 
 SplitChoice = Literal["auto", "patient", "slide", "random"]
 ScoredPart = Literal["test", "val"]

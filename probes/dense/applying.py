@@ -154,7 +154,7 @@ class Application:
         plan, slide, scale, tissue = self.model.blueprint, self.canvas.slide, self.scale, self.tissue
         assert plan.mpp and plan.tile and scale and tissue
         level = choose_level(slide, scale, plan.mpp)
-        grid = lay_grid(slide, scale, level, Settings(plan.mpp, plan.tile), tissue.mask, tissue.downsample)
+        grid = lay_grid(slide, scale, level, Settings(mpp=plan.mpp, tile=plan.tile), tissue.mask, tissue.downsample)
         if not len(grid):
             raise EmptyError("it has no whole tile of tissue")
         whole = np.ones(len(grid), bool)

@@ -13,8 +13,8 @@ from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.core.identity import hashed_text, stored_settings
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.settings import check_choice
 from slidewise.engine.core.text import some
+from slidewise.engine.core.validation import check_choice
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen

@@ -9,11 +9,11 @@ import numpy as np
 
 from slidewise.engine.core.atomic import write_atomically
 from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.text import printable
 from slidewise.engine.encoders.snapshots import Seen
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.slides.images import read_patch
 from slidewise.probes.dense.applying import shares
 from slidewise.probes.dense.classifying import SAME_SIZE, probabilities

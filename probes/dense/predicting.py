@@ -11,13 +11,13 @@ import torch
 from slidewise.engine.core.atomic import remove, write_atomically
 from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.settings import Runtime
 from slidewise.engine.core.text import some
 from slidewise.engine.encoders.snapshots import Seen, marks_in
 from slidewise.engine.inputs.collect import Inputs, collect, with_unique_ids
 from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
 from slidewise.engine.inputs.source import PATCH_SUFFIXES, Source, without_suffix
-from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.tissue.scale import choose_level, resolve_scale
 from slidewise.engine.training.fast import accelerate

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.settings import MICROSCOPE_MPP, Device, check_choice, check_range, make_plain
+from slidewise.engine.core.settings import MICROSCOPE_MPP, Device, make_plain
+from slidewise.engine.core.validation import check_choice, check_range
 
 TaskName = Literal["classify", "detect", "segment"]
 BoxForm = Literal["auto", "corners", "coco"]

@@ -10,7 +10,8 @@ import torch
 
 from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.paths import Paths, user_path, user_paths
-from slidewise.engine.core.settings import Device, check_range
+from slidewise.engine.core.settings import Device
+from slidewise.engine.core.validation import check_range
 from slidewise.engine.store.store import Store, as_store
 from slidewise.probes.cohort.folds import Fold, find_split_files
 from slidewise.probes.cohort.stored import choose_encoders

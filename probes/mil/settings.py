@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from slidewise.engine.core.settings import check_choice, check_range, make_plain
+from slidewise.engine.core.settings import make_plain
+from slidewise.engine.core.validation import check_choice, check_range
 
 ModelName = Literal["clam-sb", "clam-mb", "abmil", "dsmil", "transmil", "mean"]
 BagKind = Literal["slide", "patient"]

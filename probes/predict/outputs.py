@@ -12,9 +12,9 @@ import shapely
 
 from slidewise.engine.core.atomic import remove, write_atomically
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs.source import part_of
-from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store

@@ -6,10 +6,11 @@ from pathlib import Path
 from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.settings import Runtime
 from slidewise.engine.inputs.collect import Inputs
 from slidewise.engine.pipeline.embedder import Embedder
-from slidewise.engine.pipeline.report import Observer, Report
+from slidewise.engine.pipeline.report import Report
 from slidewise.engine.store.store import Store
 from slidewise.engine.training.fast import recycled_memory
 from slidewise.probes.dense.settings import SETTINGS

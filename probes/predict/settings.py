@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from slidewise.engine.core.settings import MICROSCOPE_MPP, InputKind, check_choice, check_range
+from slidewise.engine.core.settings import MICROSCOPE_MPP, InputKind
+from slidewise.engine.core.validation import check_choice, check_range
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from slidewise.engine.core.settings import Device, check_choice, check_range, make_plain
+from slidewise.engine.core.settings import Device, make_plain
+from slidewise.engine.core.validation import check_choice, check_range
 
 Exclude = Literal["slide", "patient"]
 IndexKind = Literal["auto", "exact", "compressed"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.settings import check_choice
+from slidewise.engine.core.validation import check_choice
 from slidewise.probes.search.catalogue import Catalogue, Entry
 from slidewise.probes.search.index import Effort, Index, Manifest
 from slidewise.probes.search.rows import cosines, gather, slide_cosines

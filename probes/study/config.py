@@ -8,7 +8,8 @@ from typing import Any, Literal, get_args
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Settings, check_range
+from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Settings
+from slidewise.engine.core.validation import check_range
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.training.settings import MethodName, Training
 from slidewise.probes import settings as probing

@@ -9,8 +9,8 @@ import numpy as np
 
 from slidewise.engine.core.atomic import atomic_file
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.inputs.splits import SPLITS
-from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.store.records import Record
 from slidewise.engine.training.data.corpus import Corpus, open_corpus, sample
 from slidewise.engine.training.data.members import Member

@@ -85,7 +85,7 @@ def _judge(
 ) -> Findings:
     data, folders = study.data, list(dict.fromkeys(entry.folder for entry in entries))  # runs may share their epoch 0
     observer.note(f"Embedding with {len(folders)} encoders, on one decode.")
-    runtime = Runtime(hardware.device, hardware.decoder, compile=hardware.compile)
+    runtime = Runtime(device=hardware.device, decoder=hardware.decoder, compile=hardware.compile)
     with Embedder([entry.spec for entry in entries], runtime) as embedder:
         embedded = embedder.embed(
             *(data.inputs, out / STORE, study.tiles),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError, cause, missing_extra
-from slidewise.engine.core.settings import check_choice
+from slidewise.engine.core.validation import check_choice
 from slidewise.engine.pipeline.decoders import Pixels
 from slidewise.engine.training.data.draws import NUMBERS, draw
 from slidewise.engine.training.data.recipes import Augment, View

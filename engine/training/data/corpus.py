@@ -12,13 +12,14 @@ import numpy as np
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.identity import hashed_text
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.settings import InputKind, Settings, check_range
+from slidewise.engine.core.progress import Observer
+from slidewise.engine.core.settings import InputKind, Settings
 from slidewise.engine.core.text import some
+from slidewise.engine.core.validation import check_range
 from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.fingerprint import patch_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.inputs.splits import SPLITS, split_of
-from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.pipeline.task import Request
 from slidewise.engine.training.data.draws import Purpose, generator
 from slidewise.engine.training.data.members import Member, admit

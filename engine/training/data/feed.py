@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError, StoppedError
-from slidewise.engine.core.settings import DecoderName, check_range, usable_cores
+from slidewise.engine.core.settings import DecoderName, usable_cores
+from slidewise.engine.core.validation import check_range
 from slidewise.engine.pipeline.batches import ahead
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, Pixels
 from slidewise.engine.training.data.augmenters import choose_augmenter

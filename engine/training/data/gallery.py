@@ -11,9 +11,10 @@ from PIL import Image, ImageDraw, ImageFont
 from slidewise.engine.core.atomic import atomic_file
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.settings import InputKind, Settings, check_range
+from slidewise.engine.core.progress import Observer
+from slidewise.engine.core.settings import InputKind, Settings
+from slidewise.engine.core.validation import check_range
 from slidewise.engine.inputs.collect import Inputs
-from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.training.data.corpus import open_corpus
 from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.data.recipes import Gallery, View, plain

@@ -10,12 +10,12 @@ import numpy as np
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.identity import stored_settings
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.settings import Runtime, usable_cores
 from slidewise.engine.inputs.copies import Originals
 from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.inspection import MAX_THREADS
-from slidewise.engine.pipeline.report import Observer
 from slidewise.engine.pipeline.task import STORED_SETTINGS, Request
 from slidewise.engine.store.records import Record
 from slidewise.engine.training.data.places import FORMAT_VERSION, Places, load_places, save_places

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from slidewise.engine.core.errors import SlideError
-from slidewise.engine.core.settings import DecoderName, check_choice
+from slidewise.engine.core.settings import DecoderName
+from slidewise.engine.core.validation import check_choice
 from slidewise.engine.pipeline.batches import Batch, chunks_under, cut, slide_batches
 from slidewise.engine.pipeline.choose import RECHECKED_CHUNKS, pixel_mismatch
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, LibraryDecoder, Pixels, libraries_to_try

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.settings import check_range
+from slidewise.engine.core.validation import check_range
 
 RecipeName = Literal["A", "M", "Y", "H"]
 Augment = Literal["auto", "dali", "torch"]

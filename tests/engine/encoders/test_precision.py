@@ -81,7 +81,7 @@ def test_what_cannot_run_is_refused_with_its_reason(monkeypatch, tmp_path):
     with pytest.raises(SlidewiseError, match="precision must be one of"):
         Settings(precision="int4")
     with pytest.raises(SlidewiseError, match="only on a CPU"):
-        Embedder(VIT, Runtime("cuda")).embed(tmp_path, tmp_path / "store", Settings(precision="int8"))
+        Embedder(VIT, Runtime(device="cuda")).embed(tmp_path, tmp_path / "store", Settings(precision="int8"))
     with pytest.raises(SlidewiseError, match="neither a plain ResNet nor"):
         lossy.approximate(load_encoder(QUICK_ENCODER), "int8", 8)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
@@ -100,7 +100,7 @@ def run(kidney, tmp_path_factory):
     folder = tmp_path_factory.mktemp("slides")
     for name, pixels in (("a", kidney), ("b", kidney[:1024, ::-1].copy())):
         write_svs(folder / f"{name}.svs", pixels, 0.5)
-    with Embedder(VIT, Runtime("cpu")) as embedder:
+    with Embedder(VIT, Runtime(device="cpu")) as embedder:
         yield lambda out, precision, **options: embedder.embed(folder, out, Settings(precision=precision), **options)
 
 

@@ -22,7 +22,7 @@ MODELS = {"resnet50": "resnet50.a1_in1k", "swin-t": "swin_tiny_patch4_window7_22
 
 @pytest.fixture(scope="module")
 def published():
-    with Embedder(list(MODELS), Runtime("cpu")) as embedder:
+    with Embedder(list(MODELS), Runtime(device="cpu")) as embedder:
         yield (
             embedder,
             {name: timm.create_model(tag, pretrained=True, num_classes=0).eval() for name, tag in MODELS.items()},
@@ -75,7 +75,7 @@ def test_another_batch_size_thread_count_or_decoder_gives_the_same_rows(embedder
     needs("nvidia.nvimgcodec")
     settings = Settings(overlap=64)
     usual = embedder.embed(slide, tmp_path / "usual", settings).store["core"]
-    runtime = Runtime("cpu", "nvimgcodec", batch=3, threads=5)
+    runtime = Runtime(device="cpu", decoder="nvimgcodec", batch=3, threads=5)
     other = embed(slide, tmp_path / "other", QUICK_ENCODER, settings, runtime).store["core"]
     assert (other.provenance["decoder"], other.provenance["batch"]) == ("nvimgcodec", 3)
     assert np.array_equal(usual.coords, other.coords)
@@ -131,7 +131,7 @@ def test_unreachable_weights_get_a_short_message_and_leave_nothing(slide, tmp_pa
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_gpu_that_is_asked_for_is_never_replaced_by_the_cpu(slide, tmp_path):
     with pytest.raises(SlidewiseError, match="no usable GPU"):
-        embed(slide, tmp_path / "store", QUICK_ENCODER, runtime=Runtime("cuda"))
+        embed(slide, tmp_path / "store", QUICK_ENCODER, runtime=Runtime(device="cuda"))
 
 
 def test_features_that_are_not_finite_are_never_stored(slide, tmp_path):

@@ -78,7 +78,7 @@ def test_embedding_on_a_gpu_keeps_the_bound(kidney, tmp_path):
         for mpp in (0.25, 0.499)
     ]
     specs = ["resnet50@random", "ctranspath@random"]
-    report = embed(slides, tmp_path / "store", specs, runtime=Runtime("cuda", batch=32))
+    report = embed(slides, tmp_path / "store", specs, runtime=Runtime(device="cuda", batch=32))
     assert not report.failed
     for encoder in map(load_encoder, specs):
         for path in slides:

@@ -15,7 +15,7 @@ from slidewise.engine.pipeline.task import Request
 
 @pytest.fixture(scope="module")
 def pair():
-    with Embedder([QUICK_ENCODER, "timm:test_efficientnet@random"], Runtime("cpu")) as warm:
+    with Embedder([QUICK_ENCODER, "timm:test_efficientnet@random"], Runtime(device="cpu")) as warm:
         yield warm
 
 

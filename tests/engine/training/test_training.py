@@ -238,7 +238,7 @@ def test_a_probe_names_what_its_encoder_was_trained_on(archive, patches, finishe
     assert b"p1" not in Path(run.encoder.partition("@")[2]).read_bytes()[:20_000].partition(b"}}")[0]
     leaky = shutil.copytree(patches, tmp_path / "leaky")
     shutil.copy(leaky / "train/a/0.png", leaky / "test/a/copy.png")
-    with Embedder([run.encoder, finished.encoder], Runtime("cpu")) as embedder:
+    with Embedder([run.encoder, finished.encoder], Runtime(device="cpu")) as embedder:
         slides = probes.from_store(embedder.embed(every, tmp_path / "slides", TILES).store, every)
         bare = embedder.embed([two, three], tmp_path / "bare", TILES).store  # only the labels name their patients
         stored = probes.from_store(embedder.embed(leaky, tmp_path / "patches").store)

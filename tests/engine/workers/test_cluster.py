@@ -139,7 +139,7 @@ def test_a_missing_ray_names_the_extra(archive, tmp_path, monkeypatch):
     [
         (Runtime(), [("two GPUs", 8, 1), ("two GPUs", 8, 1), ("one GPU", 4, 1)]),
         (Runtime(threads=6), [("two GPUs", 3, 1), ("two GPUs", 3, 1), ("one GPU", 4, 1)]),
-        (Runtime("cpu"), [("plain", 32, 0), ("two GPUs", 17, 0), ("one GPU", 4, 0)]),
+        (Runtime(device="cpu"), [("plain", 32, 0), ("two GPUs", 17, 0), ("one GPU", 4, 0)]),
     ],
 )
 def test_one_worker_for_each_gpu_or_else_each_node(runtime, expected):
@@ -152,4 +152,4 @@ def test_one_worker_for_each_gpu_or_else_each_node(runtime, expected):
     nodes = [{"NodeID": name, "Resources": resources} for name, resources in offers.items()]
     assert [(node["NodeID"], cpus, gpus) for node, cpus, gpus in places(nodes, runtime)] == expected
     with pytest.raises(SlidewiseError, match="offers a GPU"):
-        places(nodes[:2], Runtime("cuda"))
+        places(nodes[:2], Runtime(device="cuda"))

@@ -202,7 +202,7 @@ def test_one_worker_for_each_gpu_and_the_rest_go_on_when_one_is_lost(archive, cl
     notes, observer = [], Observer()
     observer.note = notes.append
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4, 6")
-    with Embedder(QUICK_ENCODER, Runtime("cpu", threads=5)) as several:
+    with Embedder(QUICK_ENCODER, Runtime(device="cpu", threads=5)) as several:
         several._crew.launch()
         several._crew.spread(2)
         workers = several._crew.workers

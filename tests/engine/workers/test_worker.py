@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from slidewise.engine import Runtime, Settings, SlidewiseError
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.progress import Progress
-from slidewise.engine.pipeline.report import Observer, Report
+from slidewise.engine.pipeline.report import Report
 from slidewise.engine.pipeline.task import Loaded, Outcome, Request, Task
 from slidewise.engine.workers import worker
 from slidewise.engine.workers.dispatch import dispatch

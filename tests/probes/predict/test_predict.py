@@ -239,7 +239,7 @@ def test_patches_as_classes_and_as_bags(embedded, embedder, tmp_path):
     table = read_csv(predict(tmp_path / "run", store, tmp_path / "b").table)
     assert [(row["slide_id"], row["tiles"]) for row in table] == [(f"in/case{n}", "3") for n in range(8)]
     assert "whose scale is not known" in predict(tmp_path / "run", embedded / "store", tmp_path / "c").warnings[0]
-    assert tiling_for(TileModel.load(tmp_path / "run"), Reading(mpp=1.0, tile=64)) == Settings(1.0, 64)
+    assert tiling_for(TileModel.load(tmp_path / "run"), Reading(mpp=1.0, tile=64)) == Settings(mpp=1.0, tile=64)
     with pytest.raises(SlidewiseError, match="96 px at 1 µm/px, and works on no others"):
         tiling_for(TileModel.load(embedded / "run"), Reading(mpp=0.5))
 

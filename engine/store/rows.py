@@ -1,0 +1,132 @@
+"""The one reader of feature rows. It refuses a file that has been replaced since its header was read.
+
+It goes past HDF5, which takes longer to open a file than a small slide takes to read, and lets in one thread at a time.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from slidewise.engine.core.errors import SlidewiseError, reading
+
+Rows = slice | Sequence[int] | np.ndarray
+
+
+def file_stamp(file: str | Path | int) -> str:
+    """A text that differs after any write to a file, and after a copy. It is empty where there is no such file."""
+    with suppress(OSError, ValueError):  # a record may hold a path that the locale cannot
+        facts = os.stat(file)  # noqa: PTH116 - it takes an open file too
+        return f"{facts.st_ino}-{facts.st_size}-{facts.st_ctime_ns}"
+    return ""
+
+
+def check_unchanged(path: str | Path, stamp: str, descriptor: int | None = None) -> None:
+    """Refuse the file, or the open `descriptor` of it, if it no longer has the `file_stamp` that it had."""
+    if file_stamp(path if descriptor is None else descriptor) != stamp:
+        raise SlidewiseError(f"{path} was replaced or changed while it was in use. Run this again.")
+
+
+@dataclass(frozen=True, slots=True)
+class FeatureRows:
+    """The (N, D) features of one file, from `SlideFeatures.rows`. No file stays open, and threads may share it."""
+
+    path: str
+    stamp: str
+    shape: tuple[int, int]
+    dtype: str
+    offset: int | None  # of the features in the file; None where another tool has compressed them
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Rows) -> np.ndarray:
+        """(n, D) float32, in the order asked for. Only these rows are read, and no page stays resident."""
+        numbers = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.asarray(rows, np.int64)
+        if not len(numbers):
+            return np.empty((0, self.shape[1]), np.float32)
+        if numbers.min() < 0 or numbers.max() >= len(self):
+            raise IndexError(f"{self.path} has only {len(self)} rows.")
+        if self.offset is None:
+            return self._decompressed(numbers).astype(np.float32, copy=False)
+        found = np.empty((len(numbers), self.shape[1]), self.dtype)
+        row_bytes = found.strides[0]
+        buffer = found.data.cast("B")
+        run_starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
+        positions = (self.offset + numbers[run_starts] * row_bytes).tolist()
+        edges = [*(run_starts * row_bytes).tolist(), found.nbytes]
+        with self._opened() as file:
+            for position, (start, stop) in zip(positions, pairwise(edges), strict=True):
+                while start < stop:  # one call reads at most 2 GiB
+                    count = os.preadv(file, [buffer[start:stop]], position)
+                    if not count:
+                        raise SlidewiseError(f"{self.path} ends before its features do.")
+                    start += count
+                    position += count
+        return found.astype(np.float32, copy=False)
+
+    def mapped(self, writable: bool = False) -> np.ndarray:
+        """All rows in their stored type, memory-mapped. torch needs `writable`; nothing written reaches the file."""
+        if self.offset is None:
+            return self._decompressed(np.arange(len(self)))
+        with self._opened() as descriptor, open(descriptor, "rb", closefd=False) as file:
+            return np.memmap(file, self.dtype, "c" if writable else "r", self.offset, self.shape)
+
+    def prefetch(self) -> None:
+        """Have the system start to read the file from the disk, unless it is in memory."""
+        if hasattr(os, "posix_fadvise"):
+            with self._opened() as file:
+                os.posix_fadvise(file, 0, 0, os.POSIX_FADV_WILLNEED)
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        with reading(self.path):
+            file = os.open(self.path, os.O_RDONLY)
+            try:
+                check_unchanged(self.path, self.stamp, file)
+                yield file
+                check_unchanged(self.path, self.stamp, file)
+            finally:
+                os.close(file)
+
+    def _decompressed(self, numbers: np.ndarray) -> np.ndarray:
+        with self._opened(), h5py.File(self.path, "r", locking=False) as file:
+            if not len(numbers):
+                return file["features"][:0]
+            first = numbers.min()
+            return file["features"][first : numbers.max() + 1][numbers - first]
+
+
+def gather_rows(files: Sequence[FeatureRows], file_numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """(n, D) float32: row `rows[i]` of `files[file_numbers[i]]`. Each file is opened once."""
+    found = np.empty((len(rows), files[0].shape[1]), np.float32)
+    order = np.argsort(file_numbers, kind="stable")
+    edges = np.flatnonzero(np.diff(file_numbers[order], prepend=-1, append=-1)).tolist()
+    for start, stop in pairwise(edges):
+        chosen = order[start:stop]
+        found[chosen] = files[file_numbers[chosen[0]]][rows[chosen]]
+    return found
+
+
+class StackedRows:
+    """Chosen rows of many feature files as one matrix, which is read only when it is indexed.
+
+    Args:
+        files: The files, in order.
+        rows: For each file, the numbers of its rows that belong to the matrix.
+    """
+
+    def __init__(self, files: Sequence[FeatureRows], rows: Sequence[np.ndarray]) -> None:
+        self._files = files
+        self._rows = np.concatenate(rows)
+        self._ends = np.cumsum([len(each) for each in rows])
+        self.shape: tuple[int, ...] = (len(self._rows), files[0].shape[1])
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        numbers = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
+        return gather_rows(self._files, np.searchsorted(self._ends, numbers, "right"), self._rows[numbers])
