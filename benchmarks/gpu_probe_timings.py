@@ -20,7 +20,7 @@ from slidewise.engine import Store
 from slidewise.probes.cohort.splits import design
 from slidewise.probes.linear import draw_splits
 from slidewise.probes.mil import Mil
-from slidewise.probes.mil.bags import Feed
+from slidewise.probes.mil.bags import BagLoader
 from slidewise.probes.mil.labelled import gather, make_folds
 from slidewise.probes.mil.training import train_folds
 
@@ -107,8 +107,8 @@ def clam(case: dict) -> None:
     folds, paths, codes = make_folds(cohort, settings)[1], [slide.path for slide in store], cohort.dataset.labels.codes
     few = np.concatenate([np.flatnonzero(codes == code)[:5] for code in range(2)])
     warm_up = [folds[0]._replace(train=np.arange(len(few)), val=np.arange(len(few)))]
-    feed = Feed([cohort.bags[mil.ENCODER][number] for number in few], torch.device(job.device))
-    train_folds(feed, codes[few], warm_up, Mil(epochs=1), lambda *_: None)
+    loader = BagLoader([cohort.bags[mil.ENCODER][number] for number in few], torch.device(job.device))
+    train_folds(loader, codes[few], warm_up, Mil(epochs=1), lambda *_: None)
     plain_clam.cross_validate(paths, codes, [(few, few, few)], 1, job.device)
 
     seconds, (_, auc) = timed(job.run, store.root, settings)
@@ -117,5 +117,5 @@ def clam(case: dict) -> None:
     time_taken, areas = scaled_up([partial(plain, [fold]) for fold in folds])
     record("CLAM-SB, baseline", **time_taken, auc=np.mean(areas))
     with profiled(job.device) as profile:
-        train_folds(feed, codes[few], warm_up, Mil(epochs=CLAM_EPOCHS), lambda *_: None)
+        train_folds(loader, codes[few], warm_up, Mil(epochs=CLAM_EPOCHS), lambda *_: None)
     record("CLAM-SB, profile of bags kept on the card", **profile)

@@ -4,13 +4,15 @@ from torch import Generator, Tensor, nn
 
 from slidewise.kernels.products import Dense
 from slidewise.probes.mil.layers import dropout, tanh
-from slidewise.probes.mil.network import HIDDEN, Network, Output, cross_entropy, over_tiles
+from slidewise.probes.mil.network import HIDDEN, Network, Output, cross_entropy, softmax_over_tiles
 from slidewise.probes.mil.settings import Mil
 
 GATE = 256
 
 
 class Abmil(Network):
+    """Gated attention pooling, followed by a linear classifier."""
+
     title = "ABMIL"
 
     def __init__(self, width: int, classes: int, settings: Mil) -> None:
@@ -25,14 +27,16 @@ class Abmil(Network):
         return output
 
     def pool(self, bag: Tensor, label: int | None) -> tuple[Tensor, Output]:
-        """The tiles' (N, HIDDEN) embeddings too."""
+        """The tiles' (N, HIDDEN) embeddings, and the bag's output."""
         hidden, scores = self.each_tile(self._score, bag)
-        attention = over_tiles(scores)
+        attention = softmax_over_tiles(scores)
         # One pooled vector serves every class's classifier, or each class has its own.
-        logits = (attention.T @ hidden * self.classify.weight).sum(1) + self.classify.bias
+        pooled = attention.T @ hidden
+        logits = (pooled * self.classify.weight).sum(1) + self.classify.bias
         return hidden, Output(logits, attention, cross_entropy(logits, label))
 
     def _score(self, rows: Tensor, noise: Generator | None) -> tuple[Tensor, Tensor]:
         hidden = dropout(self.embed(rows).relu_(), noise)
         value, gate = self.gates(hidden).chunk(2, 1)
-        return hidden, self.attend(dropout(tanh(value), noise) * dropout(gate.sigmoid(), noise))
+        gated = dropout(tanh(value), noise) * dropout(gate.sigmoid(), noise)
+        return hidden, self.attend(gated)

@@ -13,7 +13,7 @@ from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.pipeline.batches import ahead
 from slidewise.engine.store.features import SlideFeatures
 
-CARD_SHARE = 0.6  # of a GPU's free memory, for keeping bags
+GPU_MEMORY_SHARE = 0.6  # of a GPU's free memory, for keeping bags
 READERS = 4  # threads that read ahead for a GPU
 
 
@@ -67,13 +67,13 @@ class Bag:
         return torch.from_numpy(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, dtype=np.float32)).float()
 
 
-class Feed:
+class BagLoader:
     """Hands out one encoder's bags on a device. All folds share it, so a GPU gets each bag that it keeps only once."""
 
     def __init__(self, bags: Sequence[Bag], device: torch.device) -> None:
         self.bags, self.device = bags, device
         self._kept: dict[int, Tensor] = {}
-        self._room = CARD_SHARE * _free_bytes(device) if device.type == "cuda" else 0
+        self._room = GPU_MEMORY_SHARE * _free_bytes(device) if device.type == "cuda" else 0
 
     def __call__(self, order: Iterable[int]) -> Iterator[Tensor]:
         return self._uploaded(order) if self.device.type == "cuda" else self._mapped(order)

@@ -17,6 +17,8 @@ def smooth_hinge(scores: Tensor, label: int) -> Tensor:
 
 
 class ClamSb(Abmil):
+    """CLAM with a single attention branch, which all classes share."""
+
     title = "CLAM-SB"
 
     def __init__(self, width: int, classes: int, settings: Mil) -> None:
@@ -28,16 +30,18 @@ class ClamSb(Abmil):
         hidden, output = self.pool(bag, label)
         if label is None or output.loss is None:
             return output
-        of_tiles = self._instance_loss(hidden, output.attention.detach(), label) if len(bag) > 1 else 0
-        return output._replace(loss=BAG_WEIGHT * output.loss + (1 - BAG_WEIGHT) * of_tiles)
+        instance_loss = self._instance_loss(hidden, output.attention.detach(), label) if len(bag) > 1 else 0
+        return output._replace(loss=BAG_WEIGHT * output.loss + (1 - BAG_WEIGHT) * instance_loss)
 
     def _instance_loss(self, hidden: Tensor, attention: Tensor, label: int) -> Tensor:
-        count, own = min(SAMPLED_TILES, len(hidden) // 2), label if self.attends_by_class else 0
-        least = attention[:, own].topk(count, largest=False).indices
-        chosen = torch.cat([attention.T.topk(count).indices, least[None]])
-        tiles = hidden.index_select(0, chosen.flatten()).view(-1, count, HIDDEN)  # each column's most, then `least`
+        count = min(SAMPLED_TILES, len(hidden) // 2)
+        branch = label if self.attends_by_class else 0
+        most = attention.T.topk(count).indices  # (branches, count)
+        least = attention[:, branch].topk(count, largest=False).indices
+        chosen = torch.cat([most, least[None]])
+        tiles = hidden.index_select(0, chosen.flatten()).view(-1, count, HIDDEN)
         head = self.instance_heads[label]
-        loss = (smooth_hinge(head(tiles[own]), 1) + smooth_hinge(head(tiles[-1]), 0)) / 2
+        loss = (smooth_hinge(head(tiles[branch]), 1) + smooth_hinge(head(tiles[-1]), 0)) / 2
         if not self.subtyping:
             return loss
         for other, head in enumerate(self.instance_heads):
@@ -47,5 +51,7 @@ class ClamSb(Abmil):
 
 
 class ClamMb(ClamSb):
+    """CLAM with an attention branch for each class."""
+
     title = "CLAM-MB"
     attends_by_class = True

@@ -5,13 +5,15 @@ from torch import Generator, Tensor, nn
 
 from slidewise.kernels.products import Dense
 from slidewise.probes.mil.layers import tanh
-from slidewise.probes.mil.network import Network, Output, over_tiles
+from slidewise.probes.mil.network import Network, Output, softmax_over_tiles
 from slidewise.probes.mil.settings import Mil
 
 QUERY = 128
 
 
 class Dsmil(Network):
+    """A tile classifier finds each class's critical tile, and a bag classifier pools the tiles that resemble it."""
+
     title = "DSMIL"
     learning_rate = 1e-4
     attends_by_class = True
@@ -24,15 +26,16 @@ class Dsmil(Network):
 
     def forward(self, bag: Tensor, label: int | None = None) -> Output:
         scores, queries = self.each_tile(self._score, bag)
-        highest, top = scores.max(0)
-        attention = over_tiles(queries @ queries[top].T / QUERY**0.5)
+        highest, critical = scores.max(0)
+        attention = softmax_over_tiles(queries @ queries[critical].T / QUERY**0.5)
         # Attention sums to 1, so standardising the pooled tiles equals pooling the standardised ones.
-        of_bag = self.classify(self.standardised(attention.T @ bag).flatten())
-        logits = nn.functional.logsigmoid(of_bag)  # the classes' sigmoids, as shares of their sum
+        pooled = self.standardised(attention.T @ bag)
+        bag_scores = self.classify(pooled.flatten())
+        logits = nn.functional.logsigmoid(bag_scores)  # the classes' sigmoids, as shares of their sum
         if label is None:
             return Output(logits, attention)
-        both = torch.stack([of_bag, highest])
-        truth = (torch.arange(len(of_bag), device=bag.device) == label).float().expand_as(both)
+        both = torch.stack([bag_scores, highest])
+        truth = (torch.arange(len(bag_scores), device=bag.device) == label).float().expand_as(both)
         return Output(logits, attention, nn.functional.binary_cross_entropy_with_logits(both, truth))
 
     def _score(self, rows: Tensor, _: Generator | None) -> tuple[Tensor, Tensor]:

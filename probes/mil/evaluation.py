@@ -15,13 +15,13 @@ from slidewise.engine.core.validation import check_range
 from slidewise.engine.store.store import Store, as_store
 from slidewise.probes.cohort.folds import Fold, find_split_files
 from slidewise.probes.cohort.stored import choose_encoders
-from slidewise.probes.mil.bags import Feed
+from slidewise.probes.mil.bags import BagLoader
 from slidewise.probes.mil.labelled import LabelledBags, gather, make_folds
 from slidewise.probes.mil.models import MODELS, Ensemble
 from slidewise.probes.mil.outcome import Fitted, Validated, log_odds
 from slidewise.probes.mil.report import FILES, write_report
 from slidewise.probes.mil.settings import HEATMAPS, MAX_HEATMAPS, Mil
-from slidewise.probes.mil.training import Trainer, train_folds
+from slidewise.probes.mil.training import FoldTrainer, train_folds
 from slidewise.probes.report.files import check_folder
 from slidewise.probes.scoring.results import Result, Row
 from slidewise.probes.scoring.rows import add_outcomes, outcome
@@ -107,7 +107,7 @@ def _fit(
     note(f"Training {MODELS[settings.model].title} on {encoder}.")
     noted = time.monotonic()
 
-    def on_epoch(number: int, trainer: Trainer) -> None:
+    def on_epoch(number: int, trainer: FoldTrainer) -> None:
         nonlocal noted
         if trainer.finished or time.monotonic() - noted > NOTE_EVERY_S:
             noted, lowest = time.monotonic(), trainer.history[trainer.best_epoch - 1][1]
@@ -116,7 +116,9 @@ def _fit(
                 f"lowest validation loss {lowest:.3f} in epoch {trainer.best_epoch}."
             )
 
-    trainers = train_folds(Feed(cohort.bags[encoder], device), cohort.dataset.labels.codes, folds, settings, on_epoch)
+    trainers = train_folds(
+        BagLoader(cohort.bags[encoder], device), cohort.dataset.labels.codes, folds, settings, on_epoch
+    )
     return Fitted(
         Ensemble([trainer.network for trainer in trainers], settings),
         [trainer.predict(fold.test) for trainer, fold in zip(trainers, folds, strict=True)],

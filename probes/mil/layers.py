@@ -7,14 +7,17 @@ from slidewise.kernels.products import Product
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Of two stacks of matrices, (B, n, k) and (B, k, m)."""
+    """The product of two stacks of matrices, (B, n, k) and (B, k, m)."""
     if left.is_cuda:
         return left @ right
     return torch.stack([Product.apply(one, other.T, None) for one, other in zip(left, right, strict=True)])
 
 
 def dropout(values: Tensor, noise: Generator | None) -> Tensor:
-    """Of a quarter of (N, a multiple of 8) values. One draw serves eight, where torch's takes a draw for each."""
+    """Drop a quarter of (N, a multiple of 8) values, or none without `noise`.
+
+    One random number serves eight values, where torch's dropout draws one for each.
+    """
     if noise is None:
         return values
     draws = torch.empty(values.numel() // 8, dtype=torch.int64, device=values.device).random_(generator=noise)
@@ -23,5 +26,5 @@ def dropout(values: Tensor, noise: Generator | None) -> Tensor:
 
 
 def tanh(values: Tensor) -> Tensor:
-    """On AMD processors torch's own takes ten times as long as its sigmoid."""
+    """The hyperbolic tangent. On AMD processors torch's own takes ten times as long as its sigmoid."""
     return values.tanh() if values.is_cuda else (2 * values).sigmoid_().mul(2).sub_(1)

@@ -1,6 +1,6 @@
 """The baseline: ABMIL with every tile weighed alike."""
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from slidewise.kernels.products import Dense
 from slidewise.probes.mil.layers import dropout
@@ -9,14 +9,21 @@ from slidewise.probes.mil.settings import Mil
 
 
 class MeanPooling(Network):
+    """The mean of the tiles' embeddings, followed by a linear classifier."""
+
     title = "Mean pooling"
     attends = False
 
     def __init__(self, width: int, classes: int, settings: Mil) -> None:
         super().__init__(width, classes, settings)
-        self.embed, self.classify = Dense(width, HIDDEN), nn.Linear(HIDDEN, classes)
+        self.embed = Dense(width, HIDDEN)
+        self.classify = nn.Linear(HIDDEN, classes)
 
     def forward(self, bag: Tensor, label: int | None = None) -> Output:
-        (hidden,) = self.each_tile(lambda rows, noise: (dropout(self.embed(rows).relu_(), noise),), bag)
+        (hidden,) = self.each_tile(self._embed, bag)
         logits = self.classify(hidden.mean(0))
-        return Output(logits, hidden.new_full((len(bag), 1), 1 / len(bag)), cross_entropy(logits, label))
+        attention = hidden.new_full((len(bag), 1), 1 / len(bag))
+        return Output(logits, attention, cross_entropy(logits, label))
+
+    def _embed(self, rows: Tensor, noise: Generator | None) -> tuple[Tensor]:
+        return (dropout(self.embed(rows).relu_(), noise),)

@@ -29,7 +29,7 @@ MODELS: dict[str, type[Network]] = {
 
 
 def build(width: int, classes: int, settings: Mil) -> Network:
-    """With weights that depend on the seed alone. The caller's random state is left as it was."""
+    """A new network whose weights depend on the seed alone. The caller's random state is left as it was."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(settings.seed)
         return MODELS[settings.model](width, classes, settings)
@@ -44,8 +44,10 @@ class Ensemble:
 
     @classmethod
     def of(cls, saved: SavedModel, device: torch.device) -> Self:
+        """The networks of a saved model, ready to predict on `device`."""
         try:
-            settings, width = Mil(**saved.details["settings"]), len(saved.tensors["0.centre"])
+            settings = Mil(**saved.details["settings"])
+            width = len(saved.tensors["0.centre"])
             folds = {name.partition(".")[0] for name in saved.tensors}
             networks = [build(width, len(saved.classes), settings).eval() for _ in folds]
             nn.ModuleList(networks).to(device).load_state_dict(saved.tensors)
@@ -54,6 +56,7 @@ class Ensemble:
         return cls(networks, settings)
 
     def tensors(self) -> dict[str, Tensor]:
+        """The weights of all networks, with each fold's number before their names."""
         return nn.ModuleList(self.networks).state_dict()
 
     @torch.no_grad()

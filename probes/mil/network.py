@@ -19,13 +19,21 @@ PerTile = Callable[[Tensor, Generator | None], tuple[Tensor, ...]]
 
 
 class Output(NamedTuple):
+    """What a network says about one bag."""
+
     logits: Tensor  # (classes,), whose softmax is the bag's probabilities
     attention: Tensor  # (N, 1) or (N, classes); each column sums to 1
     loss: Tensor | None = None  # where a label was given
 
 
 class Network(nn.Module):
-    """Called with (N, width) features as they are stored and, to train, the bag's class."""
+    """The base of every MIL model. Call it with a bag's (N, width) stored features and, to train, the bag's class.
+
+    Args:
+        width: The number of features of a tile.
+        classes: The number of classes.
+        settings: The run's settings, whose seed decides the dropout.
+    """
 
     title: ClassVar[str]
     learning_rate: ClassVar[float] = 2e-4
@@ -44,6 +52,7 @@ class Network(nn.Module):
         self.seeds = random.Random(settings.seed)  # of dropout; each fold has its own, so folds can share a process
 
     def standardised(self, rows: Tensor) -> Tensor:
+        """Features with the mean of the training bags subtracted, divided by their standard deviation."""
         return (rows - self.centre).mul_(self.scale)
 
     def mixed_precision(self) -> torch.autocast:
@@ -55,10 +64,15 @@ class Network(nn.Module):
 
         def on_block(block: Tensor, seed: int | None) -> tuple[Tensor, ...]:
             noise = None if seed is None else Generator(bag.device).manual_seed(seed)
-            rows, spare = self.standardised(block), 0 if bag.is_cuda else -len(block) % ROW_STEP
+            rows = self.standardised(block)
+            padding = 0 if bag.is_cuda else -len(block) % ROW_STEP
+            if padding:
+                rows = nn.functional.pad(rows, (0, 0, 0, padding))
             with self.mixed_precision():
-                found = function(nn.functional.pad(rows, (0, 0, 0, spare)) if spare else rows, noise)
-            return tuple((each[: len(block)] if spare else each).float() for each in found)
+                outputs = function(rows, noise)
+            if padding:
+                outputs = tuple(output[: len(block)] for output in outputs)
+            return tuple(output.float() for output in outputs)
 
         blocks = bag.split(BLOCK_ROWS[bag.device.type])
         seeds = [self.seeds.getrandbits(32) if self.training else None for _ in blocks]
@@ -69,14 +83,16 @@ class Network(nn.Module):
             ]
         else:
             found = list(map(on_block, blocks, seeds))
-        return found[0] if len(found) == 1 else tuple(torch.cat(parts) for parts in zip(*found, strict=True))
+        if len(found) == 1:
+            return found[0]
+        return tuple(torch.cat(parts) for parts in zip(*found, strict=True))
 
 
-def over_tiles(scores: Tensor) -> Tensor:
+def softmax_over_tiles(scores: Tensor) -> Tensor:
     """The softmax of each column of (N, K). Along the last axis it is quicker, and sums more exactly."""
     return scores.T.softmax(1).T
 
 
 def cross_entropy(logits: Tensor, label: int | None) -> Tensor | None:
-    """The label stays a Python number, so that no step copies to a GPU or waits for it."""
+    """The loss of one bag. The label stays a Python number, so that no step copies to a GPU or waits for it."""
     return None if label is None else -logits.log_softmax(0)[label]

@@ -18,11 +18,11 @@ from slidewise.engine.store.records import Record, write_record
 from slidewise.probes.cohort.dataset import from_arrays
 from slidewise.probes.cohort.folds import find_split_files
 from slidewise.probes.mil import Mil, classify_slides
-from slidewise.probes.mil.bags import Feed
+from slidewise.probes.mil.bags import BagLoader
 from slidewise.probes.mil.evaluation import cross_validate
 from slidewise.probes.mil.labelled import LabelledBags, gather, make_folds
 from slidewise.probes.mil.models import MODELS
-from slidewise.probes.mil.training import Trainer, moments
+from slidewise.probes.mil.training import FoldTrainer, moments
 from slidewise.probes.predict.tiles import TileModel
 
 CPU = torch.device("cpu")
@@ -150,9 +150,9 @@ def test_early_stopping_waits_for_the_least_epochs_and_keeps_the_best_weights(tm
     cohort(tmp_path, 8)
     labels = np.arange(8) % 2
     labels[6:] = 1 - labels[6:]  # so the validation loss rises as the training succeeds
-    feed = Feed(gathered(tmp_path).bags["enc"], CPU)
+    loader = BagLoader(gathered(tmp_path).bags["enc"], CPU)
     for least in (0, 9):
-        trainer = Trainer(feed, labels, np.arange(6), np.arange(6, 8), Mil("mean", min_epochs=least, patience=3))
+        trainer = FoldTrainer(loader, labels, np.arange(6), np.arange(6, 8), Mil("mean", min_epochs=least, patience=3))
         while not trainer.finished:
             trainer.run_epoch(threading.Event())
         losses = np.array(trainer.history)[:, 1]
@@ -166,7 +166,7 @@ def test_features_are_standardised_on_the_training_bags(tmp_path):
     for number, rows in enumerate(bags):
         put_bag(tmp_path / "store", str(number), rows)
     (tmp_path / "labels.csv").write_text("slide_id,label\n0,a\n1,b\n2,a\n3,b\n")
-    mean, scale = moments(Feed(gathered(tmp_path).bags["enc"], CPU), [np.arange(3)])
+    mean, scale = moments(BagLoader(gathered(tmp_path).bags["enc"], CPU), [np.arange(3)])
     rows, weights = (
         np.concatenate(bags[:3], dtype=float),
         np.concatenate([np.full(len(b), 1 / len(b)) for b in bags[:3]]),
@@ -285,10 +285,10 @@ def test_features_that_are_broken_or_replaced_stop_the_run(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("share", [0, 0.6])
 def test_a_gpu_gets_the_right_bags_whether_or_not_it_keeps_them(tmp_path, monkeypatch, share):
-    monkeypatch.setattr("slidewise.probes.mil.bags.CARD_SHARE", share)
+    monkeypatch.setattr("slidewise.probes.mil.bags.GPU_MEMORY_SHARE", share)
     cohort(tmp_path, 10)
     bags, order = gathered(tmp_path).bags["enc"], np.random.default_rng(0).integers(10, size=200).tolist()
-    for number, bag in zip(order, list(Feed(bags, torch.device("cuda"))(order)), strict=True):
+    for number, bag in zip(order, list(BagLoader(bags, torch.device("cuda"))(order)), strict=True):
         assert bag.is_cuda and torch.equal(bag.cpu(), bags[number].read())
 
 
