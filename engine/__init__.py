@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from slidewise.engine.inspection import inspect
     from slidewise.engine.pipeline.embedder import Embedder, embed
     from slidewise.engine.pipeline.report import Report
+    from slidewise.engine.slides.base import Slide
+    from slidewise.engine.slides.formats import open_slide
     from slidewise.engine.store.export import export
     from slidewise.engine.store.store import Store
     from slidewise.engine.training.report import Run, TrainingObserver
@@ -26,6 +28,7 @@ __all__ = [
     "Run",
     "Runtime",
     "Settings",
+    "Slide",
     "SlidewiseError",
     "Store",
     "Training",
@@ -33,6 +36,7 @@ __all__ = [
     "embed",
     "export",
     "inspect",
+    "open_slide",
     "train",
 ]
 
@@ -40,6 +44,8 @@ _MODULES = {
     "Embedder": "pipeline.embedder",
     "embed": "pipeline.embedder",
     "Report": "pipeline.report",
+    "Slide": "slides.base",
+    "open_slide": "slides.formats",
     "Store": "store.store",
     "export": "store.export",
     "inspect": "inspection",

@@ -3,18 +3,25 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from slidewise.engine.core.errors import BrokenChunkError, SlideError, cause
+from slidewise.engine.core.settings import MICROSCOPE_MPP
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 WHITE = 255
 MAX_SIDE_PX = 1_000_000
 MAX_AREA_PX = 10**11
 MAX_CHUNKS = 8_000_000
 MAX_CHUNK_PX = 64_000_000
+MAX_PICTURE_PX = 250_000_000  # of a region or a thumbnail
 
 XY = tuple[float, float]
 
@@ -55,9 +62,13 @@ class Level(ABC):
         return column * self.chunk_width, row * self.chunk_height
 
     def chunks_in(self, x: int, y: int, width: int, height: int) -> list[int]:
-        """Those under a box of this level's pixels, which may reach past the right and bottom edges."""
-        rows = range(y // self.chunk_height, (min(y + height, self.height) - 1) // self.chunk_height + 1)
-        columns = range(x // self.chunk_width, (min(x + width, self.width) - 1) // self.chunk_width + 1)
+        """The chunks under a box of this level's pixels, which may reach past its edges."""
+        right = min(x + width, self.width)
+        bottom = min(y + height, self.height)
+        if x >= right or y >= bottom:
+            return []
+        rows = range(max(y, 0) // self.chunk_height, (bottom - 1) // self.chunk_height + 1)
+        columns = range(max(x, 0) // self.chunk_width, (right - 1) // self.chunk_width + 1)
         return [row * self.columns + column for row in rows for column in columns]
 
     def is_absent(self, index: int) -> bool:
@@ -107,14 +118,162 @@ class StatedScale:
     raw: str  # the tag and its value, for messages and provenance
 
 
+class OpenFiles(ExitStack):
+    """What a slide holds open. Reading after it is closed could reach another file that took the same descriptor."""
+
+    closed = False
+
+    def close(self) -> None:
+        self.closed = True
+        super().close()
+
+    def check(self) -> None:
+        if self.closed:
+            raise ValueError("The slide is closed.")
+
+
 @dataclass(frozen=True)
 class Slide:
+    """An open slide, as `open_slide` returns it. Several threads may read it at once.
+
+    Positions are in level-0 pixels: those of the full resolution, counted from the top left corner.
+    """
+
     path: Path
     format: str
-    levels: list[Level]  # finest first
+    levels: list[Level] = field(repr=False)  # finest first
     scale: StatedScale
-    icc_profile: bytes | None = None
-    doubts: list[str] = field(default_factory=list)
+    icc_profile: bytes | None = field(default=None, repr=False)
+    doubts: list[str] = field(default_factory=list)  # what the user should know about how the file was read
+    open_files: OpenFiles = field(default_factory=OpenFiles, repr=False, compare=False)
+
+    @property
+    def width(self) -> int:
+        """The width in level-0 pixels."""
+        return self.levels[0].width
+
+    @property
+    def height(self) -> int:
+        """The height in level-0 pixels."""
+        return self.levels[0].height
+
+    @property
+    def mpp(self) -> XY | None:
+        """Microns per level-0 pixel, across and down. None unless the file states what a microscope could give."""
+        low, high = MICROSCOPE_MPP
+        if self.scale.mpp is not None and all(low <= mpp <= high for mpp in self.scale.mpp):
+            return self.scale.mpp
+        return None
+
+    def level_for(self, downsample: XY, tolerance: float = 1.01) -> int:
+        """The number of the coarsest level that is fine enough, or else 0.
+
+        Args:
+            downsample: Level-0 pixels for each pixel that is wanted, across and down.
+            tolerance: How many times coarser than that the level may be.
+        """
+        for number in reversed(range(len(self.levels))):
+            if max(np.divide(self.levels[number].downsample, downsample)) <= tolerance:
+                return number
+        return 0
+
+    def read_region(
+        self,
+        x: float,
+        y: float,
+        width: float,
+        height: float,
+        *,
+        size: tuple[int, int] | None = None,
+        mpp: float | None = None,
+        level: int | None = None,
+    ) -> "Image.Image":
+        """Read a rectangle as an RGB image. It is white outside the slide and wherever nothing was scanned.
+
+        The image has the full resolution unless one of `size`, `mpp` and `level` is given. Memory grows with the
+        image that is returned, not with the rectangle.
+
+        Args:
+            x: The left edge, in level-0 pixels.
+            y: The top edge, in level-0 pixels.
+            width: The rectangle's width, in level-0 pixels.
+            height: The rectangle's height, in level-0 pixels.
+            size: Resize to this width and height, from the coarsest level that is fine enough.
+            mpp: Resize to this many microns per pixel. The file must state its scale.
+            level: Return the nearest whole pixels of this level as they are stored, with no resizing.
+
+        Raises:
+            SlideError: A stored tile in the rectangle is damaged, or `mpp` was given and the scale is unknown.
+            ValueError: The arguments describe no image, or one of over 250 megapixels.
+        """
+        from PIL import Image
+
+        from slidewise.engine.slides.regions import RegionReader
+
+        self.open_files.check()
+        if sum(choice is not None for choice in (size, mpp, level)) > 1:
+            raise ValueError("Give at most one of size, mpp and level.")
+        if not (width > 0 and height > 0 and math.isfinite(x + y + width + height)):
+            raise ValueError(f"There is no rectangle of {width} x {height} px at ({x}, {y}).")
+        if mpp is not None:
+            size = self._size_at(width, height, mpp)
+        if size is not None:
+            size = checked_picture_size(size)
+            nearest = self.levels[self.level_for((width / size[0], height / size[1]))]
+            by_x, by_y = nearest.downsample
+            box = (x / by_x, y / by_y, (x + width) / by_x, (y + height) / by_y)
+            return Image.fromarray(RegionReader(nearest).read_resized(box, size))
+
+        if level is not None and level not in range(len(self.levels)):
+            raise ValueError(f"There is no level {level}: the slide's levels are 0 to {len(self.levels) - 1}.")
+        chosen = self.levels[level or 0]
+        by_x, by_y = chosen.downsample
+        size = checked_picture_size((max(1, round(width / by_x)), max(1, round(height / by_y))))
+        return Image.fromarray(chosen.read_box(round(x / by_x), round(y / by_y), *size, chosen.read))
+
+    def thumbnail(self, size: int | tuple[int, int] = 1024) -> "Image.Image":
+        """A small RGB image of the whole slide, made in bounded memory even where the file has no pyramid.
+
+        Stored tiles that are damaged are white.
+
+        Args:
+            size: The length of the longer side in pixels; a smaller slide is not enlarged. Or the exact width and
+                height, for a picture that must fit under an overlay.
+        """
+        from slidewise.engine.slides.regions import shrink_level
+
+        self.open_files.check()
+        if not isinstance(size, tuple | list):
+            zoom = min(1, size / max(self.width, self.height))
+            size = (math.ceil(round(self.width * zoom, 6)), math.ceil(round(self.height * zoom, 6)))
+        size = checked_picture_size(size)
+        level = self.levels[self.level_for((self.width / size[0], self.height / size[1]))]
+        return shrink_level(level, (self.width / level.downsample[0], self.height / level.downsample[1]), size)
+
+    def close(self) -> None:
+        """Close the slide's files. Leaving a `with` block does this too."""
+        self.open_files.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _size_at(self, width: float, height: float, mpp: float) -> tuple[int, int]:
+        if not mpp > 0:
+            raise ValueError(f"mpp must be above 0, not {mpp}.")
+        if self.mpp is None:
+            raise SlideError(f"The scale of {self.path} is unknown ({self.scale.raw}). Give size in place of mpp.")
+        return max(1, round(width * self.mpp[0] / mpp)), max(1, round(height * self.mpp[1] / mpp))
+
+
+def checked_picture_size(size: tuple[int, int]) -> tuple[int, int]:
+    """`size` as two Python integers, if a picture may have it."""
+    width, height = map(int, size)
+    if min(width, height) < 1 or width * height > MAX_PICTURE_PX:
+        raise ValueError(f"An image of {width:,} x {height:,} px was asked for; it must have 1 to {MAX_PICTURE_PX:,}.")
+    return width, height
 
 
 def stated(x: float, y: float, raw: str) -> StatedScale:

@@ -1,7 +1,6 @@
 """DICOM series: OpenSlide finds the levels, and their frames are read as stored tiles."""
 
 import struct
-import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,10 +13,9 @@ from pydicom.encaps import parse_fragments
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import Level, Slide, check_chunk, check_count, check_size, not_brightfield
+from slidewise.engine.slides.libraries import quiet_parsers
 from slidewise.engine.slides.stored import CodedLevel, Extents, StoredLevel, jpeg2000_is_ycbcr, jpeg_is_ycbcr
 from slidewise.engine.slides.vendors import open_vendor
-
-warnings.filterwarnings("ignore", module="pydicom")  # of every value that bends the standard, some of them names
 
 PIXEL_DATA = b"\xe0\x7f\x10\x00"
 ELEMENT_HEADER, ITEM_HEADER = 12, 8
@@ -33,9 +31,9 @@ class UncompressedLevel(StoredLevel):
 def series_of(path: Path) -> str:
     """What the files of one slide share. A file too damaged to say is a slide by itself, and fails as one."""
     try:
-        return str(
-            pydicom.dcmread(path, stop_before_pixels=True, specific_tags=["SeriesInstanceUID"]).SeriesInstanceUID
-        )
+        with quiet_parsers:
+            header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=["SeriesInstanceUID"])
+            return str(header.SeriesInstanceUID)
     except Exception:
         return str(path)
 

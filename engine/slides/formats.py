@@ -1,14 +1,16 @@
 """Choose the reader for a file, by its content."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import os
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from openslide import OpenSlide
 
 from slidewise.engine.core.errors import SlideError
-from slidewise.engine.slides.base import Slide, is_dicom, unreadable
+from slidewise.engine.slides.base import OpenFiles, Slide, is_dicom, unreadable
 from slidewise.engine.slides.images import open_image
+from slidewise.engine.slides.libraries import quiet_parsers
 from slidewise.engine.slides.philips import open_philips
 from slidewise.engine.slides.tiff import open_tiff
 from slidewise.engine.slides.tiff_directories import check_directories
@@ -19,17 +21,29 @@ IMAGE_MAGIC = (b"\x89PNG", b"\xff\xd8", b"BM", b"RIFF")
 VENDOR_TIFF_SUFFIXES = (".ndpi", ".scn", ".bif", ".avs")  # read as plain TIFF, these would give the wrong picture
 
 
-@contextmanager
-def open_slide(*files: Path) -> Iterator[Slide]:
-    """Open a slide by its main file; for a DICOM series, give all of its files."""
-    with ExitStack() as resources:
+def open_slide(path: str | os.PathLike[str], *companions: str | os.PathLike[str]) -> Slide:
+    """Open a slide of any supported format. Close it when you are done, or use it in a `with` block.
+
+    Args:
+        path: The slide's file.
+        companions: The other files of a DICOM series.
+
+    Raises:
+        SlideError: The file is missing, damaged, of an unsupported format, or not a brightfield image.
+    """
+    files = tuple(Path(file) for file in (path, *companions))
+    open_files = OpenFiles()
+    with ExitStack() as on_failure:
+        on_failure.enter_context(open_files)
         try:
-            slide = open_by_content(files, resources)
+            with quiet_parsers:
+                slide = open_by_content(files, open_files)
         except SlideError:
             raise
         except Exception as error:  # parsers raise anything at all on a damaged file
             raise unreadable(error) from error
-        yield slide
+        on_failure.pop_all()
+    return replace(slide, open_files=open_files)
 
 
 def open_by_content(files: tuple[Path, ...], resources: ExitStack) -> Slide:

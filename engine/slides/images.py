@@ -1,23 +1,31 @@
 """Plain images, which decode only as a whole: patches, and large ones that serve as slides."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import BmpImagePlugin, Image, ImageCms, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 
 from slidewise.engine.core.errors import BrokenChunkError, SlideError, cause
 from slidewise.engine.slides.base import Level, Slide, StatedScale, not_brightfield, on_white, stated
+from slidewise.engine.slides.libraries import no_pillow_limit
 from slidewise.kernels import jpeg
 
-Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is a warning; ours are errors, checked before decoding
 MAX_IMAGE_PX = 250_000_000
 MAX_PATCH_PX = 8192**2
 CHUNK_PX = 512
 EIGHT_BIT = ("RGB", "RGBA", "P", "PA", "L", "LA", "1", "CMYK", "YCbCr")
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
+PILLOW_READERS = (
+    PngImagePlugin.PngImageFile,
+    JpegImagePlugin.JpegImageFile,
+    TiffImagePlugin.TiffImageFile,
+    BmpImagePlugin.BmpImageFile,
+)
 
 
 @dataclass(eq=False)
@@ -27,6 +35,28 @@ class ArrayLevel(Level):
     def decode(self, index: int) -> np.ndarray:
         x, y = self.origin(index)
         return self.pixels[y : y + self.chunk_height, x : x + self.chunk_width]
+
+
+@contextmanager
+def open_picture(path: Path) -> Iterator[Image.Image]:
+    """Open a PNG, JPEG, TIFF, BMP or WebP image of any size. The caller checks the size before it reads the pixels.
+
+    `Image.open` would warn of a large image, or refuse it. Pillow's limit is lifted only while such an image is open.
+    """
+    with identify_picture(path) as image:
+        limit = Image.MAX_IMAGE_PIXELS
+        # No limit may mean that another thread has lifted it, and is about to put it back.
+        is_large = limit is None or image.width * image.height > limit
+        with no_pillow_limit if is_large else nullcontext():
+            yield image
+
+
+def identify_picture(path: Path) -> Image.Image:
+    for reader in PILLOW_READERS:
+        with suppress(SyntaxError):  # how a reader says that the file is not of its format
+            return reader(path)
+    with no_pillow_limit:
+        return Image.open(path, formats=FORMATS)  # WebP, or the error for a file that is no image
 
 
 def image_scale(image: Image.Image) -> StatedScale:
@@ -55,7 +85,7 @@ def rgb_pixels(path: Path, image: Image.Image, limit_px: int) -> np.ndarray:
 
 
 def open_image(path: Path) -> Slide:
-    with Image.open(path, formats=FORMATS) as image:
+    with open_picture(path) as image:
         if image.mode in ("L", "LA", "1"):
             raise not_brightfield("it is greyscale")
         level = ArrayLevel(*image.size, CHUNK_PX, CHUNK_PX, (1.0, 1.0), rgb_pixels(path, image, MAX_IMAGE_PX))
@@ -65,7 +95,7 @@ def open_image(path: Path) -> Slide:
 def read_patch(path: Path, icc: bool = False) -> np.ndarray:
     """(H, W, 3) uint8."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        with open_picture(path) as image:
             return to_srgb(rgb_pixels(path, image, MAX_PATCH_PX), image.info.get("icc_profile") if icc else None)
     except Exception as error:  # Pillow raises anything at all on a damaged file
         raise BrokenChunkError(cause(error)) from error

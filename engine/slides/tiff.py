@@ -1,6 +1,5 @@
 """Aperio SVS, generic TIFF and OME-TIFF: find the pyramid among the pages, and the scale among the tags."""
 
-import logging
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,8 +12,6 @@ from slidewise.engine.slides.base import Level, Slide, not_brightfield
 from slidewise.engine.slides.stored import StoredLevel
 from slidewise.engine.slides.tiff_levels import page_level
 from slidewise.engine.slides.tiff_scale import base_scale
-
-logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # what it logs of a damaged file is reported as an error here
 
 MAX_ASSOCIATED_PX = 4096  # the side of a label, macro or thumbnail that does not say what it is
 ASSOCIATED = re.compile(

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from scipy import ndimage
 
 from slidewise.engine.slides.base import Slide
-from slidewise.engine.tissue.overview import one_by_one, reduce_level
+from slidewise.engine.slides.regions import one_by_one, reduce_level
 from slidewise.probes.predict.overlays import keyed_jpeg
 
 Colour = tuple[int, int, int]

@@ -10,9 +10,9 @@ from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont
 
 from slidewise.engine.core.errors import SlideError
+from slidewise.engine.slides.regions import one_by_one, reduce_level
 from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
-from slidewise.engine.tissue.overview import one_by_one, reduce_level
 from slidewise.probes.predict.geojson import class_colours
 from slidewise.probes.report.figures import short
 from slidewise.probes.report.tiles import open_recorded

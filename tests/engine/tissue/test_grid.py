@@ -12,9 +12,10 @@ from slidewise.engine import Settings
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import Slide, StatedScale
 from slidewise.engine.slides.images import ArrayLevel
+from slidewise.engine.slides.regions import one_by_one, reduce_level
 from slidewise.engine.tissue.grid import Grid, lay_grid
 from slidewise.engine.tissue.overlay import draw_overlay
-from slidewise.engine.tissue.overview import Overview, one_by_one, reduce_level
+from slidewise.engine.tissue.overview import Overview
 from slidewise.engine.tissue.scale import Scale
 from slidewise.engine.tissue.tiling import Tiling
 
