@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from PIL import Image
 from tifffile import TiffFile
 
 from slidewise.engine.core.errors import cause
 from slidewise.engine.core.settings import InputKind
 from slidewise.engine.inputs.source import PATCH_SUFFIXES, SLIDE_SUFFIXES, Source, part_id, without_suffix
 from slidewise.engine.slides.base import is_dicom
-from slidewise.engine.slides.images import FORMATS, image_scale
+from slidewise.engine.slides.images import image_scale, open_picture
+from slidewise.engine.slides.libraries import quiet_parsers
 from slidewise.engine.slides.tiff_directories import check_directories
 from slidewise.engine.slides.tiff_scale import base_scale
 from slidewise.engine.tissue.scale import is_believable
@@ -153,13 +153,13 @@ def looks_like_patch(path: Path) -> bool | None:
     try:
         if path.suffix.lower() in (".tif", ".tiff"):
             check_directories(path)
-            with TiffFile(path) as file:
+            with quiet_parsers, TiffFile(path) as file:
                 page = file.pages.first
                 if page.is_tiled or len(file.pages) > 1:
                     return False
                 size, scale = (page.imagewidth, page.imagelength), base_scale(page)
         else:
-            with Image.open(path, formats=FORMATS) as image:
+            with open_picture(path) as image:
                 size, scale = image.size, image_scale(image)
     except Exception:  # its reader names the cause when its turn comes
         return None

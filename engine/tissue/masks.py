@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from slidewise.engine.core.errors import SlideError, cause
 from slidewise.engine.slides.base import MAX_SIDE_PX, Level
-from slidewise.engine.slides.images import FORMATS, MAX_IMAGE_PX
+from slidewise.engine.slides.images import MAX_IMAGE_PX, open_picture
 from slidewise.engine.tissue.overview import Overview
 
 PICTURE_SUFFIXES = (".png", ".tif", ".tiff", ".bmp")  # not JPEG, whose noise would count as tissue
@@ -30,7 +30,7 @@ def read_mask(path: Path, base: Level, overview: Overview) -> np.ndarray:
 
 def fit_picture(path: Path, base: Level, overview: Overview) -> np.ndarray:
     """Any pixel that is neither black (or value 0) nor transparent is tissue; so is black alone on transparency."""
-    with Image.open(path, formats=FORMATS) as image:
+    with open_picture(path) as image:
         width, height = image.size
         if width * height > MAX_IMAGE_PX:
             raise ValueError(f"it has {width:,} x {height:,} px, and the limit is {MAX_IMAGE_PX:,}; save it smaller")

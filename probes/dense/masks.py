@@ -10,7 +10,7 @@ from scipy import ndimage
 
 from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.core.text import some
-from slidewise.engine.slides.images import FORMATS, MAX_IMAGE_PX
+from slidewise.engine.slides.images import MAX_IMAGE_PX, open_picture
 from slidewise.engine.tissue.masks import READ_ERRORS
 
 NOISE = 8  # grey levels that lossy compression adds to black
@@ -21,7 +21,7 @@ CHOOSE = "say which are wanted with --foreground"
 def read_mask(path: Path, size: tuple[int, int], foreground: Sequence[str] = ()) -> np.ndarray:
     """(H, W) integers: 0 for background, and a value for each label or colour. `size` is the image's."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        with open_picture(path) as image:
             if image.size != size:
                 raise ValueError(f"it has {image.width} x {image.height} px, and its image {size[0]} x {size[1]}")
             if image.width * image.height > MAX_IMAGE_PX:

@@ -36,7 +36,9 @@ def test_any_rectangle_has_openslides_pixels_and_is_white_outside(path):
             level = int(generator.integers(2))
             x, y = (4 * generator.integers(-150, 450, 2)).tolist()
             size = tuple(generator.integers(1, 300, 2).tolist())
-            expected = Image.alpha_composite(Image.new("RGBA", size, "white"), reference.read_region((x, y), level, size))
+            expected = Image.alpha_composite(
+                Image.new("RGBA", size, "white"), reference.read_region((x, y), level, size)
+            )
             region = slide.read_region(x, y, size[0] * 4**level, size[1] * 4**level, level=level)
             assert np.array_equal(region, expected.convert("RGB"))
 
@@ -57,7 +59,7 @@ def test_a_thumbnail_shows_the_whole_slide(path, kidney):
     with open_slide(path) as slide:
         sizes = [slide.thumbnail(size).size for size in (300, 5000, (70, 90))]
         assert sizes == [(300, 250), (1536, 1280), (70, 90)]
-        assert difference(slide.thumbnail(300), Image.fromarray(kidney[:1280]).resize((300, 250))).mean() < 1
+        assert np.array_equal(slide.thumbnail(300), Image.fromarray(kidney[:1280]).reduce(4).resize((300, 250)))
 
 
 def test_memory_follows_the_result_not_the_level(monkeypatch):
@@ -100,7 +102,7 @@ def test_mistakes_are_named(path, tmp_path):
     with pytest.raises(ValueError, match="closed"):
         slide.thumbnail()
     Image.new("RGB", (9, 9)).save(tmp_path / "a.png")
-    with pytest.raises(SlideError, match="scale .* is unknown"):
+    with pytest.raises(SlideError, match=r"scale .* is unknown"):
         open_slide(tmp_path / "a.png").read_region(0, 0, 5, 5, mpp=1)
 
 
