@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,16 +9,16 @@ import numpy as np
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.progress import Observer
-from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Runtime, Settings, usable_cores
+from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Settings, usable_cores
 from slidewise.engine.encoders.presets import PRESETS
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.copies import Original, Originals
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.pipeline.survey import Survey
+from slidewise.engine.pipeline.survey import Survey, survey
 from slidewise.engine.pipeline.task import Request
-from slidewise.engine.workers.worker import LocalWorker
+from slidewise.engine.workers.worker import Worker
 
 COORDS_BYTES = 16
 MAX_THREADS = 16
@@ -49,7 +48,7 @@ def inspect(
         if source.problem or source.id in copies:
             return Survey(source.id, str(source.path), source.patient, problem=source.problem)
         try:
-            return worker.isolated("survey", source, request, on_progress=lambda done, total: None)
+            return worker.call(survey, source, request.settings, request.slide_mpp)
         except SlideError as error:
             return Survey(source.id, str(source.path), source.patient, problem=str(error))
 
@@ -57,12 +56,12 @@ def inspect(
     tiles = 0
     pool = ThreadPoolExecutor(min(usable_cores(), MAX_THREADS))
     try:
-        with closing(LocalWorker([], Runtime(), usable_cores())) as worker:
-            for survey in pool.map(look_at, sources):
-                if original := copies.get(survey.id):
-                    survey = as_copy(survey, original, surveys[original.id])
-                surveys[survey.id] = replace(survey, bytes=survey.tiles * tile_bytes)
-                tiles += survey.tiles
+        with Worker() as worker:
+            for seen in pool.map(look_at, sources):
+                if original := copies.get(seen.id):
+                    seen = as_copy(seen, original, surveys[original.id])
+                surveys[seen.id] = replace(seen, bytes=seen.tiles * tile_bytes)
+                tiles += seen.tiles
                 observer.progress(tiles, len(surveys), len(sources), len(surveys) / len(sources))
     finally:
         pool.shutdown(cancel_futures=True)

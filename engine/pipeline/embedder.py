@@ -18,9 +18,8 @@ from slidewise.engine.pipeline.plan import Plan
 from slidewise.engine.pipeline.progress import Progress
 from slidewise.engine.pipeline.report import Report
 from slidewise.engine.pipeline.task import Loaded, Request
+from slidewise.engine.pipeline.workers import WorkerPool
 from slidewise.engine.store.store import create_store
-from slidewise.engine.workers.crew import Crew
-from slidewise.engine.workers.dispatch import dispatch
 
 BETTER_ENCODERS = (
     "resnet50 was trained on photographs; uni2-h, virchow2, h-optimus-0 or ctranspath do better on tissue "
@@ -49,7 +48,7 @@ class Embedder:
         for spec in self.specs:
             parse_spec(spec)
         self.runtime = runtime or Runtime()
-        self._crew = Crew(self.specs, self.runtime, ray)
+        self._pool = WorkerPool(self.specs, self.runtime, ray)
 
     def __enter__(self) -> Self:
         return self
@@ -58,12 +57,12 @@ class Embedder:
         self.close()
 
     def close(self) -> None:
-        self._crew.close()
+        self._pool.close()
 
     def identities(self) -> dict[str, dict[str, Any]]:
         """Load the encoders. By the name of its folder, what identifies each: its weights' hash and preprocessing."""
-        self._crew.launch()
-        return self._crew.load().encoders
+        self._pool.launch()
+        return self._pool.load().encoders
 
     def embed(
         self,
@@ -84,13 +83,13 @@ class Embedder:
         request = Request(settings or Settings(), slide_mpp, masks is not None, overwrite)
         share = parse_shard(shard) if shard is not None else None
         out = user_path(out)
-        self._crew.switch(self._runtime_for(request.settings))
-        self._crew.launch()
+        self._pool.switch(self._runtime_for(request.settings))
+        self._pool.launch()
         found = collect(inputs, kind, masks, skip=[out, *skip])
         for note in found.notes + [BETTER_ENCODERS] * (self.specs == [DEFAULT_ENCODER]):
             observer.note(note)
 
-        loaded = self._crew.load()
+        loaded = self._pool.load()
         plan = Plan(create_store(out), request, loaded.encoders)
         plan.register(found.sources)
         for source in take_shard(found.sources, *share) if share else found.sources:
@@ -125,10 +124,9 @@ class Embedder:
         """Do the plan's tasks, largest first. Returns the time at which start-up ended."""
         if not plan.tasks:
             return time.perf_counter()
-        self._crew.spread(min(loaded.gpus, len(plan.tasks)))
         progress = Progress(plan.tasks, report, observer)
         tasks = sorted(plan.tasks, key=lambda task: -progress.sizes[task.source.id])
-        with closing(dispatch(tasks, self._crew.workers, loaded)) as events:
+        with closing(self._pool.embed(tasks, loaded)) as events:
             for event in events:
                 if event.task and event.outcome:
                     observer.settled(plan.finish(event.task, event.outcome))

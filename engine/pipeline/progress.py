@@ -5,8 +5,8 @@ import time
 from slidewise.engine.core.progress import Observer
 from slidewise.engine.inputs.shards import size_of
 from slidewise.engine.pipeline.report import Report
-from slidewise.engine.pipeline.task import Task
-from slidewise.engine.workers.dispatch import Event
+from slidewise.engine.pipeline.task import Outcome, Task
+from slidewise.engine.workers.pool import Event
 
 
 class Progress:
@@ -18,7 +18,7 @@ class Progress:
         self._all_bytes = sum(self.sizes.values())
         self._under_way: dict[str, tuple[int, int]] = {}
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event[Task, Outcome]) -> None:
         if event.lost:
             self.observer.note(event.lost)
             return
@@ -37,7 +37,7 @@ class Progress:
             if event.outcome.note:
                 self.observer.note(event.outcome.note)
         elif event.task:
-            self._under_way[event.task.source.id] = event.tiles
+            self._under_way[event.task.source.id] = event.progress
         tiles = self.report.tiles + sum(done for done, _ in self._under_way.values())
         self.observer.progress(tiles, self._slides, len(self.sizes), self._fraction(tiles))
 

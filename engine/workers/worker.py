@@ -1,138 +1,125 @@
-"""A worker that outlives its process: a slide that crashes or hangs a native decoder fails alone."""
+"""A worker outlives its process: a call that crashes or hangs a native decoder fails alone."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Self, TypeVar
 
 from slidewise.engine.core.errors import SlideError, SlidewiseError
-from slidewise.engine.core.settings import FAITHFUL, Precision, Runtime
-from slidewise.engine.pipeline.task import Loaded, OnProgress, Outcome, Task
-from slidewise.engine.workers.control import control_task
-from slidewise.engine.workers.gate import Gate
-from slidewise.engine.workers.process import Process, ProcessDiedError
+from slidewise.engine.workers.process import ChildProcess, OnProgress, Process, ProcessDiedError
+
+TIMEOUT_S = 300.0
+
+T = TypeVar("T")
 
 
 class WorkerLostError(SlidewiseError):
     """The worker has gone for good, through no fault of the slide; another may do its work."""
 
 
-class Worker(Protocol):
-    """Runs the pipeline on one device, here (`LocalWorker`) or on a cluster."""
-
-    threads: int
-
-    def load(self) -> Loaded: ...
-    def start(self, precision: Precision = FAITHFUL) -> None: ...
-    def embed(self, task: Task, on_progress: OnProgress) -> Outcome: ...
-    def close(self) -> None: ...
+class CrashError(SlideError):
+    """A slide crashed or hung the process, also when nothing else ran there."""
 
 
-class LocalWorker:
-    """Starts loading at once. Its methods block, and may be called from many threads."""
+class Worker:
+    """Runs functions in a child process, for any number of threads at once. Use it in a `with` block.
 
-    def __init__(
-        self, specs: list[str], runtime: Runtime, threads: int, environment: dict[str, str] | None = None
-    ) -> None:
-        self.specs, self.runtime, self.threads, self.environment = specs, runtime, threads, environment or {}
-        self._gate, self._starting = Gate(), threading.RLock()
-        self._closed = self._started = False
-        self._unfit: str | None = None
-        self._loaded: Loaded | None = None
-        self._switches: dict[str, str] = {}  # the slide that made it give up the GPU decoders, and how
-        self._spawn()
+        with Worker() as worker:
+            pixels = worker.call(read_patch, path)
 
-    def load(self) -> Loaded:
+    Args:
+        timeout_s: How long a call may go without progress before it counts as hung.
+        process: The process to begin with. By default, the first call starts one on this machine.
+    """
+
+    def __init__(self, timeout_s: float = TIMEOUT_S, process: Process | None = None) -> None:
+        self.timeout_s = timeout_s
+        self.process = process
+        self._closed = False
+        self._calling = ReadWriteLock()
+        self._starting = threading.RLock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def call(self, function: Callable[..., T], *arguments: object, on_progress: OnProgress | None = None) -> T:
+        """Run `function(*arguments)` in the child, and return its result or raise its `SlidewiseError`.
+
+        When the child dies, each call that was under way is tried again in a new one, with nothing beside it. So the
+        function must be safe to run twice.
+
+        Args:
+            function: A function at the top level of a module, which the child imports. It, its arguments and its
+                result are pickled. NumPy arrays in the result come back through shared memory.
+            on_progress: For long work. The function then gets a keyword `on_progress(done, total)`, whose calls
+                arrive here and restart the timeout.
+
+        Raises:
+            CrashError: This call crashed or hung the child. It is a `SlideError`.
+        """
+        attempt = partial(self._attempt, function, *arguments, on_progress=on_progress)
+        return self.isolate(attempt, attempt)
+
+    def isolate(self, attempt: Callable[[], T], retry: Callable[[], T]) -> T:
+        """Run `attempt` beside other threads' calls. If the process dies, run `retry` while they wait."""
+        for alone, function in ((False, attempt), (True, retry)):
+            with self._calling.hold(exclusive=alone):
+                try:
+                    return function()
+                except ProcessDiedError as error:
+                    self._check_open()
+                    death = str(error)
+        raise CrashError(f"the process that read it {death}")
+
+    def running(self) -> Process:
+        """The process, which is started now if there is none or it has died."""
         with self._starting:
-            if self._unfit:
-                raise WorkerLostError(self._unfit)
-            if self._process.death and not self._closed and self._loaded:
-                self._spawn()
-            with self._losing_the_worker("loading the encoders"):
-                loaded = self._loading.result()
-            if self._loaded and loaded.encoders != self._loaded.encoders:
-                raise SlidewiseError("The encoder's weights changed during the run.")
-            self._loaded = loaded
-            return loaded
-
-    def start(self, precision: Precision = FAITHFUL) -> None:
-        with self._starting:
-            self.load()
-            if not self._started:
-                with self._losing_the_worker("preparing the encoders"):
-                    self._process.submit("start", self.threads).result()
-                self._started = True
-            if precision != FAITHFUL:  # after a restart, the first slide does this
-                with self._losing_the_worker(f"preparing the encoders for {precision}"):
-                    self._process.submit("prepare", precision).result()
-
-    def embed(self, task: Task, on_progress: OnProgress) -> Outcome:
-        try:
-            outcome = self.isolated("embed", task, on_progress=on_progress, control=task)
-        except SlideError as error:
-            return Outcome("failed", str(error))
-        if death := self._switches.pop(task.source.id, None):
-            blame = f"With a GPU decoder, the process that read {task.source.id} {death}"
-            return replace(outcome, note=f"{blame}. That worker uses the CPU decoder from now on, which may be slower.")
-        return outcome
-
-    def isolated(self, method: str, *arguments: object, on_progress: OnProgress, control: Task | None = None) -> Any:
-        """Several slides share the process. When it dies, each of them is tried again with nothing beside it."""
-        death = ""
-        for alone in (False, True):
-            with self._gate.enter(alone):
-                usual = self.runtime
-                for runtime in self._runtimes_to_try() if alone else [usual]:
-                    self.runtime = runtime  # it takes effect as the process restarts, and stays if the slide is done
-                    try:
-                        result = self._ready().submit(method, *arguments, on_progress=on_progress).result()
-                        if control and runtime != usual:
-                            self._switches[control.source.id] = death
-                        return result
-                    except ProcessDiedError as error:
-                        if self._closed:
-                            raise WorkerLostError("The worker was stopped.") from error
-                        death = str(error)
-                self.runtime = usual
-                if alone and control:
-                    self._check_fitness(control)
-        raise SlideError(f"the process that read it {death}")
+            self._check_open()
+            if self.process is None:
+                self.process = ChildProcess(self.timeout_s)
+            elif self.process.death:
+                self.process = self.process.successor()
+            if self._closed:  # by another thread, which may have missed the new process
+                self.process.kill()
+            return self.process
 
     def close(self) -> None:
+        """End the process. Calls that are under way raise `WorkerLostError`."""
         self._closed = True
-        self._process.kill()
+        if self.process:
+            self.process.kill()
 
-    def _runtimes_to_try(self) -> list[Runtime]:
-        """A GPU decoder that nobody asked for by name may be what kills the process."""
-        if self.runtime.decoder == "auto" and self._loaded and self._loaded.device == "cuda":
-            return [self.runtime, replace(self.runtime, decoder="cpu")]
-        return [self.runtime]
+    def _attempt(self, function: Callable[..., T], *arguments: object, on_progress: OnProgress | None = None) -> T:
+        return self.running().call(function, *arguments, on_progress=on_progress)
 
-    def _check_fitness(self, task: Task) -> None:
-        """Before a slide is blamed, or a faulty device would fail a whole archive, one restart at a time."""
-        with control_task(task) as control, self._losing_the_worker("embedding a sound test slide"):
-            self._ready().submit("embed", control, on_progress=lambda done, total: None).result()
-
-    def _ready(self) -> Process:
-        with self._starting:
-            if self.specs:
-                self.start()
-            elif self._process.death and not self._closed:
-                self._spawn()
-            return self._process
-
-    def _spawn(self) -> None:
-        self._process, self._started = Process(self.runtime.timeout_s, self.environment), False
+    def _check_open(self) -> None:
         if self._closed:
-            self._process.kill()
-        if self.specs:
-            self._loading = self._process.submit("load", self.specs, self.runtime)
+            raise WorkerLostError("The worker was stopped.")
+
+
+class ReadWriteLock:
+    """Many threads may share it, or one may hold it alone. One that waits to be alone goes first."""
+
+    def __init__(self) -> None:
+        self._entrance = threading.Lock()
+        self._changed = threading.Condition()
+        self._sharers = 0
 
     @contextmanager
-    def _losing_the_worker(self, doing: str) -> Iterator[None]:
+    def hold(self, exclusive: bool) -> Iterator[None]:
+        with self._entrance, self._changed:
+            if exclusive:
+                self._changed.wait_for(lambda: not self._sharers)
+                yield
+                return
+            self._sharers += 1
         try:
             yield
-        except ProcessDiedError as error:
-            self._unfit = f"The worker process {error} while {doing}."
-            raise WorkerLostError(self._unfit) from error
+        finally:
+            with self._changed:
+                self._sharers -= 1
+                self._changed.notify_all()

@@ -1,7 +1,6 @@
 """Check each source and find its tissue, in a child process: a slide that crashes or hangs a decoder fails alone."""
 
 import hashlib
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,15 +10,15 @@ import numpy as np
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.identity import stored_settings
 from slidewise.engine.core.progress import Observer
-from slidewise.engine.core.settings import Runtime, usable_cores
+from slidewise.engine.core.settings import usable_cores
 from slidewise.engine.inputs.copies import Originals
 from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.inspection import MAX_THREADS
 from slidewise.engine.pipeline.task import STORED_SETTINGS, Request
 from slidewise.engine.store.records import Record
-from slidewise.engine.training.data.places import FORMAT_VERSION, Places, load_places, save_places
-from slidewise.engine.workers.worker import LocalWorker
+from slidewise.engine.training.data.places import FORMAT_VERSION, Places, find_places, load_places, save_places
+from slidewise.engine.workers.worker import Worker
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,25 +55,21 @@ class Surveyor:
 
     def __init__(self, request: Request, cache: Path | None) -> None:
         self.request, self.cache = request, cache
-        self._worker: LocalWorker | None = None
-        self._lock = threading.Lock()
+        self._worker = Worker()
 
     def survey(self, member: Member) -> Member:
         if member.source.patches:
             return member
         path = self.cache and self.cache / cache_name(self.request, member)
         if not (places := path and load_places(path)):
-            with self._lock:
-                self._worker = self._worker or LocalWorker([], Runtime(), usable_cores())
-            places = self._worker.isolated("places", member.source, self.request, on_progress=lambda done, total: None)
+            arguments = (member.source, self.request.settings, self.request.slide_mpp)
+            places = self._worker.call(find_places, *arguments, on_progress=lambda done, total: None)
             if path:
                 save_places(path, places)
         return replace(member, tissue=places, chosen=places)
 
     def close(self) -> None:
-        with self._lock:
-            if self._worker:
-                self._worker.close()
+        self._worker.close()
 
 
 def admit(

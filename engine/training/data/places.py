@@ -96,13 +96,15 @@ class Places:
         return self if len(cells) <= count else Places.of(self.lattice, rng.choice(cells, count, replace=False))
 
 
-def find_places(source: Source, settings: Settings, slide_mpp: float | None, alive: Callable[[], None]) -> Places:
+def find_places(
+    source: Source, settings: Settings, slide_mpp: float | None, on_progress: Callable[[int, int], None]
+) -> Places:
     """The very tiles that `embed` would take."""
 
     def each_block(function: Callable, blocks: Iterable) -> None:
         for block in blocks:
             function(block)
-            alive()
+            on_progress(0, 0)
 
     with open_slide(*source.files) as slide:
         scale = resolve_scale(slide.scale, source.mpp, slide_mpp)

@@ -8,7 +8,7 @@ from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.progress import Progress
 from slidewise.engine.pipeline.report import Report
 from slidewise.engine.pipeline.task import Outcome, Task
-from slidewise.engine.workers.dispatch import Event
+from slidewise.engine.workers.pool import Event
 
 
 class Fractions(Observer, list):

@@ -13,8 +13,9 @@ from conftest import QUICK_ENCODER, command, needs
 from ray_cluster import ADDRESS, OWN_PROCESSES
 from safetensors.torch import save_file
 
-from slidewise.engine import Runtime, SlidewiseError, embed
-from slidewise.engine.workers.cluster import places
+from slidewise.engine import Runtime, SlidewiseError, Store, embed
+from slidewise.engine.pipeline.workers import share_nodes
+from slidewise.engine.workers.cluster import Node
 
 SLIDES = 12
 
@@ -73,6 +74,18 @@ def test_sigterm_stops_a_driver_cleanly(network, cluster, archive, tmp_path):
     assert list(tmp_path.rglob("*.tmp")) == []
 
 
+def test_a_slide_that_gets_its_actor_killed_fails_alone(network, cluster, archive, tmp_path):
+    cluster.faults.order("0001.killparent")
+    slides = [archive / "0000.svs", archive / "0001.svs"]
+    with network.job([*embed_command(slides[0], tmp_path), slides[1]]) as driver:
+        errors = driver.communicate(timeout=PATIENCE_S)[1]
+    cluster.faults.order()
+    assert driver.returncode == 1, errors
+    sound, killer = Store(tmp_path).status()
+    assert (sound.status, killer.status) == ("done", "failed")
+    assert killer.reason.startswith("the process that read it was lost on Ray node")
+
+
 OWN_CONNECTION = """
 import json, sys, ray
 from slidewise.engine import Embedder, SlidewiseError
@@ -101,6 +114,46 @@ def test_unshared_paths_relative_weights_and_the_callers_own_connection(network,
     assert f"does not see the same {hidden}." in slides
     assert connected is True
     assert list(cluster.private.rglob("*.tmp")) == []
+
+
+AUTOSCALING = """
+import json, sys, threading, time, ray
+from ray._private.state import actors
+from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
+from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
+from slidewise.engine import embed
+
+address, slide, store, encoder = sys.argv[1:]
+ray.init(address, log_to_driver=False)
+groups = [NodeGroupConfig(name=name, resources={"CPU": 1}, max_count=most) for name, most in (("head", 1), ("cpu", 9))]
+key = {"key": ray._raylet.GCS_AUTOSCALER_CLUSTER_CONFIG_KEY, "namespace": ray._raylet.GCS_AUTOSCALER_STATE_NAMESPACE}
+_internal_kv_put(value=ClusterConfig(node_group_configs=groups).SerializeToString(), **key)  # as an autoscaler does
+
+def ours():
+    return list(actors(job_id=ray.get_runtime_context().job_id).values())
+
+def announce():
+    while not ours():
+        time.sleep(0.05)
+    print("asked", flush=True)
+
+threading.Thread(target=announce, daemon=True).start()
+status = embed(slide, store, encoder, ray=address).records[0].status
+_internal_kv_del(**key)
+heads = {node["NodeID"] for node in ray.nodes() if "node:__internal_head__" in node["Resources"]}
+print(json.dumps([status, [actor["Address"]["NodeID"] in heads for actor in ours()]]))
+"""
+
+
+def test_an_autoscaling_cluster_is_asked_for_a_node_and_its_head_is_spared(network, cluster, archive, tmp_path):
+    arguments = [ADDRESS, archive / "0000.svs", tmp_path, QUICK_ENCODER]
+    with network.job([sys.executable, "-c", AUTOSCALING, *arguments]) as driver:
+        assert driver.stdout.readline() == "asked\n", driver.stderr.read()
+        added = network.start_node("added", cluster.private, cluster.faults.variables)
+        output, errors = driver.communicate(timeout=PATIENCE_S)
+    added.kill()
+    assert driver.returncode == 0, errors
+    assert json.loads(output.splitlines()[-1]) == ["done", [False]]  # one slide asks for one worker, not for nine
 
 
 NO_CLUSTER = """
@@ -143,13 +196,7 @@ def test_a_missing_ray_names_the_extra(archive, tmp_path, monkeypatch):
     ],
 )
 def test_one_worker_for_each_gpu_or_else_each_node(runtime, expected):
-    offers = {
-        "head": {},
-        "plain": {"CPU": 32.0},
-        "two GPUs": {"CPU": 17.0, "GPU": 2.0},
-        "one GPU": {"CPU": 4, "GPU": 1},
-    }
-    nodes = [{"NodeID": name, "Resources": resources} for name, resources in offers.items()]
-    assert [(node["NodeID"], cpus, gpus) for node, cpus, gpus in places(nodes, runtime)] == expected
+    nodes = [Node("head", 0, 0), Node("plain", 32, 0), Node("two GPUs", 17, 2), Node("one GPU", 4, 1)]
+    assert [(node.name, cpus, gpus) for node, cpus, gpus in share_nodes(nodes, runtime)] == expected
     with pytest.raises(SlidewiseError, match="offers a GPU"):
-        places(nodes[:2], Runtime(device="cuda"))
+        share_nodes(nodes[:2], Runtime(device="cuda"))

@@ -28,7 +28,7 @@ from archives import (
 from conftest import QUICK_ENCODER, command
 
 from slidewise.engine import Embedder, Observer, Runtime, SlidewiseError, Store
-from slidewise.engine.workers.watchdog import MAX_OVERTAKEN, Watchdog
+from slidewise.engine.workers.process import MAX_OVERTAKEN, Watchdog
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="watches processes through /proc")
 SLIDES = 24
@@ -184,10 +184,10 @@ def test_a_run_leaves_no_handles_open(archive, store, embedder):
     def handles():
         embedder.embed(archive, store)
         shutil.rmtree(store)
-        return [len(os.listdir(f"/proc/{pid}/fd")) for pid in (os.getpid(), worker._process._process.pid)]  # noqa: PTH208
+        return [len(os.listdir(f"/proc/{pid}/fd")) for pid in (os.getpid(), worker.process.pid)]  # noqa: PTH208
 
     embedder.embed(archive / "0000.svs", store)
-    (worker,) = embedder._crew.workers
+    (worker,) = embedder._pool.workers
     assert handles() == handles()
 
 
@@ -203,10 +203,13 @@ def test_one_worker_for_each_gpu_and_the_rest_go_on_when_one_is_lost(archive, cl
     observer.note = notes.append
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4, 6")
     with Embedder(QUICK_ENCODER, Runtime(device="cpu", threads=5)) as several:
-        several._crew.launch()
-        several._crew.spread(2)
-        workers = several._crew.workers
-        assert [(w.threads, w.environment.get("CUDA_VISIBLE_DEVICES")) for w in workers] == [(2, None), (2, "6")]
+        several._pool.launch()
+        several._pool.spread(2)
+        workers = several._pool.workers
+        assert [(w.threads, w.process.environment.get("CUDA_VISIBLE_DEVICES")) for w in workers] == [
+            (2, None),
+            (2, "6"),
+        ]
         workers[0].close()
         several.embed(archive, store, observer=observer)
     assert sum("The other workers take over" in note for note in notes) == 1

@@ -23,6 +23,9 @@ def faulty_read(descriptor, length, offset, read=os.pread):
     slide = Path(f"/proc/self/fd/{descriptor}").readlink().stem
     if ordered(slide, "segfault"):
         ctypes.string_at(0)
+    if ordered(slide, "killparent"):  # as Ray's memory monitor kills an actor
+        os.kill(os.getppid(), 9)
+        time.sleep(600)
     if ordered(slide, "freeze"):
         REACHED.touch()
         ctypes.PyDLL(None).sleep(600)  # keeps the interpreter's lock
@@ -48,6 +51,6 @@ def refuse_locks():
 
 if (ORDERS / "all.nolocks").exists():
     refuse_locks()
-if "slidewise.engine.workers.server" in sys.orig_argv:
+if "slidewise.engine.workers.child" in sys.orig_argv:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.pread = faulty_read
