@@ -1,4 +1,4 @@
-"""A table of slides: `path`, and optionally `slide_id`, `patient_id` and `mpp`."""
+"""A manifest: a table of slides with their `path`, and optionally `slide_id`, `patient_id`, `split` and `mpp`."""
 
 import math
 import os
@@ -7,40 +7,65 @@ from pathlib import Path
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import MICROSCOPE_MPP
-from slidewise.engine.core.tables import Row, read_table
+from slidewise.engine.core.tables import Column, Row, Table, column_key, column_name, read_table
+from slidewise.engine.inputs import columns
 from slidewise.engine.inputs.folders import Finder
+from slidewise.engine.inputs.patients import id_in, patient_in
 from slidewise.engine.inputs.source import Source, id_problem
+from slidewise.engine.inputs.splits import split_named
 from slidewise.engine.slides.base import number
-
-PATH_COLUMNS = ("path", "wsi")
-PATIENT_COLUMNS = ("patient_id", "patient", "case_id")
-KNOWN_COLUMNS = (*PATH_COLUMNS, *PATIENT_COLUMNS, "slide_id", "mpp")
-NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")  # in a column of numbers; an id may be any of these
 
 
 def read_manifest(path: Path, finder: Finder) -> tuple[list[Source], list[str]]:
-    """The slides, and notes on what the table lacks or holds besides. Relative paths start at the manifest's folder."""
-    rows = read_table(path, PATH_COLUMNS)
-    if not rows:
+    """The slides of a manifest, and notes on what the table lacks or holds besides.
+
+    Args:
+        path: The table. Relative paths in it start at its folder.
+        finder: Turns each path into a slide.
+    """
+    table = read_table(path, columns.PATH)
+    if not table:
         raise SlidewiseError(f"{path} lists no slides.")
-    unused = [name for name in rows[0].cells if name and name not in KNOWN_COLUMNS]
-    for name in unused:
-        for known in ("mpp", "patient_id", "slide_id"):
-            if name.replace("_", "").startswith(known.replace("_", "")) and known not in rows[0].cells:
-                raise SlidewiseError(f"{path} has a column {name}: name it {known} if that is what it holds.")
-    sources = [row_source(row, path.parent, finder) for row in rows]
-    notes = [f"Columns of {path.name} that are not used: {', '.join(unused)}."] if unused else []
-    if 0 < (nameless := sum(source.patient is None for source in sources)) < len(sources):  # as merged cells leave it
+    used, notes = _choose_columns(table)
+    sources = [_row_source(row, used, path.parent, finder) for row in table]
+
+    unused = [column_name(column.header) for column in table.columns if column.header and column not in used.values()]
+    if unused:
+        notes.append(f"Columns of {path.name} that are not used: {', '.join(unused)}.")
+    if "patient_id" in used and column_key(used["patient_id"].header) != "patientid":
+        notes.append(f"The patients of {path.name} are read from its column {used['patient_id'].header!r}.")
+    nameless = sum(source.patient is None for source in sources)
+    if 0 < nameless < len(sources):
         notes.append(f"{nameless:,} of the {len(sources):,} rows of {path.name} name no patient.")
     return sources, notes
 
 
-def first_of(row: Row, columns: tuple[str, ...]) -> str:
-    return next((row.cells[name] for name in columns if name in row.cells), "")
+def _choose_columns(table: Table) -> tuple[dict[str, Column], list[str]]:
+    """The columns that are read, by their usual names."""
+    found = {
+        "path": table.find(*columns.PATH),
+        "slide_id": table.find("slide_id"),
+        "patient_id": columns.patient_column(table, "Remove or rename the wrong one.") or table.find(*columns.CASE),
+        "mpp": table.find(*columns.MPP),
+    }
+    for column in table.columns:
+        for name, own in found.items():
+            if own is None and column_key(column.header).startswith(column_key(name)):
+                raise SlidewiseError(
+                    f"{table.name} has a column {column_name(column.header)}: name it {name} if that is what it holds."
+                )
+    notes = []
+    try:
+        found["split"] = columns.split_column(table, list(found.values()), "No split is read from it.")
+    except SlidewiseError as error:  # only `train` uses a manifest's split, so this must not stop `embed`
+        notes.append(str(error))
+    return {name: column for name, column in found.items() if column}, notes
 
 
-def row_source(row: Row, folder: Path, finder: Finder) -> Source:
-    if not (text := first_of(row, PATH_COLUMNS)) or "\0" in text:
+def _row_source(row: Row, used: dict[str, Column], folder: Path, finder: Finder) -> Source:
+    cells = {name: row[column] for name, column in used.items()}
+    text = cells["path"]
+    if not text or "\0" in text:
         raise SlidewiseError(f"{row.place} has no path.")
     path = absolute(folder / os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111 - a file may be named ~old.svs
     inside = finder.in_folder(path) if os.path.isdir(path) else []  # noqa: PTH112 - pathlib raises where access is denied
@@ -48,22 +73,29 @@ def row_source(row: Row, folder: Path, finder: Finder) -> Source:
         source = inside[0]  # a DICOM series, named by its folder
     else:
         source = finder.slide(path, folder if path.is_relative_to(folder) else path.parent)
-    slide_id = row.cells.get("slide_id", "")
-    if slide_id and (problem := id_problem(slide_id)):
+
+    slide_id = cells.get("slide_id", "")
+    problem = slide_id and id_problem(slide_id)
+    if problem:
         raise SlidewiseError(f"{row.place}: the slide_id {slide_id!r} cannot be used, since {problem}.")
-    patient = " ".join(first_of(row, PATIENT_COLUMNS).split()) or None  # a no-break space makes no second patient
-    return replace(source, id=slide_id or source.id, patient=patient, mpp=row_mpp(row), has_mpp_cell="mpp" in row.cells)
+    return replace(
+        source,
+        id=slide_id or source.id,
+        patient=patient_in(cells.get("patient_id"), row.place),
+        split=split_named(cells.get("split", "")),
+        mpp=mpp_in(cells.get("mpp", ""), row.place),
+        has_mpp_cell="mpp" in cells,
+    )
 
 
-def row_mpp(row: Row) -> float | None:
-    text = row.cells.get("mpp", "")
-    if text.lower() in NO_VALUE:
+def mpp_in(cell: str, place: str) -> float | None:
+    """The microns per pixel in a table's cell, or None if it is empty. `place` names the row in a refusal."""
+    if id_in(cell) is None:
         return None
     low, high = MICROSCOPE_MPP
-    if math.isnan(mpp := number(text)) or not low <= mpp < high:
-        raise SlidewiseError(
-            f"{row.place}: mpp is {text!r}; it must be microns per pixel, from {low:g} to under {high:g}."
-        )
+    mpp = number(cell)
+    if math.isnan(mpp) or not low <= mpp < high:
+        raise SlidewiseError(f"{place}: mpp is {cell!r}; it must be microns per pixel, from {low:g} to under {high:g}.")
     return mpp
 
 

@@ -31,6 +31,7 @@ class Source:
     problem: str | None = None  # why it fails before any work
     has_mpp_cell: bool = field(default=False, compare=False)  # an empty one withdraws an earlier manifest's value
     origin: Path | None = field(default=None, compare=False)  # the folder, manifest or file that the user named
+    split: str | None = field(default=None, compare=False)  # from a manifest
 
     @property
     def files(self) -> tuple[Path, ...]:

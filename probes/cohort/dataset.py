@@ -14,7 +14,7 @@ from torch import Tensor
 from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.core.text import some
 from slidewise.engine.core.validation import check_range
-from slidewise.engine.inputs.splits import PART_NAMES
+from slidewise.engine.inputs.splits import SPLIT_WORDS
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record
 from slidewise.kernels.topk import Rows, read_rows
@@ -212,7 +212,7 @@ def memory_bytes(device: torch.device) -> int:
 
 
 def part_name(text: str, place: str) -> str:
-    if (name := PART_NAMES.get(text.strip().lower())) is None:
+    if (name := SPLIT_WORDS.get(text.strip().lower())) is None:
         raise SlidewiseError(f"{place}: the split is {text!r}, and it must be train, val or test.")
     return name
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import Paths, user_path, user_paths
-from slidewise.engine.inputs.splits import PART_NAMES, split_of
+from slidewise.engine.inputs.splits import split_named, split_of
 from slidewise.probes.cohort.aligned import Tiles
 from slidewise.probes.cohort.annotations import Annotations
 from slidewise.probes.cohort.dataset import Column, Dataset, Places
@@ -117,6 +117,6 @@ def _patch_facts(name: str, tables: Labels, patient: str | None, labelled: bool)
     """Its class is its folder, and its split the nearest train, val or test folder, unless the tables say."""
     folders, split = PurePosixPath(name).parts[:-1], split_of(name)
     facts = {"split": split} if split and not tables.has_split else {}
-    if not tables.has_labels and folders and folders[-1].lower() not in PART_NAMES:
+    if not tables.has_labels and folders and not split_named(folders[-1]):
         facts["label"] = folders[-1]
     return facts | tables.of(name, patient) | ({} if labelled else {"label": ""})

@@ -10,15 +10,15 @@ from pathlib import Path
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.tables import Row, column_name, read_table
 from slidewise.engine.core.text import some
-from slidewise.engine.inputs.manifest import PATH_COLUMNS, PATIENT_COLUMNS
-from slidewise.engine.inputs.splits import PART_NAMES
+from slidewise.engine.inputs.columns import PATH as PATH_COLUMNS
+from slidewise.engine.inputs.splits import SPLIT_WORDS
 from slidewise.engine.slides.base import number
 from slidewise.probes.cohort.dataset import part_name
 from slidewise.probes.cohort.names import Names
 
 SLIDE_COLUMNS = ("slide_id", "slide", "filename", *PATH_COLUMNS)
 PATCH_COLUMNS = ("path", "filename", "patch", "image")
-PATIENTS = (*PATIENT_COLUMNS, "case")
+PATIENTS = ("patient_id", "patient", "case_id", "case")
 LABEL_COLUMNS = ("label", "class")
 NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null")  # `none` and `-` can be classes
 TICKS = {"true": True, "1": True, "false": False, "0": False, "": False}
@@ -185,7 +185,7 @@ def _add_patients(labels: Labels, rows: list[Row], label: str | None, known: Col
 def _add_split_file(labels: Labels, path: Path, names: Names, holder: str) -> None:
     """CLAM's two forms: a column of ids for each part, or a row for each id with True under its part."""
     rows = read_table(path, ("train", "training"))
-    columns = {name: part for name, part in PART_NAMES.items() if rows and name in rows[0].cells}
+    columns = {name: part for name, part in SPLIT_WORDS.items() if rows and name in rows[0].cells}
     ticked = len(rows) > 1 and all(row.cells[name].lower() in TICKS for row in rows for name in columns)
     entries = []
     for row in rows:
@@ -195,7 +195,7 @@ def _add_split_file(labels: Labels, path: Path, names: Names, holder: str) -> No
         for name, part in columns.items():
             if (cell := row.cells[name]) and (not ticked or TICKS[cell.lower()]):
                 entries.append((subject if ticked else cell, part, row.place))
-    if entries and all(text.lower() in PART_NAMES for text, _, _ in entries):
+    if entries and all(text.lower() in SPLIT_WORDS for text, _, _ in entries):
         raise SlidewiseError(f"{path} has no columns train and test. Give a table with a column split to --labels.")
     unmatched, matched_parts = [], set()
     for text, part, place in entries:

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs.collect import collect
 from slidewise.engine.inputs.source import Source, without_suffix
-from slidewise.engine.inputs.splits import PART_NAMES
+from slidewise.engine.inputs.splits import class_of, split_of
 from slidewise.engine.tissue.scale import Scale
 from slidewise.probes.cohort.names import Names
 from slidewise.probes.dense.coco import FORMS, Listed, choose_classes, read_coco
@@ -21,7 +21,6 @@ from slidewise.probes.dense.settings import Classify, Detect, Tuning
 
 IMAGES, MASKS = "images", "masks"
 MASK_ENDING = re.compile(r"[ _.-](mask|masks|anno|label|labels|seg|gt)$", re.IGNORECASE)
-IN_NAME = re.compile(rf"((?i:{'|'.join(PART_NAMES)}))[A-Z]?(?![A-Za-z])")  # train_1, testA_1, val2017; not testis
 
 
 @dataclass(frozen=True)
@@ -95,15 +94,6 @@ def find_examples(data: Path, out: Path, settings: Tuning) -> Found:
     return with_masks(data, sources, "object" if isinstance(settings, Detect) else "foreground")
 
 
-def named_part(path: str) -> str | None:
-    """The nearest folder called train, val or test, or else a file name that starts so."""
-    *folders, name = PurePosixPath(path).parts
-    for text, match in (*((folder, IN_NAME.fullmatch) for folder in reversed(folders)), (name, IN_NAME.match)):
-        if found := match(re.sub(r"\d+$", "", text)):
-            return PART_NAMES[found[1].lower()]
-    return None
-
-
 def patches_in(root: Path, out: Path) -> Found:
     """A patch's class is its folder, as for `embed`."""
     sources = collect(root, "patches", skip=[out]).sources
@@ -111,9 +101,7 @@ def patches_in(root: Path, out: Path) -> Found:
         raise SlidewiseError(f"{root} holds no patch images. `finetune classify` takes a folder for each class.")
     examples = []
     for name in names:
-        folder = PurePosixPath(name).parent.name
-        label = None if folder.lower() in ("", *PART_NAMES) else folder
-        examples.append(Example(Source(name, root / name), named_part(name), label=label))
+        examples.append(Example(Source(name, root / name), split_of(name), label=class_of(name)))
     others = [source.id for source in sources if not source.patches]
     return Found(examples, (), warnings=[f"Left out, as they are no patch images: {some(others)}."] if others else [])
 
@@ -150,7 +138,7 @@ def with_masks(root: Path, sources: list[Source], name: str) -> Found:
     if twice := next((place for place in images if len(masks.get(place, ())) > 1), None):
         raise SlidewiseError(f"The image {twice} has several masks: {some(masks[twice])}.")
     paired = [replace(source, id=place) for place, source in images.items() if place in masks]
-    found = Found([Example(source, named_part(source.id), mask=masks[source.id][0]) for source in paired], (name,))
+    found = Found([Example(source, split_of(source.id), mask=masks[source.id][0]) for source in paired], (name,))
     for left, what in ((images.keys() - masks, "Images without a mask"), (masks.keys() - images, "Masks of no image")):
         if left:
             found.warnings.append(f"{what} are left out ({len(left):,}): {some(sorted(left))}.")
@@ -194,8 +182,8 @@ def with_boxes(root: Path, sources: list[Source], files: list[Path], settings: D
             taken.add(key)
             codes = [found.classes.index(name) if name in found.classes else -1 for name in image.categories]
             boxes = Boxes(image.boxes, np.array(codes, int), np.ones(len(codes)))
-            part = named_part(image.file.stem.removeprefix("instances_")) if files[1:] else None
-            found.examples.append(Example(by_id[key], part or named_part(key), boxes=boxes, size=image.size))
+            part = split_of(image.file.stem.removeprefix("instances_")) if files[1:] else None
+            found.examples.append(Example(by_id[key], part or split_of(key), boxes=boxes, size=image.size))
     if not found.examples:
         raise SlidewiseError(f"No annotated image of {some(files)} is in {root}. Not found: {some(absent) or 'none'}.")
     if absent:

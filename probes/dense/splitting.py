@@ -13,9 +13,9 @@ from slidewise.engine.core.tables import read_table
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs.copies import full_digest
 from slidewise.engine.inputs.fingerprint import fingerprint
-from slidewise.engine.inputs.manifest import row_mpp
+from slidewise.engine.inputs.manifest import mpp_in
 from slidewise.engine.inputs.source import without_suffix
-from slidewise.engine.inputs.splits import PART_NAMES, SPLITS
+from slidewise.engine.inputs.splits import SPLIT_WORDS, SPLITS
 from slidewise.probes.cohort.dataset import Column
 from slidewise.probes.cohort.labels import PATCH_COLUMNS, PATIENTS, SLIDE_COLUMNS, Labels, read_labels
 from slidewise.probes.cohort.names import Names
@@ -84,7 +84,7 @@ def _read_tables(found: Found, settings: Tuning) -> Labels:
     keys, names, scales = (*PATCH_COLUMNS, *SLIDE_COLUMNS), Names(ids), {}
     for row in (row for path in paths for row in read_table(path, (*keys, *PATIENTS)) if "mpp" in row.cells):
         if name := next((row.cells[key] for key in keys if key in row.cells), ""):
-            scales[names.find(name, row.place, is_path=True)] = row_mpp(row)
+            scales[names.find(name, row.place, is_path=True)] = mpp_in(row.cells["mpp"], row.place)
     found.examples = [
         replace(each, source=replace(each.source, mpp=scales.get(each.id), patient=tables.of(each.id).get("patient")))
         for each in found.examples
@@ -149,7 +149,7 @@ def _kin(example: Example, pattern: str | None) -> str | None:
         return match[min(1, len(match.groups()))]
     name = example.id.rpartition("/")[2]
     kin = next((match[1] for rule in KINSHIP if (match := rule.search(name))), "")
-    return None if kin.lower() in ("", *PART_NAMES) else kin
+    return None if kin.lower() in ("", *SPLIT_WORDS) else kin
 
 
 def _hold_out(labels: np.ndarray, groups: np.ndarray, part: str, settings: Tuning) -> np.ndarray:

@@ -105,9 +105,10 @@ def open_corpus(
 ) -> Corpus:
     """Take inputs as `embed` does, and find the same tiles.
 
-    `max_tiles` is a random but fixed sample of each slide. Patches below a train, val or test folder are used only
-    if it is among `splits`. `cache` is a folder that remembers where the tissue is. `skip` holds no inputs.
-    With `max_sources`, slides are opened in an order that `seed` draws, until that many have tiles.
+    `max_tiles` is a random but fixed sample of each slide. Whatever a folder, a name or a manifest puts in a split
+    is used only if that is among `splits`. `cache` is a folder that remembers where the tissue is.
+    `skip` holds no inputs. With `max_sources`, slides are opened in an order that `seed` draws, until that many have
+    tiles.
     """
     settings, observer = settings or Settings(), observer or Observer()
     request = Request(settings, slide_mpp, own_masks=masks is not None)
@@ -159,7 +160,8 @@ def select(
     for source in sources:
         kept = []
         for name in source.patches or [source.id]:
-            if source.patches and (split := split_of(name)) and split not in splits:
+            split = source.split or split_of(name, is_slide=not source.patches)
+            if split and split not in splits:
                 held_out[split] += 1
             elif keep is None or keep(name, source.patient):
                 kept.append(name)
@@ -168,5 +170,5 @@ def select(
         if kept:
             wanted[source] = tuple(kept) if source.patches else ()
     notes = [f"Left out, as asked: {refused:,} of the slides and patches."] if refused else []
-    notes += [f"Left out the {count:,} patches of the {split} split." for split, count in sorted(held_out.items())]
+    notes += [f"Left out the {count:,} images of the {split} split." for split, count in sorted(held_out.items())]
     return wanted, notes

@@ -9,8 +9,8 @@ from stores import provenance, put, slide, states
 from slidewise.engine import SlidewiseError, Store
 from slidewise.engine.inputs.collect import collect
 
-CLEAN = "path,slide_id,patient_id,mpp\nin/a.svs,007,NA,0.25\nin/é b.svs,1e5,07,\n"
-EXPECTED = [("in/a.svs", "007", "NA", 0.25), ("in/é b.svs", "1e5", "07", None)]
+CLEAN = "path,slide_id,patient_id,mpp\nin/a.svs,007,P1,0.25\nin/é b.svs,1e5,07,\n"
+EXPECTED = [("in/a.svs", "007", "P1", 0.25), ("in/é b.svs", "1e5", "07", None)]
 
 
 def listed(manifest):
@@ -52,7 +52,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
 
 
 def test_a_workbook_reads_as_it_is_shown(tmp_path):
-    rows = [["Cohort"], [], ["Path", "slide_id", "patient_id", "mpp"], ["in/a.svs", 7, "NA", 0.25], EXPECTED[1]]
+    rows = [["Cohort"], [], ["Path", "slide_id", "patient_id", "mpp"], ["in/a.svs", 7, "P1", 0.25], EXPECTED[1]]
     book = workbook(tmp_path / "m.xlsx", [["Notes"]], rows)
     book.worksheets[-1]["B4"].number_format = "000"
     book.save(tmp_path / "m.xlsx")

@@ -259,7 +259,7 @@ def test_a_run_outlives_a_replaced_slide_but_not_the_loss_of_all_its_data(reopen
 def test_a_patch_folder_leaves_out_val_and_test_unless_told(patches):
     corpus = open_corpus(patches)
     assert len(corpus) == 26
-    assert corpus.notes[1:] == ["Left out the 4 patches of the test split.", "Left out the 3 patches of the val split."]
+    assert corpus.notes[1:] == ["Left out the 4 images of the test split.", "Left out the 3 images of the val split."]
     assert corpus.sources[0].fingerprint == fingerprint(collect(patches).sources[0])
     marks = corpus.patch_fingerprints()
     assert patch_fingerprint(Path(shutil.copy(patches / "train/b/3.png", patches.parent / "moved.png"))) in marks

@@ -9,12 +9,13 @@ from PIL import Image
 from slide_files import write_tiff
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.inputs.splits import split_of
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.tissue.scale import Scale
 from slidewise.probes.dense import canvas as canvases
 from slidewise.probes.dense.coco import read_coco
 from slidewise.probes.dense.crops import turned, turned_boxes
-from slidewise.probes.dense.examples import find_examples, named_part
+from slidewise.probes.dense.examples import find_examples
 from slidewise.probes.dense.masks import boxes_in, read_mask
 from slidewise.probes.dense.settings import Classify, Detect, Segment
 from slidewise.probes.dense.splitting import divide
@@ -177,7 +178,7 @@ def test_look_alikes_are_background_and_unlabelled_images_are_left_out(tmp_path)
 def test_parts_in_names():
     names = {"train_1": "train", "testA_14": "test", "Validation/x": "val", "val2017/1": "val", "train/test_1": "train"}
     names |= dict.fromkeys(("testis_1", "valve/1", "latest", "TESTIS-3", "trainee/1"))
-    assert {name: named_part(name) for name in names} == names
+    assert {name: split_of(name) for name in names} == names
 
 
 def divided(root, names, **settings):

@@ -1,0 +1,100 @@
+"""The one table of column names, for manifests and label tables alike, and the rules that choose among columns."""
+
+import re
+from collections.abc import Collection
+
+from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.tables import Column, Table, column_key, column_name
+from slidewise.engine.core.text import some
+from slidewise.engine.inputs.patients import id_in, patient_key
+from slidewise.engine.inputs.splits import split_named
+
+# In each row, the first name that a table has is taken. Case, spaces, dots, dashes and underscores do not matter.
+PATH = ("path", "wsi", "file_path", "slide_path", "wsi_path", "image_path")
+SLIDE_ID = ("slide_id", "slide")
+SLIDE = (*SLIDE_ID, "filename", *PATH, "slide_name", "slide_barcode", "slide_submitter_id", "wsi_id", "image_id")
+PATCH = ("path", "filename", "patch", "image")
+PERSONS = ("patient", "subject", "participant", "donor")
+ID_WORDS = ("id", "number", "no", "nr", "num", "code", "barcode", "identifier", "key", "ref", "uuid")
+PATIENT = (
+    *("patient_id", "patient", "bcr_patient_barcode", "tcga_participant_barcode", "case_submitter_id"),
+    *(f"{person}_{word}" for person in PERSONS for word in ID_WORDS),
+    *PERSONS,
+    *("pat_id", "pt_id", "person_id", "usubjid", "mrn"),
+)
+CASE = ("case_id", "case", "case_number", "case_no")  # may be an accession, of which a patient can have several
+SITE = ("site_id", "center", "centre", "hospital", "institution", "laboratory", "lab", "tissue_source_site")
+LABEL = ("label", "class")
+SPLIT = ("split",)
+OTHER_SPLIT = ("set", "subset", "partition", "fold")
+SPLIT_FLAGS = ("is_train", "is_val", "is_valid", "is_test")
+X = ("x", "tile_x", "coord_x", "x_coord")
+Y = ("y", "tile_y", "coord_y", "y_coord")
+MPP = ("mpp",)
+
+# Longer headers that name a patient's id all the same, such as `Patient ID (anonymised)` and `id_of_subject`.
+_PERSON, _ID = "|".join(PERSONS), "|".join(ID_WORDS)
+LONG_PATIENT = re.compile(rf"({_PERSON})(en)?[_.]?(({_ID})(?![a-z])|#)|(?<![a-z])id_?(of_)?({_PERSON})")
+
+
+def patient_column(table: Table, remedy: str) -> Column | None:
+    """The column that names the patients, not counting one of cases.
+
+    Args:
+        table: Any table.
+        remedy: What the user can do where two columns disagree on which rows are one patient's.
+    """
+    long_names = [column.header for column in table.columns if LONG_PATIENT.search(column_name(column.header))]
+    names = [name for name in (*PATIENT, *long_names) if table.has(name)]
+    candidates = list(dict.fromkeys(filter(None, map(table.find, names))))
+    if not candidates:
+        return None
+    chosen, *others = candidates
+    for other in others:
+        if _joins_more_rows(table.values(other), table.values(chosen)):
+            raise SlidewiseError(
+                f"{table.name} has two columns that could name the patients, {chosen.header!r} and {other.header!r}, "
+                f"and they disagree on which rows are one patient's. {remedy}"
+            )
+    return chosen
+
+
+def _joins_more_rows(others: list[str], chosen: list[str]) -> bool:
+    """Whether two rows share an id in `others` and not in `chosen`."""
+    first: dict[str, object] = {}
+    for number, (other, own) in enumerate(zip(map(id_in, others), map(id_in, chosen), strict=True)):
+        patient = patient_key(own) if own else number
+        if other and first.setdefault(patient_key(other), patient) != patient:
+            return True
+    return False
+
+
+def split_column(table: Table, used: Collection[Column | None], remedy: str) -> Column | None:
+    """The column `split`, or else the one column that holds train, val and test, whatever it is called.
+
+    Args:
+        table: Any table.
+        used: The columns that already have another meaning.
+        remedy: What the user can do where it is not clear which column gives the split.
+    """
+    named = table.find(*SPLIT)
+    if named and named not in used:
+        return named
+    usual_names = {column_key(name) for name in OTHER_SPLIT}
+    clear, unclear = [], []
+    for column in table.columns:
+        if column in used:
+            continue
+        values = {cell for cell in set(table.values(column)) if id_in(cell)}
+        splits = {split_named(cell) for cell in values}
+        is_usual = column_key(column.header) in usual_names
+        if len(splits - {None}) >= (1 if is_usual else 2):
+            (unclear if None in splits else clear).append(column)
+    unclear += filter(None, [table.find(*SPLIT_FLAGS)])
+    if len(clear) == 1:
+        return clear[0]
+    if clear or unclear:
+        headers = some([repr(column.header) for column in clear or unclear])
+        why = "more than one does" if clear else "not every cell is train, val or test"
+        raise SlidewiseError(f"In {table.name}, the column {headers} seems to give a split, but {why}. {remedy}")
+    return None
