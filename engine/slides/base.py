@@ -35,6 +35,8 @@ class Level(ABC):
     chunk_width: int
     chunk_height: int
     downsample: XY  # level-0 pixels per pixel of this level
+    # Its reader cannot give the stored pixels as they are. It serves pictures, and tiles come from a finer level.
+    interpolated: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         check_size(self.width, self.height)
@@ -145,6 +147,7 @@ class Slide:
     scale: StatedScale
     icc_profile: bytes | None = field(default=None, repr=False)
     doubts: list[str] = field(default_factory=list)  # what the user should know about how the file was read
+    bounds: tuple[int, int, int, int] | None = None  # x, y, width and height of the scanned area, if the file says
     open_files: OpenFiles = field(default_factory=OpenFiles, repr=False, compare=False)
 
     @property

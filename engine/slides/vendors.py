@@ -80,6 +80,15 @@ def scanned_regions(properties: dict[str, str]) -> list[list[int]]:
     return [[int(properties[name + side]) for side in ("x", "y", "width", "height")] for name in names]
 
 
+def scanned_bounds(properties: dict[str, str]) -> tuple[int, int, int, int] | None:
+    """The level-0 x, y, width and height of all that was scanned, where the file states them."""
+    names = [f"openslide.bounds-{side}" for side in ("x", "y", "width", "height")]
+    if not all(name in properties for name in names):
+        return None
+    x, y, width, height = (int(properties[name]) for name in names)
+    return x, y, width, height
+
+
 def open_vendor(path: Path, resources: ExitStack) -> Slide:
     handle = Handle(path)
     resources.callback(handle.close)
@@ -107,4 +116,4 @@ def open_vendor(path: Path, resources: ExitStack) -> Slide:
     if x is not None:
         scale = stated(number(x), number(y), f"openslide.mpp = {number(x):.6g} x {number(y):.6g}")
     profile = slide.read_region((0, 0), 0, (0, 0)).info.get("icc_profile")  # unparsed, as it may not be wanted
-    return Slide(path, vendor, levels, scale, profile)
+    return Slide(path, vendor, levels, scale, profile, bounds=scanned_bounds(properties))
