@@ -1,11 +1,15 @@
 """Exports, read back in the way their readers do."""
 
+import importlib
+import subprocess
+
 import h5py
 import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
-from conftest import needs, run_command
+from archives import with_tmpfs
+from conftest import command, needs, run_command
 from PIL import Image
 from stores import h5_path, put, read, slide
 
@@ -82,4 +86,35 @@ def test_an_export_replaces_nothing_and_leaves_no_half(store, tmp_path):
         file["features"][0, 0] = 1e6
     with pytest.raises(SlidewiseError, match="do not fit float16"):
         export(store, "stamp", tmp_path / "out")
-    assert not any((tmp_path / "out").iterdir())
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_stopped_export_removes_only_its_own_files_and_bars_a_rival(store, tmp_path, monkeypatch):
+    exporters = importlib.import_module("slidewise.engine.store.export").EXPORTERS
+    to_stamp = exporters["stamp"]
+    out = tmp_path / "out"
+
+    def interrupted(*arguments):
+        to_stamp(*arguments)
+        assert not list(out.rglob("*.h5"))  # so a kill here leaves no smaller cohort
+        with pytest.raises(SlidewiseError, match="is writing to"):
+            export(store, "parquet", out)
+        put(out / "notes.txt", "mine")
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(exporters, "stamp", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        export(store, "stamp", out)
+    assert [path.name for path in out.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("to", ["clam", "stamp", "parquet"])
+def test_a_full_disk_is_named(store, tmp_path, to):
+    (tmp_path / "disk").mkdir()
+    exporting = command("export", store, "--to", to, "--out", tmp_path / "disk/out")
+    listing = f"ls -A {tmp_path / 'disk'}"
+    result = subprocess.run(with_tmpfs(exporting, tmp_path / "disk", 4096, listing), capture_output=True, text=True)
+    if result.returncode == 99:
+        pytest.skip("needs to mount a small file system")
+    assert result.returncode == 2 and "No space left on device" in result.stderr and "Traceback" not in result.stderr
+    assert result.stdout == ""
