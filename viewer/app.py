@@ -16,7 +16,8 @@ from slidewise.probes.search.settings import Exclude
 from slidewise.viewer.catalog import Catalog, Entry, UnknownError
 from slidewise.viewer.neighbours import Neighbours
 from slidewise.viewer.overlays import Overlays, Values
-from slidewise.viewer.pictures import SQUARE_PX, Picture, Pictures, stretch
+from slidewise.viewer.pictures import SQUARE_PX, Pictures, stretch
+from slidewise.viewer.rendering import Picture
 
 # FastAPI reports requests, with their addresses, to any OpenTelemetry provider that the process or its environment
 # sets up. Releases from before that feature ignore this argument.
@@ -27,8 +28,10 @@ MAX_HALVINGS = 20
 Pixel = Annotated[int, Query(ge=0, lt=2**31)]
 
 
-def create_app(catalog: Catalog, models: Sequence[str | Path] = ()) -> FastAPI:
-    pictures, overlays, neighbours = Pictures(), Overlays(catalog, models), Neighbours(catalog)
+def create_app(catalog: Catalog, pictures: Pictures, models: Sequence[str | Path] = ()) -> FastAPI:
+    """The web application for one store. `models` are the runs whose scores it can overlay."""
+    overlays = Overlays(catalog, models)
+    neighbours = Neighbours(catalog)
     files = page_files()
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=NO_TELEMETRY)
 
@@ -48,7 +51,7 @@ def create_app(catalog: Catalog, models: Sequence[str | Path] = ()) -> FastAPI:
 
     @app.get("/api/slide")
     def slide(slide: str) -> Response:
-        return as_json(described(catalog.entry(slide), pictures))
+        return as_json(describe_slide(catalog.entry(slide), pictures))
 
     @app.get("/api/square")
     def square(
@@ -98,16 +101,20 @@ def page_files() -> dict[str, bytes]:
     return {name: re.sub(rb"\n//# sourceMappingURL=.*", b"", path.read_bytes()) for name, path in paths.items()}
 
 
-def described(entry: Entry, pictures: Pictures) -> dict[str, Any]:
+def describe_slide(entry: Entry, pictures: Pictures) -> dict[str, Any]:
     """Without `size` there is nothing to draw. Where the file cannot be shown, the overlays still can."""
-    record, size, mpp, tile, problem = entry.record, None, None, None, entry.problem
+    record = entry.record
+    problem = entry.problem
+    size = mpp = tile = None
     if entry.stored is not None and not problem:
         size = int(entry.attrs["level0_width"]), int(entry.attrs["level0_height"])
-        mpp, tile = entry.stored.provenance.get("slide_mpp"), entry.tile_level0
+        mpp = entry.stored.provenance.get("slide_mpp")
+        tile = entry.tile_level0
     if not problem:
         try:
-            opened = pictures.sources.open(entry)
-            size, mpp = (opened.slide.levels[0].width, opened.slide.levels[0].height), opened.mpp
+            slide = pictures.sources.open(entry)
+            size = slide.size
+            mpp = slide.mpp
         except SlideError as error:
             problem = str(error)
     notes = [f"This slide has no tiles: {record.reason}."] if record.status == "empty" else []

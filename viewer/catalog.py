@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from slidewise.engine.core.cache import Cache
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import as_utf8
 from slidewise.engine.inputs.source import part_of
@@ -17,9 +18,8 @@ from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import RECORDS, Store, names_below
 from slidewise.probes.search.catalogue import digest, stamp_of
-from slidewise.viewer.cache import Cache
 
-PATCHES = "patches have no place on a slide. `slidewise search --image` and `slidewise probe` work on them"
+PATCHES = "patches have no position on a slide. `slidewise search --image` and `slidewise probe` work on them"
 STATUS_LIFE = 10  # a list of statuses is reused for this many times as long as it took to read
 
 
@@ -65,41 +65,49 @@ class Entry:
 
     def row_at(self, x: int, y: int) -> int:
         """The tile with that top-left corner."""
-        if not len(rows := np.flatnonzero((self.coords[:, 0] == x) & (self.coords[:, 1] == y))):
+        rows = np.flatnonzero((self.coords[:, 0] == x) & (self.coords[:, 1] == y))
+        if not len(rows):
             raise UnknownError(f"No tile of {self.record.id} starts at {x}, {y}.")
         return int(rows[0])
 
 
 class Catalog:
+    """Looks slides up by the ids that the page sends."""
+
     def __init__(self, store: Store, encoder: str | None = None) -> None:
         self.store = store
         # A store in which every slide failed has no encoder, and its reasons are still worth a look.
         self.encoder = store.choose_encoder(encoder) if encoder or store.encoders else None
         self._entries = Cache[Entry](64)
-        self._status_lock, self._status_until = Lock(), 0.0
+        self._status_lock = Lock()
+        self._status_until = 0.0
         self._status: list[Record] = []
         if self.scan() and all(map(part_of, self._ids.values())) and self.entry(min(self._ids)).problem:
             raise SlidewiseError(f"{store.root} holds only patches, and {PATCHES}.")
 
     def scan(self) -> list[str]:
         """Every id as text, in order. It opens no file, so it is quick on any store."""
-        found = {*names_below(self.store.root / RECORDS, ".json")}
-        found.update(names_below(self.store.root / self.encoder, ".h5") if self.encoder else ())
+        found = set(names_below(self.store.root / RECORDS, ".json"))
+        if self.encoder:
+            found.update(names_below(self.store.root / self.encoder, ".h5"))
         self._ids = {as_utf8(slide_id): slide_id for slide_id in sorted(found)}
         return list(self._ids)
 
     def status(self) -> list[Record]:
         """It reads every feature file's header, which takes seconds on a large store."""
         with self._status_lock:
-            if (began := time.monotonic()) >= self._status_until:
+            began = time.monotonic()
+            if began >= self._status_until:
                 self._status = self.store.status(self.encoder)
                 self._status_until = began + (1 + STATUS_LIFE) * (time.monotonic() - began)
             return self._status
 
     def entry(self, name: str, version: str | None = None) -> Entry:
+        """The slide as it is now. With `version`, it is refused if it has been embedded again since."""
         if name not in self._ids:
             self.scan()
-        if (slide_id := self._ids.get(name)) is None:
+        slide_id = self._ids.get(name)
+        if slide_id is None:
             raise UnknownError("This store has no slide of that name.")
         features = [self.store.features_path(self.encoder, slide_id)] if self.encoder else []
         now = stamp(features)

@@ -10,7 +10,8 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.probes.search.rows import unit
 from slidewise.viewer.catalog import Catalog
 
-SLIDES, ROWS = 128, 8192  # the sample, which takes as many rows from each slide
+SLIDES = 128  # in the sample, which takes the same number of rows from each
+ROWS = 8192  # in the whole sample
 BLOCK_ROWS = 4096
 CLIPPED = 0.01  # the share of the sample beyond each end of a colour's range
 
@@ -35,7 +36,8 @@ def in_blocks(features: np.ndarray) -> Iterator[np.ndarray]:
 
 def sample(catalog: Catalog) -> np.ndarray:
     """(n, D). The same store gives the same rows."""
-    rng, slides = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    slides = []
     names = catalog.scan()
     for number in rng.permutation(len(names)):
         with suppress(SlidewiseError):
@@ -50,11 +52,13 @@ def sample(catalog: Catalog) -> np.ndarray:
 
 
 def fit_components(rows: np.ndarray) -> Components:
+    """The first three principal components of (n, D) rows, and the range of each."""
     from sklearn.utils.extmath import randomized_svd
 
     centred = rows - rows.mean(axis=0)
     _, values, found = randomized_svd(centred, 3, random_state=0)
-    axes, shares = np.zeros((rows.shape[1], 3), np.float32), np.zeros(3)  # a tiny store may have fewer than three
+    axes = np.zeros((rows.shape[1], 3), np.float32)  # a tiny store may have fewer than three
+    shares = np.zeros(3)
     axes[:, : len(found)] = found.T
     shares[: len(found)] = values**2 / max(float(np.square(centred).sum()), 1e-12)
     low, high = np.quantile(rows @ axes, [CLIPPED, 1 - CLIPPED], axis=0)

@@ -2,15 +2,16 @@
 
 from typing import Any
 
+from slidewise.engine.core.cache import Cache
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import as_utf8
 from slidewise.probes.search.archive import Archive
 from slidewise.probes.search.settings import Exclude
 from slidewise.probes.search.view import Hit, patient_doubts
-from slidewise.viewer.cache import Cache
 from slidewise.viewer.catalog import Catalog, Entry
 
-TILES, SLIDES = 24, 5
+TILES = 24
+SLIDES = 5
 QUICK_VALUES = 10**8  # of features outside the index: so many are read in a moment
 MAX_VALUES = 10**9  # and beyond this a click would keep the disk busy for minutes
 
@@ -25,10 +26,11 @@ class Neighbours:
     def of(self, entry: Entry, x: int, y: int, exclude: Exclude | None) -> dict[str, Any]:
         """A search that cannot be made is answered with a note, since the rest of the page still works."""
         entry.row_at(x, y)
-        slide, notes = entry.record.id, list[str]()
+        slide = entry.record.id
+        notes: list[str] = []
         try:
             archive = self._archive.get(None, lambda: Archive(self._catalog.store, self._catalog.encoder))
-            notes = caveats(archive, entry.features.features.shape[1])
+            notes = index_notes(archive, entry.features.features.shape[1])
             hits = archive.at(slide, x, y, TILES + 1, exclude)
             tiles = [hit for hit in hits if (hit.slide, hit.x, hit.y) != (slide, x, y)][:TILES]
             slides = archive.similar_slides(slide, SLIDES, exclude)
@@ -38,18 +40,19 @@ class Neighbours:
         except SlidewiseError as error:
             return {"tiles": [], "slides": [], "notes": [*notes, str(error)]}
         return {
-            "tiles": list(map(self._described, tiles)),
-            "slides": list(map(self._described, slides)),
+            "tiles": list(map(self._describe, tiles)),
+            "slides": list(map(self._describe, slides)),
             "notes": notes,
         }
 
-    def _described(self, hit: Hit) -> dict[str, Any]:
+    def _describe(self, hit: Hit) -> dict[str, Any]:
         name = as_utf8(hit.slide)
-        place = {"slide": name, "version": self._catalog.entry(name).version, "x": hit.x, "y": hit.y}
-        return place | {"score": hit.score, "patient": hit.patient, "path": hit.path}
+        location = {"slide": name, "version": self._catalog.entry(name).version, "x": hit.x, "y": hit.y}
+        return location | {"score": hit.score, "patient": hit.patient, "path": hit.path}
 
 
-def caveats(archive: Archive, width: int) -> list[str]:
+def index_notes(archive: Archive, width: int) -> list[str]:
+    """What the user should know of slides that no index holds. Too many of them are an error."""
     notes = []
     if unindexed := archive.unindexed:
         tiles = sum(unindexed.values())

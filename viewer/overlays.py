@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from slidewise.engine.core.cache import Cache
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import as_utf8
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.probes.search.rows import cosines, unit
-from slidewise.viewer.cache import Cache
 from slidewise.viewer.catalog import Catalog, Entry, UnknownError
 from slidewise.viewer.components import Components, fit_components, in_blocks, sample
 
@@ -56,7 +56,8 @@ class Overlays:
         def scores(of: Entry) -> Values:
             def compute() -> Values:
                 query = unit(np.asarray(origin.features.features[row], np.float32))
-                if (features := of.features.features).shape[1:] != query.shape:
+                features = of.features.features
+                if features.shape[1:] != query.shape:
                     raise SlidewiseError(f"{of.record.id} and {origin.record.id} were made with different settings.")
                 return Values(np.concatenate([cosines(block, query) for block in in_blocks(features)]), {})
 
@@ -70,13 +71,14 @@ class Overlays:
             raise UnknownError("The viewer was started without that --model.")
 
         def compute() -> Values:
-            model, slide = self._models[number][1], entry.features
-            return Values(model.score(slide), {"notes": list(caveats(model, slide))})
+            _, model = self._models[number]
+            slide = entry.features
+            return Values(model.score(slide), {"notes": list(model_notes(model, slide))})
 
         return self._values.get((entry.key, "model", number), compute)
 
 
-def caveats(model: "TileModel", slide: SlideFeatures) -> Iterator[str]:
+def model_notes(model: "TileModel", slide: SlideFeatures) -> Iterator[str]:
     yield from model.doubts(slide)
     if slide.provenance["fingerprint"] in model.seen:
         yield "The model was trained on this slide."

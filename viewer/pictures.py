@@ -1,33 +1,23 @@
 """The JPEGs that the page shows: the squares of the deep zoom, and tiles' thumbnails."""
 
-from dataclasses import dataclass
-from threading import Lock, Semaphore
+from functools import partial
+from threading import Semaphore
 
-import numpy as np
-import simplejpeg
-
+from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.settings import usable_cores
 from slidewise.engine.slides.base import XY
-from slidewise.engine.slides.images import to_srgb
-from slidewise.viewer.cache import Cache
+from slidewise.engine.slides.supervised import SlideReader
+from slidewise.engine.workers.pool import in_background
+from slidewise.engine.workers.worker import CrashError
 from slidewise.viewer.catalog import Entry
-from slidewise.viewer.drawing import Drawing, Window
-from slidewise.viewer.sources import Opened, Sources
+from slidewise.viewer.drawing import Window
+from slidewise.viewer.rendering import Picture, render, warm_up
+from slidewise.viewer.sources import CheckedSlide, Sources
 
-SQUARE_PX, THUMBNAIL_PX = 512, 256
-QUALITY = 90
-TURN_S = 0.1  # what one request spends on a picture that needs longer
-MAX_DRAWINGS = 256  # of 0.75 MB each
-MAX_CHUNK_BYTES = 256 << 20
-LARGE_CHUNK_PX = 512**2  # such chunks, strips above all, serve many pictures and are kept
+SQUARE_PX = 512
+THUMBNAIL_PX = 256
 MAX_THREADS = 4
-
-
-@dataclass(frozen=True)
-class Picture:
-    jpeg: bytes
-    progress: float  # below 1, asking again gives a sharper one
-    damaged: bool
+TIMEOUT_S = 60.0  # enough to open the largest plain image from a slow disk
 
 
 def stretch(mpp: XY | None) -> XY:
@@ -38,34 +28,38 @@ def stretch(mpp: XY | None) -> XY:
 
 
 class Pictures:
+    """Has them drawn in a child process, so that a slide that crashes its decoder does not end the server."""
+
     def __init__(self) -> None:
-        self.sources = Sources()
-        self._drawings = Cache[tuple[Drawing, Lock]](MAX_DRAWINGS)
-        self._chunks = Cache[np.ndarray](MAX_CHUNK_BYTES, lambda chunk: chunk.nbytes)
+        self._reader = SlideReader(TIMEOUT_S)
         self._threads = Semaphore(min(usable_cores(), MAX_THREADS))
+        self.sources = Sources(self._reader)
+
+    def start(self) -> None:
+        """Start the child process now, and not at the first picture."""
+        in_background(partial(self._reader.worker.call, warm_up))
+
+    def close(self) -> None:
+        self._reader.close()
 
     def square(self, entry: Entry, halvings: int, column: int, row: int) -> Picture:
+        """One square of the slide, after it has been halved in size so many times."""
         with self._threads:
-            opened = self.sources.open(entry)
-            x, y = (2**halvings / factor for factor in stretch(opened.mpp))
-            return self._picture(opened, Window((column * SQUARE_PX * x, row * SQUARE_PX * y), (x, y), SQUARE_PX))
+            slide = self.sources.open(entry)
+            step_x, step_y = (2**halvings / factor for factor in stretch(slide.mpp))
+            corner = (column * SQUARE_PX * step_x, row * SQUARE_PX * step_y)
+            return self._render(slide, Window(corner, (step_x, step_y), SQUARE_PX))
 
     def thumbnail(self, entry: Entry, x: int, y: int) -> Picture:
+        """The stored tile whose top left corner is at x, y."""
         entry.row_at(x, y)
         width, height = entry.tile_level0
         window = Window((x, y), (width / THUMBNAIL_PX, height / THUMBNAIL_PX), THUMBNAIL_PX)
         with self._threads:
-            return self._picture(self.sources.open(entry), window)
+            return self._render(self.sources.open(entry), window)
 
-    def _picture(self, opened: Opened, window: Window) -> Picture:
-        def read(number: int, index: int) -> np.ndarray:
-            level = opened.slide.levels[number]
-            if level.chunk_px <= LARGE_CHUNK_PX:
-                return level.read(index)
-            return self._chunks.get((opened.key, number, index), lambda: level.read(index))
-
-        drawing, lock = self._drawings.get((opened.key, window), lambda: (Drawing(opened.slide, window), Lock()))
-        with lock:
-            drawing.advance(opened.slide, read, TURN_S)
-            jpeg = simplejpeg.encode_jpeg(to_srgb(drawing.pixels, opened.profile), QUALITY, colorsubsampling="444")
-            return Picture(jpeg, drawing.progress, drawing.damaged)
+    def _render(self, slide: CheckedSlide, window: Window) -> Picture:
+        try:
+            return self._reader.call(slide.files, render, slide.key, window, slide.icc)
+        except CrashError as error:
+            raise SlideError(f"{slide.files.paths[0]} cannot be shown: {error}.") from error

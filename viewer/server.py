@@ -15,6 +15,7 @@ from slidewise.engine.store.store import Store, as_store
 from slidewise.viewer.app import create_app
 from slidewise.viewer.catalog import Catalog
 from slidewise.viewer.guard import Guard
+from slidewise.viewer.pictures import Pictures
 
 HOST = "127.0.0.1"
 
@@ -23,12 +24,20 @@ HOST = "127.0.0.1"
 def serve(
     store: Store | str | Path, encoder: str | None = None, models: Sequence[str | Path] = (), port: int | None = None
 ) -> Iterator[str]:
-    """Show a store until the block ends. Gives the address, which holds the token. Without `port`, any free one."""
+    """Show a store in the browser until the `with` block ends. It gives the address, which holds the access token.
+
+    Args:
+        store: The store, or its folder.
+        encoder: The name of the features to show, where the store has several encoders.
+        models: Folders of linear probes or MIL runs, whose classes or attention can be overlaid.
+        port: The port on 127.0.0.1. By default, any free one.
+    """
     check_range("port", port, 0, 65535)
     catalog = Catalog(as_store(store), encoder)
     token = secrets.token_hex(16)
+    pictures = Pictures()
     config = uvicorn.Config(
-        Guard(create_app(catalog, models), token),
+        Guard(create_app(catalog, pictures, models), token),
         access_log=False,  # it would hold the token and slides' names
         log_config=None,
         lifespan="off",
@@ -38,6 +47,7 @@ def serve(
     )
     server = uvicorn.Server(config)
     with listen(port or 0) as listener:
+        pictures.start()
         thread = Thread(target=server.run, args=([listener],), daemon=True)
         address = f"http://{HOST}:{listener.getsockname()[1]}/{token}/"
         thread.start()
@@ -45,6 +55,7 @@ def serve(
             yield address
         finally:
             server.should_exit = True
+            pictures.close()  # first, or a request for a slide that hangs would keep the server from ending
             thread.join()
 
 

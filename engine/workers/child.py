@@ -17,6 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
 
+import numpy as np
+
 from slidewise.engine.core.errors import SlidewiseError, cause
 
 MAX_CALLS = 64
@@ -38,7 +40,7 @@ def pack(result: object, memory: mmap.mmap, slot: int) -> Packed:
         stop = start + len(content)
         if len(content) < MIN_SHARED_BYTES or stop > (slot + 1) * SLOT_BYTES:
             return True
-        memory[start:stop] = content
+        np.frombuffer(memory, np.uint8)[start:stop] = content  # NumPy copies without the interpreter's lock
         spans.append(slice(start, stop))
         return False
 
@@ -48,8 +50,8 @@ def pack(result: object, memory: mmap.mmap, slot: int) -> Packed:
 def unpack(packed: Packed, memory: mmap.mmap) -> Any:
     """The result, with arrays of its own, so that the slot can be used again."""
     pickled, spans = packed
-    with memoryview(memory) as view:
-        return pickle.loads(pickled, buffers=[bytearray(view[span]) for span in spans])
+    shared = np.frombuffer(memory, np.uint8)
+    return pickle.loads(pickled, buffers=[shared[span].copy() for span in spans])
 
 
 def serve(connection: Connection, memory: mmap.mmap) -> None:

@@ -1,9 +1,8 @@
 """A worker outlives its process: a call that crashes or hangs a native decoder fails alone."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Self, TypeVar
 
 from slidewise.engine.core.errors import SlideError, SlidewiseError
@@ -37,6 +36,7 @@ class Worker:
         self.timeout_s = timeout_s
         self.process = process
         self._closed = False
+        self._killers: dict[Hashable, str] = {}  # by subject, how the process died
         self._calling = ReadWriteLock()
         self._starting = threading.RLock()
 
@@ -46,7 +46,13 @@ class Worker:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def call(self, function: Callable[..., T], *arguments: object, on_progress: OnProgress | None = None) -> T:
+    def call(
+        self,
+        function: Callable[..., T],
+        *arguments: object,
+        on_progress: OnProgress | None = None,
+        subject: Hashable = None,
+    ) -> T:
         """Run `function(*arguments)` in the child, and return its result or raise its `SlidewiseError`.
 
         When the child dies, each call that was under way is tried again in a new one, with nothing beside it. So the
@@ -57,12 +63,26 @@ class Worker:
                 result are pickled. NumPy arrays in the result come back through shared memory.
             on_progress: For long work. The function then gets a keyword `on_progress(done, total)`, whose calls
                 arrive here and restart the timeout.
+            subject: What is being read, such as a slide. Once it has killed the child, its calls fail at once.
 
         Raises:
             CrashError: This call crashed or hung the child. It is a `SlideError`.
         """
-        attempt = partial(self._attempt, function, *arguments, on_progress=on_progress)
-        return self.isolate(attempt, attempt)
+
+        def attempt() -> T:
+            if subject in self._killers:
+                raise CrashError(f"the process that read it {self._killers[subject]}")
+            return self._attempt(function, *arguments, on_progress=on_progress)
+
+        def retry() -> T:
+            try:
+                return attempt()
+            except ProcessDiedError as error:
+                if subject is not None:
+                    self._killers[subject] = str(error)
+                raise
+
+        return self.isolate(attempt, retry)
 
     def isolate(self, attempt: Callable[[], T], retry: Callable[[], T]) -> T:
         """Run `attempt` beside other threads' calls. If the process dies, run `retry` while they wait."""

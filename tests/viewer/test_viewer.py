@@ -17,6 +17,7 @@ import pytest
 import slide_files as files
 import stores
 import torch
+from archives import Faults
 from bag_stores import save_model
 from conftest import command, needs
 from PIL import Image, ImageCms
@@ -25,13 +26,14 @@ from sklearn.decomposition import PCA
 
 from slidewise import viewer
 from slidewise.engine import Settings, SlidewiseError, Store
+from slidewise.engine.slides.supervised import MAX_OPEN, SlideReader
 from slidewise.probes.cohort.dataset import FittedOn
 from slidewise.probes.mil.models import Ensemble, build
 from slidewise.probes.mil.settings import Mil
 from slidewise.probes.predict.tiles import TileModel
 from slidewise.probes.scoring.saved import SavedModel
 from slidewise.probes.search import build_index
-from slidewise.viewer import neighbours, sources
+from slidewise.viewer import neighbours
 
 httpx = needs("httpx")
 needs("fastapi")
@@ -95,7 +97,7 @@ def test_every_route_needs_the_token_and_a_loopback_host(store, client):
     address = urlsplit(str(client.base_url))
     token = address.path.strip("/")
     assert address.hostname == "127.0.0.1" and len(token) == 32
-    paths = [route.path for route in create_app(Catalog(store)).routes] + [f"/{name}" for name in page_files()]
+    paths = [route.path for route in create_app(Catalog(store), None).routes] + [f"/{name}" for name in page_files()]
     assert {"/", "/api/square", "/leaflet.js"} <= set(paths)
     for path in paths:
         for wrong in ("", "/", f"/{token[:-1]}", f"/{token}0", "/é"):
@@ -210,15 +212,25 @@ def test_a_moved_or_changed_slide_is_never_shown(tmp_path, embedder):
         assert picture(client.square("a")).shape == (512, 512, 3) and client.square("a").content != first
 
 
-def test_only_a_few_slides_stay_open(store, monkeypatch):
-    def open_slides():
-        return sum(path.resolve().suffix == ".svs" for path in Path("/proc/self/fd").iterdir())
+def test_only_a_few_slides_stay_open(store, tmp_path):
+    with SlideReader() as reader:
+        for number in range(MAX_OPEN + 2):
+            reader.open(shutil.copy(store.record("a").source, tmp_path / f"{number}.svs"))
+        links = Path(f"/proc/{reader.worker.process.pid}/fd").iterdir()
+        assert len({link.resolve() for link in links if link.resolve().suffix == ".svs"}) == MAX_OPEN
 
-    monkeypatch.setattr(sources, "MAX_OPEN", 2)
-    before = open_slides()
-    with visiting(store) as client:
-        assert all(client.square(name).is_success for name in ("a", "b", "c", "glass", ODD_SHOWN, "a"))
-        assert open_slides() <= before + 2
+
+def test_a_slide_that_crashes_its_decoder_does_not_end_the_viewer(store, client, tmp_path, monkeypatch):
+    expected = client.square("a").content
+    faults = Faults(tmp_path / "faults")
+    for name, value in faults.variables.items():
+        monkeypatch.setenv(name, value)
+    with visiting(store) as visitor:
+        visitor.timeout = 60
+        assert visitor.square("b").is_success
+        faults.order("b.segfault")
+        assert "cannot be shown: the process that read it crashed (SIGSEGV)" in visitor.square("b", 1).json()["problem"]
+        assert visitor.square("a").content == expected
 
 
 def test_components_are_those_of_the_whole_store(store, client):

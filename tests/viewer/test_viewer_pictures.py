@@ -9,10 +9,10 @@ import pytest
 import slide_files as files
 from PIL import Image
 
+from slidewise.engine.core.cache import Cache
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.svs import write_svs
 from slidewise.viewer import drawing
-from slidewise.viewer.cache import Cache
 from slidewise.viewer.drawing import UNREADABLE, Drawing, Window, coarse_to_fine
 
 

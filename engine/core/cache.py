@@ -1,4 +1,4 @@
-"""What the server remembers, in memory only and within a limit."""
+"""A cache in memory, of bounded size, that threads can share."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -13,7 +13,9 @@ class Cache(Generic[T]):
     """Forgets the least recently used values once their weights pass `limit`, though never the newest."""
 
     def __init__(self, limit: float, weigh: Callable[[T], float] = lambda _: 1) -> None:
-        self._limit, self._weigh, self._weight = limit, weigh, 0.0
+        self._limit = limit
+        self._weigh = weigh
+        self._weight = 0.0
         self._values: OrderedDict[Hashable, T] = OrderedDict()
         self._making: dict[Hashable, Future[T]] = {}
         self._lock = Lock()
@@ -24,7 +26,8 @@ class Cache(Generic[T]):
             if key in self._values:
                 self._values.move_to_end(key)
                 return self._values[key]
-            if (theirs := self._making.get(key)) is None:
+            theirs = self._making.get(key)
+            if theirs is None:
                 ours = self._making[key] = Future()
         if theirs is not None:
             return theirs.result()
@@ -45,4 +48,5 @@ class Cache(Generic[T]):
             self._values[key] = value
             self._weight += self._weigh(value)
             while self._weight > self._limit and len(self._values) > 1:
-                self._weight -= self._weigh(self._values.popitem(last=False)[1])
+                _, oldest = self._values.popitem(last=False)
+                self._weight -= self._weigh(oldest)
