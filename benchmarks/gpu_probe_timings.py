@@ -43,7 +43,7 @@ def linear(case: dict) -> None:
     """The baseline has all cores, float32 and its default tolerance, at which it stops sooner than we do."""
     this, settings = Case(**case), probes.Linear()
     features, labels = correlated(*sizes_of(this).sweep)
-    dataset, compute = probes.from_arrays(features, labels), probes.Compute(this.device)
+    dataset, compute = probes.from_arrays(features, labels), probes.Compute(device=this.device)
     first_s, _ = timed(probes.linear_probe, dataset, compute=compute)  # which loads CUDA's libraries
     seconds, result = timed(probes.linear_probe, dataset, compute=compute)
     record("linear sweep", ok=result.converged, seconds=seconds, first_s=first_s, backend=result.details["backend"])
@@ -56,7 +56,7 @@ def linear(case: dict) -> None:
     with profiled(this.device) as profile:
         probes.linear_probe(dataset, compute=compute)
     record("linear sweep, profile", **profile)
-    on_cpu = probes.linear_probe(dataset, compute=probes.Compute("cpu"))
+    on_cpu = probes.linear_probe(dataset, compute=probes.Compute(device="cpu"))
     gap = max(abs(result.mean("accuracy", fraction=f) - on_cpu.mean("accuracy", fraction=f)) for f in draws)
     record("linear sweep against the CPU", ok=bool(gap <= MAX_ACCURACY_GAP), accuracies_within=gap)
 
@@ -71,7 +71,7 @@ def retrieval(case: dict) -> None:
 
     def search(queries: int) -> tuple[float, probes.Result]:
         settings = probes.Retrieval(max_queries=queries)
-        return timed(probes.retrieval_probe, dataset, settings, compute=probes.Compute(this.device))
+        return timed(probes.retrieval_probe, dataset, settings, compute=probes.Compute(device=this.device))
 
     with profiled(this.device) as profile:
         seconds, result = search(count // 10)

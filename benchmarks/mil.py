@@ -71,7 +71,7 @@ class Job:
         return max(least, round(count * self.scale))
 
     def defaults(self, model: ModelName) -> Mil:
-        return Mil(model, epochs=self.scaled(Mil.epochs), min_epochs=self.scaled(Mil.min_epochs))
+        return Mil(model=model, epochs=self.scaled(Mil.epochs), min_epochs=self.scaled(Mil.min_epochs))
 
 
 def real_data() -> Path:
@@ -138,7 +138,7 @@ def chance(job: Job) -> None:
     bags = ((signatures[n] + 0.3 * rng.standard_normal((8, 64)), labels[n], n, "") for n in np.arange(400) // 2)
     store = job.store("chance", bags)
     for model in job.models or get_args(ModelName):
-        print(f"random labels, {model}: AUC {job.run(store, Mil(model, epochs=job.scaled(5)))[1]:.3f}")
+        print(f"random labels, {model}: AUC {job.run(store, Mil(model=model, epochs=job.scaled(5)))[1]:.3f}")
 
 
 def synthetic(

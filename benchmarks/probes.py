@@ -23,7 +23,7 @@ from slidewise.probes.cohort.splits import design
 from slidewise.probes.linear import draw_splits
 from slidewise.probes.solvers.tsne_solver import affinities
 
-ON_CPU = probes.Compute("cpu")
+ON_CPU = probes.Compute(device="cpu")
 SWEEP = probes.Linear()
 FACTORS = 256
 
@@ -83,7 +83,7 @@ def retrieval(scale: float) -> None:
     bare = min(timed(index.search, unit, 5)[0] for _ in range(2))
     for groups, search in ((20, "faiss"), (200, "faiss"), (count, "faiss"), (200, "torch")):
         dataset = probes.from_arrays(features, labels, patients=np.random.default_rng(0).permutation(count) % groups)
-        compute = probes.Compute("cpu", search=search)
+        compute = probes.Compute(device="cpu", search=search)
         ours = min(timed(probes.retrieval_probe, dataset, compute=compute)[0] for _ in range(2))
         print(
             f"retrieval by {search}, {count:,} x 768, {groups:,} patients: {ours:.2f} s, bare FAISS {bare:.2f} s: "
@@ -120,7 +120,7 @@ def tsne(count: int, peers: tuple[str, ...]) -> None:
     """All get the same rows, perplexity, number of iterations and cores, and a random start."""
     features, labels = correlated(count, 768, classes=8, gap=0.6)
     features /= np.linalg.norm(features, axis=1, keepdims=True)
-    settings = probes.Tsne(count)
+    settings = probes.Tsne(points=count)
     ours, result = timed(probes.tsne_probe, probes.from_arrays(features, labels), settings, compute=ON_CPU)
     joint = affinities(torch.from_numpy(features), settings.perplexity)
     print(f"t-SNE, {count:,} x 768: {ours:.1f} s, KL {divergence(joint, result.layouts['features'].points):.3f}")

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from slidewise.cli import options
-from slidewise.cli.options import TILES
+from slidewise.cli.settings_options import Offer, expand_settings
 from slidewise.engine.core.settings import Runtime
 from slidewise.probes.predict.settings import Reading
 
 
+@expand_settings
 def predict(
     run: Annotated[
         Path, Argument(metavar="RUN", help="The --out of `probe linear`, `mil` or `finetune`, or one model's file.")
@@ -19,19 +19,11 @@ def predict(
         list[str], Argument(metavar="INPUT...", help="Slides, folders of slides or patches, manifests, or one store.")
     ],
     out: Annotated[Path, Option(help="The folder for the tables, overlays and GeoJSON.")],
-    encoder: Annotated[str | None, Option(metavar="NAME", help="Whose model, where the run has several.")] = None,
-    weights: Annotated[str | None, Option(metavar="FILE", help="The encoder's weights, if they have moved.")] = None,
-    mpp: Annotated[
-        float | None, Option(help="Microns per pixel of the images that the model learnt from.", rich_help_panel=TILES)
+    reading: Reading,
+    runtime: Annotated[Runtime, Offer(only=("device", "batch", "threads", "timeout_s"))],
+    encoder: Annotated[
+        str | None, Option(metavar="NAME", help="The encoder whose model to apply, where the run has several.")
     ] = None,
-    tile: Annotated[int | None, Option(help="The side of those images, in pixels.", rich_help_panel=TILES)] = None,
-    masks: options.Masks = None,
-    slide_mpp: options.SlideMpp = None,
-    kind: options.Kind = "auto",
-    overwrite: options.Overwrite = False,
-    device: options.EveryDevice = Runtime.device,
-    batch: options.Batch = None,
-    threads: options.Threads = None,
 ) -> None:
     """Apply a saved model to new slides or images. Run it again to resume.
 
@@ -41,21 +33,14 @@ def predict(
     from slidewise.engine.core.text import printable
     from slidewise.probes.predict import predict as apply
 
-    reading = Reading(slide_mpp, kind, masks, mpp, tile, weights, overwrite)
     with Display() as display:
-        found = apply(
-            run,
-            inputs,
-            out,
-            reading,
-            Runtime(device=device, batch=batch, threads=threads),
-            encoder=encoder,
-            observer=display,
-        )
-    warn(*found.warnings)
-    failed = f", {len(found.failed):,} not done" * bool(found.failed)
-    print(printable(f"{found.done:,} done{failed}: {found.table}"))
-    raise Exit(bool(found.failed))
+        predictions = apply(run, inputs, out, reading, runtime, encoder=encoder, observer=display)
+    warn(*predictions.warnings)
+    counts = f"{predictions.done:,} done"
+    if predictions.failed:
+        counts += f", {len(predictions.failed):,} not done"
+    print(printable(f"{counts}: {predictions.table}"))
+    raise Exit(1 if predictions.failed else 0)
 
 
 COMMANDS = (predict,)

@@ -1,15 +1,16 @@
 """The commands that judge a store's embeddings: probe linear, svm, retrieval, tsne and all."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import BadParameter, Exit, Option, Typer
+from typer import Exit, Option, Typer
 
 from slidewise import probes
 from slidewise.cli import options
 from slidewise.cli.options import LABELS, SPEED, SPLIT, panel
+from slidewise.cli.settings_options import expand_settings
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.probes import settings
 from slidewise.probes.cohort.settings import MIN_COVER, Protocol, ScoredPart, SplitChoice
@@ -55,7 +56,7 @@ def run(
 
     if not annotations and (background or min_cover != MIN_COVER):
         raise SlidewiseError("--background and --min-cover need --annotations.")
-    protocol, compute = Protocol(split, score_on, seed), Compute(device, backend, search)
+    protocol, compute = Protocol(split, score_on, seed), Compute(device=device, backend=backend, search=search)
     regions = annotations and probes.Annotations(annotations, min_cover, background)
     dataset = probes.from_store(
         store, labels or (), regions, encoders=encoders, label_column=label_column, split_file=split_file
@@ -72,67 +73,23 @@ def run(
     raise Exit(not all(result.converged for result in results))
 
 
-def command(name: str, summary: str, *makers: Callable[..., Probe]) -> None:
+def command(name: str, summary: str, *kinds: type[Probe]) -> None:
     """Register `run` with the options of these probes."""
-    own = [list(inspect.signature(maker).parameters.values()) for maker in makers]
 
     def invoke(**given: Any) -> None:
-        run([maker(*(given.pop(p.name) for p in taken)) for maker, taken in zip(makers, own, strict=True)], **given)
+        run([given.pop(kind.name) for kind in kinds], **given)
 
+    own = [inspect.Parameter(kind.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind) for kind in kinds]
     shared = list(inspect.signature(run).parameters.values())[1:]
-    parameters = [*shared[:2], *(p for each in own for p in each), *shared[2:]]
-    app.command(name, help=f"{summary}\n\n{EXAMPLE.format(name)}")(options.taking(parameters, invoke))
+    with_options = expand_settings(options.taking([*shared[:2], *own, *shared[2:]], invoke))
+    app.command(name, help=f"{summary}\n\n{EXAMPLE.format(name)}")(with_options)
 
 
-def numbers(text: str, kind: type, option: str) -> tuple[Any, ...]:
-    try:
-        return tuple(map(kind, text.replace(",", " ").split()))
-    except ValueError as error:
-        raise BadParameter(f"{text!r} is not a list of numbers, separated by commas.", param_hint=option) from error
-
-
-def listed(values: Sequence[float]) -> str:
-    return ",".join(map(str, values))
-
-
-def linear(
-    fractions: Annotated[
-        str | None, Option(help="Shares of the labels to train on.", show_default=listed(settings.FRACTIONS))
-    ] = None,
-    draws: Annotated[int, Option(help="Random draws of each fraction.")] = Linear.draws,
-    linear_c: Annotated[float, Option(help="The inverse strength of the L2 penalty.")] = Linear.c,
-    max_iterations: Annotated[int, Option(help="Before a fit counts as not converged.")] = Linear.max_iterations,
-) -> Linear:
-    shares = None if fractions is None else numbers(fractions, float, "--fractions")
-    return Linear(shares, draws, linear_c, max_iterations=max_iterations)
-
-
-def svm(
-    folds: Annotated[int, Option(help="Of the cross-validation.")] = Svm.folds,
-    svm_c: Annotated[float, Option(help="The SVM's C.")] = Svm.c,
-) -> Svm:
-    return Svm(folds, svm_c)
-
-
-def retrieval(
-    k: Annotated[str, Option("-k", "--k", help="The numbers of neighbours to score.")] = listed(Retrieval.ks),
-    max_queries: Annotated[int, Option(help="Beyond this, the queries are a sample.")] = Retrieval.max_queries,
-) -> Retrieval:
-    return Retrieval(numbers(k, int, "-k"), max_queries)
-
-
-def tsne(
-    points: Annotated[int, Option(help="Random tiles to map.")] = Tsne.points,
-    perplexity: Annotated[float, Option(help="About how many neighbours each tile heeds.")] = Tsne.perplexity,
-) -> Tsne:
-    return Tsne(points, perplexity)
-
-
-command("linear", "Logistic regression with more and more of the labels.", linear)
-command("svm", "An RBF support vector machine, cross-validated.", svm)
-command("retrieval", "Whether each tile's nearest tiles share its class.", retrieval)
-command("tsne", "A map of the tiles, coloured by class and by slide.", tsne)
-command("all", "All four probes, in one report.", linear, svm, retrieval, tsne)
+command("linear", "Logistic regression with more and more of the labels.", Linear)
+command("svm", "An RBF support vector machine, cross-validated.", Svm)
+command("retrieval", "Whether each tile's nearest tiles share its class.", Retrieval)
+command("tsne", "A map of the tiles, coloured by class and by slide.", Tsne)
+command("all", "All four probes, in one report.", Linear, Svm, Retrieval, Tsne)
 
 
 COMMANDS = (app,)

@@ -1,13 +1,10 @@
-"""Every default of the probes, stated once for the library and the command line alike."""
+"""The settings of the probes, for Python, a study's file and the command line alike."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from operator import index
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.settings import Device, SearchName
-from slidewise.engine.core.validation import check_choice, check_range
+from slidewise.engine.core.settings import SPEED, Device, SearchName
+from slidewise.engine.core.validation import setting, settings_class
 
 BackendName = Literal["auto", "cuml", "torch"]
 
@@ -15,80 +12,78 @@ FRACTIONS = (0.01, 0.1, 0.3, 0.5, 0.7, 0.9)
 EXAMPLES = 3  # good and bad queries shown for each encoder
 
 
-def _several(values: Any, kind: Callable[[Any], Any]) -> tuple[Any, ...]:
-    """Plain numbers, from one number or from a list, a range or an array of them."""
-    return tuple(map(kind, values if isinstance(values, Iterable) else [values]))
-
-
-@dataclass(frozen=True)
+@settings_class
 class Compute:
     """Where the work is done. Every choice solves the same problem."""
 
-    device: Device = "auto"
-    backend: BackendName = "auto"  # of the classifiers and t-SNE
-    search: SearchName = "auto"  # of retrieval
-
-    def __post_init__(self) -> None:
-        check_choice("device", self.device, Device)
-        check_choice("backend", self.backend, BackendName)
-        check_choice("search", self.search, SearchName)
+    device: Device = setting("auto", "Device to compute on. auto takes a GPU if there is one.", panel=SPEED)
+    backend: BackendName = setting("auto", "Library that fits the classifiers and t-SNE.", panel=SPEED)
+    search: SearchName = setting("auto", "Library that finds the nearest tiles in retrieval.", panel=SPEED)
 
 
-@dataclass(frozen=True)
+@settings_class
 class Linear:
+    """The linear probe: logistic regression, fitted on growing fractions of the labels."""
+
     name: ClassVar[str] = "linear"
-    fractions: tuple[float, ...] | None = None  # None: FRACTIONS, and 1.0 where a split is supplied
-    draws: int = 5
-    c: float = 1.0
-    tolerance: float = 1e-6  # on the largest gradient, as scikit-learn's `tol`
-    max_iterations: int = 3000
+
+    fractions: tuple[float, ...] | None = setting(
+        None,
+        "Fractions of the labels to train on, such as 0.1 for 10%. The default adds 1.0 where a split is supplied.",
+        default_text=",".join(map(str, FRACTIONS)),
+    )
+    draws: int = setting(5, "Number of random training sets drawn for each fraction.", low=1, high=1000)
+    c: float = setting(
+        1.0, "Inverse strength of the linear probe's L2 penalty (C).", low=1e-8, high=1e8, flags="--linear-c"
+    )
+    tolerance: float = setting(
+        1e-6, "A fit has converged when no gradient exceeds this, like scikit-learn's tol.", low=1e-8, high=1e-2
+    )
+    max_iterations: int = setting(3000, "Number of iterations after which a fit counts as not converged.", low=1)
 
     def __post_init__(self) -> None:
-        if self.fractions is not None:
-            object.__setattr__(self, "fractions", shares := _several(self.fractions, float))
-            if not (shares and all(0 < share <= 1 for share in shares)):
-                raise SlidewiseError(f"fractions must be above 0 and at most 1 (10% is 0.1), not {list(shares)}.")
-        check_range("draws", self.draws, 1, 1000)
-        check_range("c", self.c, 1e-8, 1e8)
-        check_range("tolerance", self.tolerance, 1e-8, 1e-2)
-        check_range("max_iterations", self.max_iterations, 1)
+        fractions = self.fractions
+        if fractions is not None and not (fractions and all(0 < fraction <= 1 for fraction in fractions)):
+            raise SlidewiseError(f"fractions must be above 0 and at most 1 (10% is 0.1), not {list(fractions)}.")
 
 
-@dataclass(frozen=True)
+@settings_class
 class Svm:
+    """The SVM probe: a support vector machine with an RBF kernel, cross-validated."""
+
     name: ClassVar[str] = "svm"
-    folds: int = 10
-    c: float = 1.0
 
-    def __post_init__(self) -> None:
-        check_range("folds", self.folds, 2, 1000)
-        check_range("c", self.c, 1e-8, 1e8)
+    folds: int = setting(10, "Number of folds in the SVM's cross-validation.", low=2, high=1000)
+    c: float = setting(1.0, "Inverse strength of the SVM's penalty (C).", low=1e-8, high=1e8, flags="--svm-c")
 
 
-@dataclass(frozen=True)
+@settings_class
 class Retrieval:
+    """The retrieval probe: whether each tile's nearest tiles share its class."""
+
     name: ClassVar[str] = "retrieval"
-    ks: tuple[int, ...] = (1, 3, 5)
-    max_queries: int = 50_000  # beyond it, queries are a random sample; the database is always whole
+
+    ks: tuple[int, ...] = setting(
+        (1, 3, 5), "Numbers of nearest tiles at which retrieval is scored.", low=1, high=1000, flags=("-k", "--k")
+    )
+    max_queries: int = setting(
+        50_000, "With more tiles than this, a random sample of them are the queries. All are still searched.", low=1
+    )
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "ks", _several(self.ks, index))
-        for k in self.ks or [0]:
-            check_range("k", k, 1, 1000)
-        check_range("max_queries", self.max_queries, 1)
+        if not self.ks:
+            raise SlidewiseError("ks must be one or more numbers of nearest tiles.")
 
 
-@dataclass(frozen=True)
+@settings_class
 class Tsne:
-    name: ClassVar[str] = "tsne"
-    points: int = 2500
-    perplexity: float = 50.0
-    iterations: int = 750
+    """The t-SNE probe: a two-dimensional map of a sample of the tiles."""
 
-    def __post_init__(self) -> None:
-        check_range("points", self.points, 4, 200_000)
-        check_range("perplexity", self.perplexity, 1, 300)
-        check_range("iterations", self.iterations, 300, 100_000)
+    name: ClassVar[str] = "tsne"
+
+    points: int = setting(2500, "Number of random tiles on the t-SNE map.", low=4, high=200_000)
+    perplexity: float = setting(50.0, "Roughly how many neighbours t-SNE keeps near each tile.", low=1, high=300)
+    iterations: int = setting(750, "Number of t-SNE's optimisation steps.", low=300, high=100_000)
 
 
 Probe = Linear | Svm | Retrieval | Tsne

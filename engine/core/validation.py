@@ -157,6 +157,8 @@ def _converted(name: str, value: Any, kind: Any) -> Any:
         return tuple(checked(name, item, get_args(kind)[0]) for item in _items(value))
     if origin in (dict, Mapping):
         key_type, value_type = get_args(kind)
+        if value_type is Any and not isinstance(value, Mapping):
+            raise SlidewiseError(f"{name} must be a table, not {value!r}.")
         pairs = value if isinstance(value, Mapping) else _pairs(name, value)
         return {checked(name, key, key_type): checked(name, item, value_type) for key, item in pairs.items()}
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:

@@ -15,7 +15,7 @@ from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.tissue.scale import choose_level, is_believable, resolve_scale
 from slidewise.probes.dense.canvas import Canvas, working_size
 from slidewise.probes.dense.examples import Example, Found
-from slidewise.probes.dense.settings import Dense
+from slidewise.probes.dense.settings import CropTuning
 
 MEMORY_BYTES = 2_000_000_000  # of decoded images; the others are read again for each crop
 DENSITY_JITTER, TINT_JITTER, GREY_JITTER = 0.3, 0.12, 0.3
@@ -32,7 +32,7 @@ def opened(example: Example) -> Iterator[Slide]:
         raise SlidewiseError(f"{example.source.path} cannot be used: {error}.") from error
 
 
-def measure(found: Found, settings: Dense) -> float | None:
+def measure(found: Found, settings: CropTuning) -> float | None:
     """Give every example its size and scale. Returns the scale to work at; None where no image has one."""
     slides = {}
     for row, example in enumerate(found.examples):

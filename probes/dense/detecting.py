@@ -52,7 +52,7 @@ class Detecting(Task):
         if example.boxes is not None:
             return example.boxes
         assert example.mask
-        corners = boxes_in(read_mask(example.mask, example.size, self.settings.foreground))
+        corners = boxes_in(read_mask(example.mask, example.size, self.settings.foreground_texts))
         return Boxes(corners, np.zeros(len(corners), int), np.ones(len(corners)))
 
     def _working(self, example: Example) -> Boxes:

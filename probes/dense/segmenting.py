@@ -72,7 +72,7 @@ class Segmenting(Task):
 
     def _labels(self, example: Example) -> np.ndarray:
         assert example.mask
-        return read_mask(example.mask, example.size, self.settings.foreground)
+        return read_mask(example.mask, example.size, self.settings.foreground_texts)
 
     def _target(self, example: Example) -> np.ndarray:
         """(h, w) uint8 at the working scale: 255 times the share of foreground."""

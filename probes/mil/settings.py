@@ -1,10 +1,9 @@
-"""Every default of slide classification, stated once for the library and the command line alike."""
+"""The settings of slide classification, for Python, a study's file and the command line alike."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
-from slidewise.engine.core.settings import make_plain
-from slidewise.engine.core.validation import check_choice, check_range
+from slidewise.engine.core.settings import LABELS, SPLIT, TRAINING
+from slidewise.engine.core.validation import setting, settings_class
 
 ModelName = Literal["clam-sb", "clam-mb", "abmil", "dsmil", "transmil", "mean"]
 BagKind = Literal["slide", "patient"]
@@ -13,31 +12,40 @@ HEATMAPS = 6  # in the report, for each encoder
 MAX_HEATMAPS = 100
 
 
-@dataclass(frozen=True)
+@settings_class
 class Mil:
-    model: ModelName = "clam-sb"
-    bag: BagKind = "slide"  # patient: all of a patient's slides are one bag
-    folds: int = 5
-    held_out: float = 0.1  # the share of each fold's training bags that decides when to stop
-    epochs: int = 200  # at most
-    min_epochs: int = 50  # before it may stop early
-    patience: int = 20  # epochs without a lower validation loss
-    lr: float | None = None  # None: the model's published one
-    weight_decay: float = 1e-5
-    subtyping: bool | None = None  # CLAM: the classes exclude each other within a slide. None: with three or more
-    standardise: bool = True  # each feature, on the fold's training bags
-    seed: int = 0
+    """Multiple-instance learning (MIL): which model is trained, how, and on which folds."""
 
-    def __post_init__(self) -> None:
-        check_choice("model", self.model, ModelName)
-        check_choice("bag", self.bag, BagKind)
-        check_range("folds", self.folds, 2, 50)
-        check_range("held_out", self.held_out, 0.01, 0.5)
-        check_range("epochs", self.epochs, 1, 100_000)
-        check_range("min_epochs", self.min_epochs, 0, 100_000)
-        check_range("patience", self.patience, 1, 100_000)
-        check_range("lr", self.lr, 1e-8, 1)
-        check_range("weight_decay", self.weight_decay, 0, 1)
-        check_range("seed", self.seed, 0, 2**31)
-        make_plain(self, folds=int, epochs=int, min_epochs=int, patience=int, seed=int)
-        make_plain(self, held_out=float, lr=float, weight_decay=float, subtyping=bool, standardise=bool)
+    model: ModelName = setting("clam-sb", f"MIL model to train: {', '.join(get_args(ModelName))}.", metavar="NAME")
+    bag: BagKind = setting("slide", "What gets one prediction: a slide, or all slides of a patient.", panel=LABELS)
+    folds: int = setting(
+        5, "Number of cross-validation folds. A patient's slides stay in one fold.", low=2, high=50, panel=SPLIT
+    )
+    held_out: float = setting(
+        0.1,
+        "Share of each fold's training bags that is held out for validation, which decides when to stop.",
+        low=0.01,
+        high=0.5,
+        panel=SPLIT,
+    )
+    epochs: int = setting(200, "Greatest number of epochs.", low=1, high=100_000, panel=TRAINING)
+    min_epochs: int = setting(
+        50, "Number of epochs before training may stop early.", low=0, high=100_000, panel=TRAINING
+    )
+    patience: int = setting(
+        20, "Stop after this many epochs without a lower validation loss.", low=1, high=100_000, panel=TRAINING
+    )
+    lr: float | None = setting(
+        None, "Learning rate.", low=1e-8, high=1, panel=TRAINING, default_text="the model's published one"
+    )
+    weight_decay: float = setting(1e-5, "Weight decay of the optimiser.", low=0, high=1, panel=TRAINING)
+    subtyping: bool | None = setting(
+        None,
+        "Use CLAM's subtyping loss, which assumes that a slide holds tissue of one class only.",
+        panel=TRAINING,
+        default_text="with three classes or more",
+    )
+    standardise: bool = setting(
+        True, "Standardise each feature with the mean and SD of the fold's training bags.", panel=TRAINING
+    )
+    seed: int = setting(0, "Seed of every random choice.", low=0, high=2**31)

@@ -1,24 +1,37 @@
-"""How `predict` reads new inputs. All else is the model's own."""
+"""How `predict` reads new inputs. Everything else is decided by the model."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
-from slidewise.engine.core.settings import MICROSCOPE_MPP, InputKind
-from slidewise.engine.core.validation import check_choice, check_range
+from slidewise.engine.core.settings import MICROSCOPE_MPP, TILES, InputKind
+from slidewise.engine.core.validation import setting, settings_class
+
+MIN_MPP, MAX_MPP = MICROSCOPE_MPP
 
 
-@dataclass(frozen=True)
+@settings_class
 class Reading:
-    slide_mpp: float | None = None  # of slides that state no believable scale
-    kind: InputKind = "auto"
-    masks: str | Path | None = None  # a folder of the user's own tissue masks
-    mpp: float | None = None  # of the images that the model was fitted on, where it does not know that
-    tile: int | None = None  # their side, likewise
-    weights: str | Path | None = None  # where the encoder's weights file is now
-    overwrite: bool = False  # embed slides again whose file, mask or scale has changed
+    """How `predict` reads new slides and images."""
 
-    def __post_init__(self) -> None:
-        check_range("slide_mpp", self.slide_mpp, *MICROSCOPE_MPP)
-        check_choice("kind", self.kind, InputKind)
-        check_range("mpp", self.mpp, *MICROSCOPE_MPP)
-        check_range("tile", self.tile, 16, 4096)
+    slide_mpp: float | None = setting(
+        None, "Microns per pixel of slides that state no believable scale.", low=MIN_MPP, high=MAX_MPP
+    )
+    kind: InputKind = setting("auto", "Whether small plain images are slides or patches.", flags="--as")
+    masks: str | Path | None = setting(
+        None, "A folder of your own tissue masks, named by slide id.", panel=TILES, metavar="DIR"
+    )
+    mpp: float | None = setting(
+        None,
+        "Microns per pixel of the images that the model was trained on, where the model does not know it.",
+        low=MIN_MPP,
+        high=MAX_MPP,
+        panel=TILES,
+    )
+    tile: int | None = setting(
+        None,
+        "Side in pixels of the patches that the model was trained on, where the model does not know it.",
+        low=16,
+        high=4096,
+        panel=TILES,
+    )
+    weights: str | Path | None = setting(None, "The encoder's weights file, if it has moved.", metavar="FILE")
+    overwrite: bool = setting(False, "Redo slides whose file, mask or scale has changed.")

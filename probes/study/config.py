@@ -1,15 +1,14 @@
 """What a study's file says. Paths in it are relative to its folder."""
 
-import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Settings
-from slidewise.engine.core.validation import check_range
+from slidewise.engine.core.settings import DEFAULT_ENCODER, MICROSCOPE_MPP, InputKind, Settings
+from slidewise.engine.core.validation import REQUIRED, setting, settings_class
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.training.settings import MethodName, Training
 from slidewise.probes import settings as probing
@@ -27,82 +26,92 @@ PATHS = ("inputs", "pretrain", "labels", "annotations", "split_file", "masks", "
 MAX_ENCODERS = 200
 
 
-@dataclass(frozen=True)
+@settings_class
 class Data:
-    inputs: tuple[str, ...] = ()
-    sample: bool = False  # in place of `inputs`: the synthetic sample, with its annotations
-    pretrain: tuple[str, ...] = ()  # trained on in place of the train part of `inputs`
-    labels: tuple[str, ...] = ()
-    label_column: str | None = None
-    annotations: str | None = None
-    min_cover: float = MIN_COVER
-    background: str | None = None
-    split_file: str | None = None
-    slide_mpp: float | None = None
-    kind: InputKind = "auto"
-    masks: str | None = None
-    max_tiles: int | None = None  # of each slide, in training
-    probe_tiles: int | None = None  # in all, in the probes
+    """The table `[data]`: the study's slides or patches, and their labels."""
+
+    inputs: tuple[str, ...] = setting((), "Slides, folders of slides or of patches, or manifest tables.")
+    sample: bool = setting(False, "Use the synthetic sample and its annotations in place of inputs.")
+    pretrain: tuple[str, ...] = setting((), "Other inputs to train on, in place of the training set of inputs.")
+    labels: tuple[str, ...] = setting((), "Tables of labels for slides, tiles, patches or patients.")
+    label_column: str | None = setting(None, "The column of the tables that holds the classes.")
+    annotations: str | None = setting(None, "A folder of GeoJSON or XML files, named by slide id.")
+    min_cover: float = setting(MIN_COVER, "Share of a tile that an annotated class must cover.", low=0, high=1)
+    background: str | None = setting(None, "The class of tiles outside every annotation.")
+    split_file: str | None = setting(None, "A split file in CLAM's form.")
+    slide_mpp: float | None = setting(
+        None,
+        "Microns per pixel of slides that state no believable scale.",
+        low=MICROSCOPE_MPP[0],
+        high=MICROSCOPE_MPP[1],
+    )
+    kind: InputKind = setting("auto", "Whether small plain images are slides or patches.")
+    masks: str | None = setting(None, "A folder of your own tissue masks, named by slide id.")
+    max_tiles: int | None = setting(None, "Train on a random sample of this many tiles of each slide.", low=1)
+    probe_tiles: int | None = setting(None, "Probe a random sample of this many tiles in all.", low=100)
 
     def __post_init__(self) -> None:
         if self.sample == bool(self.inputs):
             raise SlidewiseError("give either inputs or sample = true.")
-        check_range("max_tiles", self.max_tiles, 1)
-        check_range("probe_tiles", self.probe_tiles, 100)
 
 
-@dataclass(frozen=True)
-class Start:
-    encoder: str = DEFAULT_ENCODER
+@settings_class
+class StartingEncoder:
+    """The key that a run has besides the settings of `train`."""
+
+    encoder: str = setting(DEFAULT_ENCODER, "The encoder that the run starts from, as NAME or NAME@WEIGHTS.")
 
 
-@dataclass(frozen=True)
+@settings_class
 class TaskData:
-    task: Literal["mil", "classify", "detect", "segment"]
-    data: str | None = None  # the images, for all but mil
-    labels: tuple[str, ...] = ()  # for mil, the study's own unless others are given
-    label_column: str | None = None
-    split_file: str | None = None
+    """The keys that a table `[tasks.NAME]` has besides the task's own settings."""
+
+    task: Literal["mil", "classify", "detect", "segment"] = setting(REQUIRED, "What the task learns.")
+    data: str | None = setting(None, "The folder of labelled images, for every task but mil.")
+    labels: tuple[str, ...] = setting((), "Tables of labels. Without them, mil takes the study's own.")
+    label_column: str | None = setting(None, "The column of the tables that holds the classes.")
+    split_file: str | None = setting(None, "A split file in CLAM's form.")
 
     def __post_init__(self) -> None:
         if (self.task == "mil") == bool(self.data):
             raise SlidewiseError("mil takes the study's own slides, and every other task needs data.")
 
 
-@dataclass(frozen=True)
-class Outline:
-    """The file's top level."""
+@settings_class
+class TopLevel:
+    """The keys and tables at the top of the file."""
 
-    data: dict[str, Any]
-    title: str = "Study"
-    baselines: tuple[str, ...] = ()
-    rank_by: Literal["accuracy", "f1", "auc"] = "accuracy"
-    seed: int = 0
-    train: dict[str, Any] = field(default_factory=dict)
-    runs: dict[str, Any] = field(default_factory=dict)
-    probes: dict[str, Any] = field(default_factory=lambda: {Tsne.name: {}})
-    tasks: dict[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        check_range("seed", self.seed, 0, 2**31)
+    data: Table = setting(REQUIRED, "The slides or patches, their labels and their tiling.")
+    title: str = setting("Study", "The title of the report.")
+    baselines: tuple[str, ...] = setting((), "Encoders that are compared without being trained.")
+    rank_by: Literal["accuracy", "f1", "auc"] = setting("accuracy", "The linear probe's score that ranks encoders.")
+    seed: int = setting(0, "Seed of every random choice.", low=0, high=2**31)
+    train: Table = setting({}, "Training settings that all runs share.")
+    runs: Table = setting({}, "A table of training settings for each run.")
+    probes: Table = setting({Tsne.name: {}}, "A table of settings for each probe.")
+    tasks: Table = setting({}, "A table of settings for each downstream task.")
 
 
 @dataclass(frozen=True)
 class Study:
+    """A study's file, checked, with every path made absolute."""
+
     title: str
     rank_by: str
     seed: int
     data: Data
     tiles: Settings
-    baselines: dict[str, str]  # as typed -> as found from any folder
-    runs: dict[str, tuple[str, Training]]  # by name: the encoder to start from, and the recipe
+    baselines: dict[str, str]  # from the encoder as it was typed, to the same with an absolute path
+    runs: dict[str, tuple[str, Training]]  # by name: the encoder to start from, and how to train it
     probes: dict[str, Probe]
     tasks: dict[str, tuple[TaskData, Mil | Tuning]]
     notes: tuple[str, ...] = ()  # for the report
 
 
 def read_study(file: str | Path) -> Study:
-    table = read_toml(path := user_path(file))
+    """Read and check a study's TOML file. An error names the file, the table and the key."""
+    path = user_path(file)
+    table = read_toml(path)
     try:
         return _study(table, path.absolute().parent)
     except SlidewiseError as error:
@@ -110,27 +119,28 @@ def read_study(file: str | Path) -> Study:
 
 
 def _study(table: Table, folder: Path) -> Study:
-    (outline,) = build((Outline,), keyed(table, "The file"), "The file")
-    given = {"kind" if key == "as" else key: value for key, value in keyed(outline.data, "[data]").items()}
+    (top,) = build((TopLevel,), keyed(table, "The file"), "The file")
+    given = {"kind" if key == "as" else key: value for key, value in keyed(top.data, "[data]").items()}
     data, tiles = build((Data, Settings), given, "[data]")
-    runs = {name: _run(name, own, outline, folder) for name, own in _named(outline.runs, "runs").items()}
-    count = len(outline.baselines) + sum(len(training.snapshots) for _, training in runs.values())
+    runs = {name: _run(name, own, top, folder) for name, own in _named(top.runs, "runs").items()}
+    count = len(top.baselines) + sum(len(training.snapshots) for _, training in runs.values())
     if not 0 < count <= MAX_ENCODERS:
         raise SlidewiseError(
             f"It compares {count:,} snapshots and baselines, and 1 to {MAX_ENCODERS} are needed: "
             "see [runs.NAME], snapshot_every and baselines."
         )
     probes: dict[str, Probe] = {Linear.name: Linear()}
-    for name, own in outline.probes.items():
+    for name, own in top.probes.items():
         if name not in PROBES:
             raise SlidewiseError(f"There is no probe {name!r}. The probes are {', '.join(PROBES)}.")
-        (probes[name],) = build((PROBES[name],), keyed(own, where := f"[probes.{name}]"), where)
-    tasks = {name: _task(name, own, outline.seed, folder) for name, own in _named(outline.tasks, "tasks").items()}
-    baselines = {spec: _spec(spec, folder) for spec in outline.baselines}
+        where = f"[probes.{name}]"
+        (probes[name],) = build((PROBES[name],), keyed(own, where), where)
+    tasks = {name: _task(name, own, top.seed, folder) for name, own in _named(top.tasks, "tasks").items()}
+    baselines = {spec: _absolute_spec(spec, folder) for spec in top.baselines}
     if twice := baselines.keys() & runs.keys():
         raise SlidewiseError(f"{min(twice)} names both a run and a baseline.")
-    data = _placed(data, folder)
-    return Study(outline.title, outline.rank_by, outline.seed, data, tiles, baselines, runs, probes, tasks)
+    data = _with_absolute_paths(data, folder)
+    return Study(top.title, top.rank_by, top.seed, data, tiles, baselines, runs, probes, tasks)
 
 
 def _named(tables: Table, section: str) -> dict[str, Table]:
@@ -142,30 +152,35 @@ def _named(tables: Table, section: str) -> dict[str, Table]:
     return {name: keyed(table, f"[{section}.{name}]") for name, table in tables.items()}
 
 
-def _run(name: str, own: Table, outline: Outline, folder: Path) -> tuple[str, Training]:
+def _run(name: str, own: Table, top: TopLevel, folder: Path) -> tuple[str, Training]:
     if "size" in own:  # the same weights at two sizes would claim one folder of the store
         raise SlidewiseError(f"[runs.{name}]: size is the same for all runs, so it belongs in [train].")
-    named = {"method": name} if name in get_args(MethodName) else {}
-    table = {"seed": outline.seed} | keyed(outline.train, "[train]") | named | own
-    start, training = build((Start, Training), table, f"[runs.{name}], with [train],")
-    return _spec(start.encoder, folder), training
+    table = {"seed": top.seed} | keyed(top.train, "[train]")
+    if name in get_args(MethodName):
+        table["method"] = name
+    start, training = build((StartingEncoder, Training), table | own, f"[runs.{name}], with [train],")
+    return _absolute_spec(start.encoder, folder), training
 
 
 def _task(name: str, own: Table, seed: int, folder: Path) -> tuple[TaskData, Mil | Tuning]:
-    table: Table = {"seed": seed} | ({"task": name} if name in TASKS else {}) | own
-    if str(table.get("task")) not in TASKS:
+    table: Table = {"seed": seed, "task": name} | own
+    if str(table["task"]) not in TASKS:
         raise SlidewiseError(f"[tasks.{name}] needs a task: one of {', '.join(TASKS)}.")
     data, settings = build((TaskData, TASKS[table["task"]]), table, f"[tasks.{name}]")
-    return _placed(data, folder), _placed(settings, folder)
+    return _with_absolute_paths(data, folder), _with_absolute_paths(settings, folder)
 
 
-def _placed(settings: Any, folder: Path) -> Any:
-    def place(value: Any) -> Any:
-        return tuple(map(place, value)) if isinstance(value, tuple) else os.fspath(folder / user_path(value))
+def _with_absolute_paths(settings: Any, folder: Path) -> Any:
+    changes: dict[str, Any] = {}
+    for key in PATHS:
+        value = getattr(settings, key, None)
+        if isinstance(value, tuple):
+            changes[key] = tuple(str(folder / user_path(path)) for path in value)
+        elif value:
+            changes[key] = str(folder / user_path(value))
+    return replace(settings, **changes)
 
-    return replace(settings, **{key: place(value) for key in PATHS if (value := getattr(settings, key, None))})
 
-
-def _spec(text: str, folder: Path) -> str:
+def _absolute_spec(text: str, folder: Path) -> str:
     spec = parse_spec(text)
     return f"{spec.name}@{folder / spec.weights}" if isinstance(spec.weights, Path) else text

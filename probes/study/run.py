@@ -103,7 +103,7 @@ def _judge(
             f"No tile of {lost[0]} is left to probe: raise probe_tiles, or mend the slides that failed."
         )
 
-    linear, compute, protocol = study.probes[Linear.name], Compute(hardware.device), Protocol(seed=study.seed)
+    linear, compute, protocol = study.probes[Linear.name], Compute(device=hardware.device), Protocol(seed=study.seed)
     assert isinstance(linear, Linear)
     observer.note(f"Choosing snapshots on val, with {len(dataset):,} labelled tiles in all.")
     largest = replace(linear, fractions=(max(linear.fractions or [1.0]),))

@@ -19,7 +19,7 @@ from slidewise.probes import Compute, Linear, Retrieval, Svm, Tsne, from_arrays
 from slidewise.probes.solvers import backends, logistic, rapids, rbf
 from slidewise.probes.solvers import tsne_solver as layout
 
-PLAIN = Compute("cpu")
+PLAIN = Compute(device="cpu")
 
 
 def blobs(count=300, width=12, classes=3, seed=0, gap=0.5):
@@ -80,13 +80,13 @@ def test_linear_probe_on_a_supplied_split_never_sees_the_test_rows():
 def test_encoders_share_their_draws():
     features, labels = blobs()
     dataset = from_arrays({"a": features, "twin": features[:, ::-1] * 4, "noise": blobs(seed=1)[0]}, labels)
-    gains = {row.minus: row.value for row in probes.linear_probe(dataset, Linear((0.5,))).differences[:4:3]}
+    gains = {row.minus: row.value for row in probes.linear_probe(dataset, Linear(fractions=(0.5,))).differences[:4:3]}
     assert gains["twin"].ci95 == (0, 0)
     assert gains["noise"].ci95[0] > 0.2
 
 
 def test_an_unconverged_fit_is_marked():
-    result = probes.linear_probe(from_arrays(*blobs()), Linear((0.3, 0.5), max_iterations=1), compute=PLAIN)
+    result = probes.linear_probe(from_arrays(*blobs()), Linear(fractions=(0.3, 0.5), max_iterations=1), compute=PLAIN)
     assert {row.as_dict()["converged"] for row in result.rows} == {False}
     assert "NOT CONVERGED" in result.warnings[0] and not result.details["marginal_benefit"]
 
@@ -108,7 +108,7 @@ def test_svm_is_scikit_learns(classes):
 def test_a_class_with_one_member_is_named_and_never_scored_as_found():
     features, labels = blobs(61, gap=3)
     dataset = from_arrays(features, [*map(str, labels[:60]), "lone"])
-    linear, svm = probes.linear_probe(dataset, Linear((0.5,))), probes.svm_probe(dataset, Svm(3))
+    linear, svm = probes.linear_probe(dataset, Linear(fractions=(0.5,))), probes.svm_probe(dataset, Svm(folds=3))
     retrieval = probes.retrieval_probe(dataset)
     assert linear.find("recall", label="lone") == []
     assert svm.mean("recall", label="lone") == retrieval.mean("acc@5", label="lone") == 0
@@ -131,14 +131,16 @@ def test_a_class_that_the_supplied_split_never_tests_is_named():
 
 
 def test_nothing_is_read_from_a_fit_that_has_not_converged():
-    result = probes.linear_probe(from_arrays(*blobs()), Linear((0.1, 0.5), max_iterations=1))
+    result = probes.linear_probe(from_arrays(*blobs()), Linear(fractions=(0.1, 0.5), max_iterations=1))
     assert result.confusions == result.details["marginal_benefit"] == {}
     with pytest.raises(SlidewiseError, match="not converged"):
         result.mean("accuracy", fraction=0.5)
 
 
 def test_a_flat_curve_has_no_fraction_of_greatest_benefit():
-    assert probes.linear_probe(from_arrays(*blobs(gap=50)), Linear((0.3, 0.5))).details["marginal_benefit"] == {}
+    assert (
+        probes.linear_probe(from_arrays(*blobs(gap=50)), Linear(fractions=(0.3, 0.5))).details["marginal_benefit"] == {}
+    )
 
 
 @pytest.mark.parametrize("search", ["auto", "torch"])
@@ -156,7 +158,7 @@ def test_retrieval_leaves_out_the_querys_patient(search):
 
 def test_retrieval_with_duplicate_rows_and_k_beyond_the_database():
     features, parts = [[1, 0], [1, 0], [0, 1], [1, 0]], ["train", "train", "train", "test"]
-    result = probes.retrieval_probe(from_arrays(features, list("abbb"), split=parts), Retrieval((1, 9)))
+    result = probes.retrieval_probe(from_arrays(features, list("abbb"), split=parts), Retrieval(ks=(1, 9)))
     assert result.neighbours["features"].rows.tolist() == [[0, 1, 2, *[-1] * 6]]
     assert [result.mean(metric) for metric in ("acc@1", "acc@9", "mmv@9")] == [0, 1, 1]
     assert "a copy" in result.warnings[0] and "under 9" in result.warnings[1]
@@ -180,13 +182,13 @@ def test_non_finite_features_are_refused_by_name(probe, value, word):
         (lambda: from_arrays([["a"]]), "not a matrix of numbers"),
         (lambda: probes.linear_probe(from_arrays(np.ones((3, 2)), [0, np.nan, 1])), "no label.*row 1"),
         (lambda: probes.linear_probe(from_arrays(np.ones((3, 2)), ["a", "a", "a"])), "1 class "),
-        (lambda: probes.linear_probe(from_arrays(*blobs()), Linear((1.0,))), "nothing to test on"),
+        (lambda: probes.linear_probe(from_arrays(*blobs()), Linear(fractions=(1.0,))), "nothing to test on"),
         (lambda: probes.linear_probe(from_arrays(np.ones((2, 2)), [0, 1])), "Too few tiles"),
         (lambda: probes.svm_probe(from_arrays(*blobs(30_000, 2)), compute=PLAIN), "limit is 20,000.*--max-tiles"),
         (lambda: probes.linear_probe(from_arrays(np.broadcast_to(1.0, (9, 10**12)), np.arange(9) % 2)), "--max-tiles"),
-        (lambda: probes.svm_probe(from_arrays(*blobs()), compute=Compute("cpu", "cuml")), "gpu|GPU"),
-        (lambda: Linear((10, 50)), "10% is 0.1"),
-        (lambda: Retrieval(()), "k must be"),
+        (lambda: probes.svm_probe(from_arrays(*blobs()), compute=Compute(device="cpu", backend="cuml")), "gpu|GPU"),
+        (lambda: Linear(fractions=(10, 50)), "10% is 0.1"),
+        (lambda: Retrieval(ks=()), "ks must be"),
     ],
 )
 def test_refusals(attempt, message):
@@ -215,7 +217,7 @@ def test_grid_repulsion_is_near_the_exact_one(spread):
 def test_tsne_keeps_neighbours_and_maps_the_same_tiles_for_every_encoder():
     features, labels = blobs(400, gap=2)
     dataset = from_arrays({"good": features, "collapsed": np.ones((400, 3))}, labels)
-    good, collapsed = probes.tsne_probe(dataset, Tsne(150, 15, 400)).layouts.values()
+    good, collapsed = probes.tsne_probe(dataset, Tsne(points=150, perplexity=15, iterations=400)).layouts.values()
     assert trustworthiness(normalize(features[good.rows]), good.points) > 0.94
     assert np.array_equal(good.rows, collapsed.rows) and np.isfinite(collapsed.points).all()
 
@@ -249,3 +251,18 @@ def test_gpu_paths_match_the_cpu(probe, cuml):
     if cuml:
         pytest.importorskip("cuml")
     assert backends.mismatch(probe, torch.device("cuda"), cuml) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "message"),
+    [
+        (Linear, {"draws": 2.5}, "draws must be a whole number, not 2.5"),
+        (Linear, {"fractions": "0.1"}, "fractions must be a number"),
+        (Svm, {"folds": "ten"}, "folds must be a whole number"),
+        (Retrieval, {"ks": (1, 2.5)}, "ks must be a whole number"),
+        (Tsne, {"points": None}, "points must be a whole number"),
+    ],
+)
+def test_a_setting_of_the_wrong_type_is_named(kind, values, message):
+    with pytest.raises(SlidewiseError, match=message):
+        kind(**values)

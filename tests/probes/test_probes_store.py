@@ -93,7 +93,7 @@ def test_a_lone_train_folder_is_no_split(patches, embedder, tmp_path):
 
 def test_evaluate_takes_probes_by_name(tmp_path):
     dataset = from_arrays(np.random.default_rng(0).normal(size=(20, 4)), np.arange(20) % 2)
-    assert list(probes.evaluate(dataset, tmp_path, ["retrieval", Svm(2)]).results) == ["retrieval", "svm"]
+    assert list(probes.evaluate(dataset, tmp_path, ["retrieval", Svm(folds=2)]).results) == ["retrieval", "svm"]
     assert list(probes.evaluate(dataset, tmp_path, "retrieval").results) == ["retrieval"]
     for wrong in ("knn", [Linear]):
         with pytest.raises(SlidewiseError, match="one of linear, svm, retrieval, tsne"):
@@ -195,7 +195,7 @@ def odd():
 
 
 def test_users_text_stays_text(odd, tmp_path):
-    page = probes.evaluate(odd, tmp_path, [Svm(2), Tsne(iterations=300)]).report.read_text()
+    page = probes.evaluate(odd, tmp_path, [Svm(folds=2), Tsne(iterations=300)]).report.read_text()
     assert "<script" not in page and "<b>/.." not in page and "&lt;script&gt;" in page
     for figure in re.findall(r"svg\+xml;base64,([^\"]*)", page):
         assert {r"$\frac$", "_low"} <= set(ElementTree.fromstring(b64decode(figure)).itertext())
@@ -207,16 +207,16 @@ def test_users_text_stays_text(odd, tmp_path):
 
 def test_results_that_could_not_be_told_apart_share_no_report(tmp_path):
     dataset = from_arrays(np.eye(12), np.arange(12) % 2, patients=np.arange(12) // 2)
-    honest, leaky = probes.retrieval_probe(dataset), probes.svm_probe(dataset, Svm(2), probes.Protocol("random"))
+    honest, leaky = probes.retrieval_probe(dataset), probes.svm_probe(dataset, Svm(folds=2), probes.Protocol("random"))
     for results, message in (([], "at least one"), ([honest, honest], "only once"), ([honest, leaky], "of split")):
         with pytest.raises(SlidewiseError, match=message):
             probes.write_report(results, tmp_path)
 
 
 def test_numpys_and_hdf5s_values_are_taken_as_plain_ones(tmp_path):
-    assert Linear(np.array([0.5])) == Linear(0.5) == Linear((0.5,))
+    assert Linear(fractions=np.array([0.5])) == Linear(fractions=0.5) == Linear(fractions=(0.5,))
     dataset = from_arrays(np.eye(4, dtype=">f4"), np.array([b"a", b"b"] * 2))
-    probes.evaluate(dataset, tmp_path, [Retrieval(np.arange(1, 3))], probes.Protocol(seed=np.int64(3)))
+    probes.evaluate(dataset, tmp_path, [Retrieval(ks=np.arange(1, 3))], probes.Protocol(seed=np.int64(3)))
     results = json.loads((tmp_path / "results.json").read_text())
     assert (results["classes"], results["probes"]["retrieval"]["settings"]["ks"]) == (["a", "b"], [1, 2])
 
@@ -225,7 +225,7 @@ def test_a_report_replaces_only_its_own_files(odd, tmp_path):
     def contents():
         return {path.name: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
-    report = probes.evaluate(odd, tmp_path, [Linear((0.5,), max_iterations=1)]).report
+    report = probes.evaluate(odd, tmp_path, [Linear(fractions=(0.5,), max_iterations=1)]).report
     assert "not converged" in report.read_text() and "Predicted class" not in report.read_text()
     (tmp_path / "figures/mine.svg").write_text("mine")
     probes.evaluate(odd, tmp_path, [Retrieval()])
@@ -243,7 +243,7 @@ def test_reference_scores_on_real_colon_patches(real_data, tmp_path):
     """The values are scikit-learn's, on timm's ResNet-50 features of the same patches."""
     assert run_command("embed", real_data / "colon", "--out", tmp_path).returncode == 0
     dataset = from_store(tmp_path)
-    linear, retrieval = probes.linear_probe(dataset, Linear((1.0,))), probes.retrieval_probe(dataset)
+    linear, retrieval = probes.linear_probe(dataset, Linear(fractions=(1.0,))), probes.retrieval_probe(dataset)
     classifiers = linear.mean("accuracy"), linear.mean("f1"), probes.svm_probe(dataset).mean("accuracy")
     assert classifiers == pytest.approx((0.792, 0.789, 0.814), abs=0.005)
     found = [retrieval.mean(metric) for metric in ("acc@1", "acc@3", "acc@5", "mmv@5")]

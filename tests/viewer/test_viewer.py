@@ -277,7 +277,7 @@ def test_search_with_and_without_an_index(store, tmp_path, monkeypatch):
 
 
 def test_models_give_classes_and_attention(store, tmp_path):
-    slide, settings = store["a"], Mil("clam-mb")
+    slide, settings = store["a"], Mil(model="clam-mb")
     width, fitted = slide.features.shape[1], FittedOn.of(slide)
     weights = torch.randn(3, width, generator=torch.manual_seed(0))
     tensors = {"centre": torch.zeros(width), "weights": weights, "bias": torch.arange(3.0)}

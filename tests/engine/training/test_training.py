@@ -245,7 +245,7 @@ def test_a_probe_names_what_its_encoder_was_trained_on(archive, patches, finishe
     for data, rows in ((probes.from_store(bare, every), 16), (gather(bare, [every], bare.encoders).dataset, 1)):
         assert [seen.tolist() for seen in data.trained_on.values()] == [[True] * rows + [False] * rows]
     for data, expected in ((slides, ("16 of the 32 tiles", two.stem)), (stored, ("1 of the 9 tiles", "copy.png"))):
-        page = probes.evaluate(data, tmp_path / expected[1], [probes.Retrieval(1)], examples=0).report.read_text()
+        page = probes.evaluate(data, tmp_path / expected[1], [probes.Retrieval(ks=1)], examples=0).report.read_text()
         assert page.count("OVERLAP") == 1 and all(text in page.partition("OVERLAP")[2][:400] for text in expected)
 
 

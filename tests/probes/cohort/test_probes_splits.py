@@ -76,9 +76,9 @@ def test_random_labels_score_chance_by_patient_and_leak_by_patch():
     patients = np.arange(200).repeat(10)
     features = rng.normal(size=(200, 256))[patients] + rng.normal(0, 0.01, (2000, 256))
     dataset = from_arrays(features, rng.integers(2, size=200)[patients], patients=patients)
-    honest, leaky = linear_probe(dataset), linear_probe(dataset, Linear((0.3, 0.9)), Protocol("random"))
+    honest, leaky = linear_probe(dataset), linear_probe(dataset, Linear(fractions=(0.3, 0.9)), Protocol("random"))
     assert all(abs(row.value.mean - 0.5) < 0.1 for row in honest.find("auc"))
     assert all(row.value.mean > 0.9 for row in leaky.find("auc"))
-    assert abs(svm_probe(dataset, Svm(4)).mean("auc") - 0.5) < 0.1
+    assert abs(svm_probe(dataset, Svm(folds=4)).mean("auc") - 0.5) < 0.1
     assert abs(retrieval_probe(dataset).mean("acc@1") - 0.5) < 0.1
     assert retrieval_probe(dataset, protocol=Protocol("random")).mean("acc@1") == 1

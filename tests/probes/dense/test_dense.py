@@ -17,7 +17,9 @@ from scipy import ndimage
 from scipy.spatial.distance import cdist
 from slide_files import overwrite, write_tiff
 from tifffile import TiffFile
+from typer.testing import CliRunner
 
+from slidewise.cli.finetune import app
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, Seen, write_snapshot
@@ -33,7 +35,7 @@ from slidewise.probes.dense.model import Model
 from slidewise.probes.dense.pyramid import STRIDES
 from slidewise.probes.dense.regions import regions
 from slidewise.probes.dense.segmenting import dice, whole_mask
-from slidewise.probes.dense.settings import SETTINGS, Classify, Detect, Segment
+from slidewise.probes.dense.settings import Classify, Detect, Segment
 from slidewise.probes.predict import Reading, predict
 from slidewise.probes.scoring.saved import load_model
 
@@ -295,7 +297,9 @@ def test_a_classifier_learns_and_maps_a_slide(tmp_path):
         for name in colours:
             for number in range(count):
                 save(tmp_path / f"data/{part}/{name}/{number}.png", patch(name))
-    result = finetune("classify", tmp_path / "data", QUICK_ENCODER, tmp_path / "run", Classify(25, 4, **QUICK))
+    result = finetune(
+        "classify", tmp_path / "data", QUICK_ENCODER, tmp_path / "run", Classify(steps=25, batch=4, **QUICK)
+    )
     assert result.mean() == result.mean("recall", "purple") == 1
 
     pixels = np.pad(np.hstack([patch(name, 192) for name in colours]), ((320,), (320,), (0,)), constant_values=GLASS)
@@ -379,10 +383,12 @@ def test_what_cannot_start_is_refused(data, tmp_path, encoder, settings, message
     assert not (tmp_path / "run").exists()
 
 
-def test_every_setting_is_an_option():
-    from slidewise.cli.finetune import OPTIONS
-
-    assert set(OPTIONS) == {name for kind in SETTINGS.values() for name in vars(kind())}
+def test_the_command_passes_its_options_on(data, tmp_path):
+    arguments = ["segment", data, "--out", tmp_path, "--encoder", QUICK_ENCODER, "--steps", 1, "--crop", 64]
+    arguments += ["--batch", 2, "--foreground", 1, "--foreground", 255, "--examples", 0, "--test", "test_2"]
+    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == 0
+    assert load_model(tmp_path).details["run"]["foreground"] == ["1", "255"]
 
 
 @pytest.mark.gpu

@@ -117,7 +117,7 @@ def test_no_other_report_replaces_a_trained_model(run):
 def test_every_model_learns(tmp_path, model, device):
     cohort(tmp_path, 30)
     split = split_file(tmp_path / "split.csv", range(16), range(16, 20), range(20, 30))
-    settings = Mil(model, epochs=2 if model == "transmil" else 5, lr=2e-3)
+    settings = Mil(model=model, epochs=2 if model == "transmil" else 5, lr=2e-3)
     assert cross_validate(gathered(tmp_path, split), settings, torch.device(device)).result.mean("auc") >= 0.9
 
 
@@ -152,7 +152,9 @@ def test_early_stopping_waits_for_the_least_epochs_and_keeps_the_best_weights(tm
     labels[6:] = 1 - labels[6:]  # so the validation loss rises as the training succeeds
     loader = BagLoader(gathered(tmp_path).bags["enc"], CPU)
     for least in (0, 9):
-        trainer = FoldTrainer(loader, labels, np.arange(6), np.arange(6, 8), Mil("mean", min_epochs=least, patience=3))
+        trainer = FoldTrainer(
+            loader, labels, np.arange(6), np.arange(6, 8), Mil(model="mean", min_epochs=least, patience=3)
+        )
         while not trainer.finished:
             trainer.run_epoch(threading.Event())
         losses = np.array(trainer.history)[:, 1]
@@ -238,7 +240,7 @@ def test_a_class_that_a_fold_lacks(tmp_path):
 def test_a_test_set_of_one_class_has_no_auc(tmp_path):
     store, labels = cohort(tmp_path, 10)
     split = split_file(tmp_path / "split.csv", range(6), [], [6, 8])
-    done = classify_slides(store, labels, tmp_path / "run", Mil("mean", epochs=1), split_files=split)
+    done = classify_slides(store, labels, tmp_path / "run", Mil(model="mean", epochs=1), split_files=split)
     assert not done.result.find("auc") and done.result.find("accuracy")
     assert "fold 0 lacks c1" in (page := done.report.read_text()) and "in no part of split.csv: s07a, s09a" in page
 
@@ -298,4 +300,4 @@ def test_the_command(tmp_path):
     done = invoke(mil, store, "--labels", labels, "--out", tmp_path / "run", *options)
     assert done.exit_code == 0 and "AUC" in done.stdout and "over 8 patients" in done.stderr
     settings = json.loads((tmp_path / "run/results.json").read_text())["probes"]["mil"]["settings"]
-    assert Mil(**settings) == Mil("dsmil", "patient", 2, epochs=1, standardise=False, seed=3)
+    assert Mil(**settings) == Mil(model="dsmil", bag="patient", folds=2, epochs=1, standardise=False, seed=3)

@@ -20,7 +20,7 @@ WIDTH = 12
 def made(model, tiles, classes=3, **settings):
     """A network without dropout and with a scaling of its own, a bag, and that bag standardised."""
     torch.manual_seed(tiles)
-    net = build(WIDTH, classes, Mil(model, **settings)).eval()
+    net = build(WIDTH, classes, Mil(model=model, **settings)).eval()
     net.centre.normal_()
     net.scale.uniform_(0.5, 2)
     bag = 3 * torch.randn(tiles, WIDTH)

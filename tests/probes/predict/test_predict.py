@@ -58,7 +58,9 @@ def made_up(tmp_path_factory):
     root, rng = tmp_path_factory.mktemp("made_up"), np.random.default_rng(1)
     store, labels = cohort(root, 16, slides=2)
     probe(store, root / "linear", labels)
-    classify_slides(store, labels, root / "mil", Mil("clam-mb", "patient", 2, epochs=8, lr=1e-3), examples=0)
+    classify_slides(
+        store, labels, root / "mil", Mil(model="clam-mb", bag="patient", folds=2, epochs=8, lr=1e-3), examples=0
+    )
     for name, (code, patient) in {"=x": (0, "A"), "sub/y": (1, "B"), "z": (0, "B")}.items():
         put_bag(root / "new", name, marked_bag(code, rng), "renamed", patient)
     return root
