@@ -18,8 +18,7 @@ from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.pipeline.batches import slide_batches
 from slidewise.engine.pipeline.choose import MAX_ERROR, MAX_MEAN_ERROR, pixel_mismatch
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, Decoder, LibraryDecoder
-from slidewise.engine.pipeline.runner import Work
-from slidewise.engine.pipeline.stopwatch import Stopwatch
+from slidewise.engine.pipeline.runner import Stopwatch, Work
 from slidewise.engine.reference import MIN_COSINE, worst_cosine
 from slidewise.engine.slides.base import Level, Slide
 from slidewise.engine.slides.formats import open_slide

@@ -12,8 +12,7 @@ from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.pipeline.batches import slide_batches
 from slidewise.engine.pipeline.cpu import CpuRunner
 from slidewise.engine.pipeline.decoders import CpuDecoder
-from slidewise.engine.pipeline.runner import Work
-from slidewise.engine.pipeline.stopwatch import Stopwatch
+from slidewise.engine.pipeline.runner import Stopwatch, Work
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.tissue.overview import read_overview
 from slidewise.engine.tissue.scale import choose_level, resolve_scale
@@ -42,7 +41,7 @@ def read_stored(path: Path, _: Path) -> Callable[[], int]:
     runner = CpuRunner([encoder], threads=1)
     with open_slide(path) as slide:
         scale = resolve_scale(slide.scale, None, None)
-        number = choose_level(slide, scale, Settings.mpp)
+        number = choose_level(slide, scale, Settings().mpp)
         grid = tile_slide(slide, scale, read_overview(slide, scale, number), Settings(), level=number).grid
 
     def step() -> int:

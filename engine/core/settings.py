@@ -9,6 +9,8 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.validation import check_range, setting, settings_class
 
 DEFAULT_ENCODER = "resnet50"
+DEFAULT_MPP = 0.5
+DEFAULT_TILE = 256
 MICROSCOPE_MPP = (0.02, 20.0)  # a stated scale outside this range is not taken at its word
 
 # The headings under which --help lists the options.
@@ -47,9 +49,23 @@ class Settings:
     """What decides the stored values. One encoder's folder in a store holds one `Settings`."""
 
     mpp: float = setting(
-        0.5, "Scale of the tiles, in microns per pixel.", low=MICROSCOPE_MPP[0], high=MICROSCOPE_MPP[1], panel=TILES
+        None,
+        "Scale of the tiles, in microns per pixel.",
+        low=MICROSCOPE_MPP[0],
+        high=MICROSCOPE_MPP[1],
+        panel=TILES,
+        default_text=f"as before in --out, or the encoder's own, or {DEFAULT_MPP}",
+        fallback=DEFAULT_MPP,
     )
-    tile: int = setting(256, "Side of a tile, in pixels at the tiles' scale.", low=16, high=4096, panel=TILES)
+    tile: int = setting(
+        None,
+        "Side of a tile, in pixels at the tiles' scale.",
+        low=16,
+        high=4096,
+        panel=TILES,
+        default_text=f"as before in --out, or the encoder's own, or {DEFAULT_TILE}",
+        fallback=DEFAULT_TILE,
+    )
     overlap: int = setting(0, "Pixels that neighbouring tiles share.", low=0, panel=TILES)
     min_tissue: float = setting(
         0.25, "Share of a tile that must be tissue for it to be kept.", low=0, high=1, panel=TILES

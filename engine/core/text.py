@@ -10,6 +10,11 @@ def some(names: Collection[object], most: int = 5, between: str = ", ") -> str:
     return between.join(map(str, islice(names, most))) + rest
 
 
+def counted(number: int, singular: str, plural: str | None = None) -> str:
+    """`1 slide`, `2,000 slides`. Give `plural` where it does not just add an s."""
+    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
+
+
 def printable(text: str) -> str:
     """File names may hold control characters and stray bytes, which must not reach a terminal or a page."""
     if text.isprintable():

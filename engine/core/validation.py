@@ -38,6 +38,7 @@ class SettingInfo:
     panel: str | None = None
     metavar: str | None = None
     default_text: str | None = None
+    fallback: Any = None
 
 
 def setting(
@@ -50,6 +51,7 @@ def setting(
     panel: str | None = None,
     metavar: str | None = None,
     default_text: str | None = None,
+    fallback: Any = None,
     positional: bool = False,
 ) -> Any:
     """Declare a field of a settings class.
@@ -63,10 +65,11 @@ def setting(
         panel: The heading under which `--help` lists it.
         metavar: What `--help` shows in place of its value, such as `TABLE`.
         default_text: What the default means, where it is None or empty.
+        fallback: The value that a default of None turns into. `is_given` still tells it from the user's own.
         positional: Whether it may also be given without its name, as in `Training("simclr")`.
     """
     flags = (flags,) if isinstance(flags, str) else flags
-    metadata = {SettingInfo: SettingInfo(help, low, high, flags, panel, metavar, default_text)}
+    metadata = {SettingInfo: SettingInfo(help, low, high, flags, panel, metavar, default_text, fallback)}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata, hash=False)
     return field(default=default, metadata=metadata, kw_only=not positional)
@@ -74,6 +77,11 @@ def setting(
 
 def setting_info(declared: Field[Any]) -> SettingInfo:
     return declared.metadata.get(SettingInfo, SettingInfo())
+
+
+def is_given(settings: object, name: str) -> bool:
+    """Whether a field with a `fallback` was given a value. A copy made by `dataclasses.replace` has them all given."""
+    return name not in vars(settings).get("_not_given", ())
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -139,8 +147,12 @@ def _check_fields(settings: Any) -> None:
     hints = field_types(type(settings))  # type: ignore[arg-type]
     for declared in fields(settings):
         name = declared.name
-        value = checked(name, getattr(settings, name), hints[name])
         info = setting_info(declared)
+        value = getattr(settings, name)
+        if value is None and info.fallback is not None:
+            vars(settings).setdefault("_not_given", []).append(name)
+            value = info.fallback
+        value = checked(name, value, hints[name])
         low = -math.inf if info.low is None else info.low
         high = math.inf if info.high is None else info.high
         for item in value if isinstance(value, tuple) else [value]:

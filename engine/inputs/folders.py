@@ -168,7 +168,9 @@ def looks_like_patch(path: Path) -> bool | None:
 
 def patch_parts(root: Path, name: str, patches: list[Path]) -> list[Source]:
     below = ["/".join(path.parts[len(root.parts) :]) for path in patches]
-    return [
-        Source(part_id(name, number), root, patches=tuple(below[start : start + PATCHES_A_PART]))
-        for number, start in enumerate(range(0, len(below), PATCHES_A_PART))
-    ]
+    return [Source(part_id(name, number), root, patches=part) for number, part in enumerate(split_into_parts(below))]
+
+
+def split_into_parts(patches: list[str]) -> list[tuple[str, ...]]:
+    """The patches in order, in groups that are each stored as one file."""
+    return [tuple(patches[start : start + PATCHES_A_PART]) for start in range(0, len(patches), PATCHES_A_PART)]

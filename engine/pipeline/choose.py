@@ -12,8 +12,7 @@ from slidewise.engine.core.errors import SlideError, cause
 from slidewise.engine.core.settings import DecoderName
 from slidewise.engine.pipeline.batches import chunks_under, slide_batches
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, Decoder, LibraryDecoder, libraries_to_try
-from slidewise.engine.pipeline.runner import Runner, Work
-from slidewise.engine.pipeline.stopwatch import Stopwatch
+from slidewise.engine.pipeline.runner import Runner, Stopwatch, Work
 from slidewise.engine.slides.base import Slide
 from slidewise.engine.slides.stored import CodedLevel
 from slidewise.engine.tissue.grid import Grid

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -21,14 +22,18 @@ BATCH = 8
 
 
 class CpuRunner(Runner):
+    """Encodes on `threads` cores, `batch` tiles at a time on each."""
+
     device = torch.device("cpu")
 
     def __init__(self, encoders: Sequence[Encoder], threads: int, batch: int | None = None) -> None:
         super().__init__(encoders, threads)
-        self.batch, self.depth = batch or BATCH, 2 * threads
+        self.batch = batch or BATCH
+        self.depth = 2 * threads
         self.networks = {encoder.name: tune_for_cpu(encoder, self.batch) for encoder in encoders}
         resample([np.zeros((1, 1, 3), np.uint8)], 1, self.formats.values())  # loads the kernel, or compiles it once
-        self._encoders, self._preparing = encoders, threading.Lock()
+        self._encoders = encoders
+        self._preparing = threading.Lock()
         self._lossy: dict[Precision, dict[str, Lossy]] = {}
 
     def prepare(self, precision: Precision) -> None:
@@ -44,7 +49,8 @@ class CpuRunner(Runner):
         # The pool takes its work in order, so the decoding that a batch waits for has always started before it.
         holders: dict[int, Future] = {}
         first = 0
-        for batch, decoding in ahead(((batch, submit(decode, batch.fresh)) for batch in work.batches), self.threads):
+        started = ((batch, submit(decode, batch.fresh)) for batch in work.batches)
+        for batch, decoding in ahead(started, self.threads):
             holders.update(dict.fromkeys(batch.fresh, decoding))
             needed = {index: holders[index] for index in np.unique(batch.chunks).tolist()}
             yield submit(self._encode, batch, first, needed, work).result
@@ -56,10 +62,11 @@ class CpuRunner(Runner):
         decoder.decode(chunks)
 
     def _encode(self, batch: Batch, first: int, needed: dict[int, Future], work: Work) -> Encoded:
-        """`first` is the number of the batch's first tile in its slide."""
+        """Cut, resample, score and encode one batch. `first` is the number of the batch's first tile in its slide."""
         chunks = {index: holder.result()[index] for index, holder in needed.items()}
         readable = np.ones(len(batch), bool)
-        if broken := [index for index, pixels in chunks.items() if pixels is None]:
+        broken = [index for index, pixels in chunks.items() if pixels is None]
+        if broken:
             readable = np.isin(batch.chunks, broken).sum((1, 2)) == 0
         if not readable.any():
             return Encoded(readable, {}, {})
@@ -67,22 +74,28 @@ class CpuRunner(Runner):
             rows = readable.nonzero()[0].tolist()
             tiles = (cut(batch, row, chunks) for row in rows)
             inputs = resample(tiles, len(rows), {self.formats[name] for name in work.encoders})
+        scores = None
+        if work.scoring:
+            with work.stopwatch("score"):
+                scores = np.asarray(work.score(inputs))
         if work.precision != FAITHFUL:
             sampled = [at for at, row in enumerate(rows) if first + row in work.sampled]
-            return self._encode_lossily(readable, inputs, sampled, work)
+            return replace(self._encode_lossily(readable, inputs, sampled, work), scores=scores)
         with work.stopwatch("encode"):
             features = {name: self.networks[name](inputs[self.formats[name]]).numpy() for name in work.encoders}
-        return Encoded(readable, features, dict.fromkeys(features, "float32"))
+        return Encoded(readable, features, dict.fromkeys(features, "float32"), scores=scores)
 
     def _encode_lossily(
         self, readable: np.ndarray, inputs: dict[InputFormat, torch.Tensor], sampled: list[int], work: Work
     ) -> Encoded:
         encoded = Encoded(readable, {}, {})
         for name in work.encoders:
-            lossy, tiles = self._lossy[work.precision][name], inputs[self.formats[name]]
+            lossy = self._lossy[work.precision][name]
+            tiles = inputs[self.formats[name]]
             with work.stopwatch("encode"):
                 features = lossy.module(tiles)
-            encoded.features[name], encoded.precision[name] = features.numpy(), lossy.precision
+            encoded.features[name] = features.numpy()
+            encoded.precision[name] = lossy.precision
             if sampled:
                 with work.stopwatch("compare"):
                     exact = self.networks[name](tiles[sampled]).double()

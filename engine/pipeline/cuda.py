@@ -105,11 +105,14 @@ class CudaRunner(Runner):
                     readable, inputs = self._patch_inputs(batch, stacks, formats)
                 else:
                     readable, inputs = self._tile_inputs(batch, batch.shape, stacks, formats, pool)
+                scores = work.score(inputs)
+                if scores is not None:  # queued before the encoders, so it has arrived once their features have
+                    scores = scores.to("cpu", non_blocking=True)
                 names = work.encoders if inputs else []
                 launched = {
                     name: self.networks[name].launch(inputs[self.formats[name]], check=number == 0) for name in names
                 }
-            yield partial(self._collect, readable, launched, work)
+            yield partial(self._collect, readable, launched, scores, work)
 
     def decode_only(self, decoder: Decoder, chunks: Sequence[int]) -> None:
         for upload in self._decode(decoder, chunks, self.pool.submit):
@@ -168,8 +171,14 @@ class CudaRunner(Runner):
         return np.isin(batch.fresh, decoded), inputs
 
     def _collect(
-        self, readable: np.ndarray, launched: dict[str, Callable[[], tuple[np.ndarray, str]]], work: Work
+        self,
+        readable: np.ndarray,
+        launched: dict[str, Callable[[], tuple[np.ndarray, str]]],
+        scores: Tensor | None,
+        work: Work,
     ) -> Encoded:
         with work.stopwatch("encode"), self.driver.stream(self.compute), torch.no_grad():
             results = {name: result() for name, result in launched.items()}
-        return Encoded(readable, {n: r[0] for n, r in results.items()}, {n: r[1] for n, r in results.items()})
+        features = {name: result[0] for name, result in results.items()}
+        precisions = {name: result[1] for name, result in results.items()}
+        return Encoded(readable, features, precisions, scores=None if scores is None else scores.numpy().copy())

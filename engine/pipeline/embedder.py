@@ -91,8 +91,8 @@ class Embedder:
 
         loaded = self._pool.load()
         plan = Plan(create_store(out), request, loaded.encoders)
-        plan.register(found.sources)
-        for source in take_shard(found.sources, *share) if share else found.sources:
+        sources = plan.register(found.sources)
+        for source in take_shard(sources, *share) if share else sources:
             plan.add(source)
         report = Report(plan.store, loaded.device, already_done=sum(r.status == "done" for r in plan.results.values()))
         for record in plan.results.values():

@@ -3,207 +3,269 @@
 import json
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field
-from functools import cache
-from importlib.metadata import version
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field, replace
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
 from slidewise.engine.core.atomic import remove, write_atomically
-from slidewise.engine.core.errors import SlideError
-from slidewise.engine.encoders.agreement import DOUBTFUL_COSINE, Agreement, sampled_tiles
+from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.encoders.agreement import Agreement, sampled_tiles
 from slidewise.engine.encoders.load import Encoder
-from slidewise.engine.encoders.snapshots import Seen
-from slidewise.engine.encoders.spec import absolute_spec
 from slidewise.engine.inputs.fingerprint import patch_fingerprint
 from slidewise.engine.pipeline.batches import Batch, ahead, patch_batches, slide_batches
 from slidewise.engine.pipeline.choose import DecoderChooser
 from slidewise.engine.pipeline.decoders import CpuDecoder, Decoder
-from slidewise.engine.pipeline.runner import Runner, Work
-from slidewise.engine.pipeline.stopwatch import Stopwatch
+from slidewise.engine.pipeline.provenance import (
+    Contents,
+    Tally,
+    check_dropped,
+    encoder_identity,
+    provenance_of,
+    slide_facts,
+)
+from slidewise.engine.pipeline.runner import Runner, Stopwatch, Work
 from slidewise.engine.pipeline.task import OnProgress, Outcome, Task
+from slidewise.engine.slides.base import Slide
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.images import read_patch, to_srgb
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.engine.store.layout import coords_attributes
+from slidewise.engine.store.layout import coords_attributes, has_same_tiles, stored_grid
+from slidewise.engine.store.parts import unchanged_rows
+from slidewise.engine.store.records import merged_doubts, stored_doubts
 from slidewise.engine.store.writer import FeatureWriter
+from slidewise.engine.tissue import quality
 from slidewise.engine.tissue.overlay import draw_overlay
 from slidewise.engine.tissue.overview import read_overview
-from slidewise.engine.tissue.scale import choose_level, resolve_scale
-from slidewise.engine.tissue.tiling import tile_slide
+from slidewise.engine.tissue.scale import Scale, choose_level, resolve_scale
+from slidewise.engine.tissue.tiling import Tiling, tile_slide
 
-MAX_DROPPED_SHARE = 0.1
-ONE_CHUNK_TILES = 9  # so many tiles can touch one broken chunk, which alone does not fail a small slide
-LIBRARIES = ("slidewise", "torch", "timm", "tifffile", "imagecodecs", "simplejpeg", "openslide-bin")
-
-
-def encoder_identity(encoder: Encoder) -> dict[str, Any]:
-    facts = {"architecture": encoder.architecture, "weights_hash": encoder.weights_hash, "input_size": encoder.size}
-    return facts | {"interpolation": encoder.interpolation, "mean": list(encoder.mean), "std": list(encoder.std)}
-
-
-@cache
-def versions() -> dict[str, str]:
-    return {name: version(name) for name in LIBRARIES}
+NAMED_PATCHES = 5  # of those that cannot be read
 
 
 @dataclass
 class Job:
+    """Does one task, inside a worker process that has loaded `encoders`."""
+
     task: Task
     encoders: dict[str, Encoder]
     runner: Runner
     chooser: DecoderChooser
     on_progress: OnProgress
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    resources: ExitStack = field(default_factory=ExitStack)  # the open slide, and the writers
+    writers: dict[str, FeatureWriter] = field(default_factory=dict)
 
     def run(self) -> Outcome:
+        """Embed the source. A fault of the source's own is an outcome, not an error."""
         try:
-            with ExitStack() as self.resources:
+            with self.resources:
                 return self.embed_patches() if self.task.source.patches else self.embed_slide()
         except SlideError as error:
             return Outcome("failed", str(error))
 
     def embed_slide(self) -> Outcome:
-        source, request = self.task.source, self.task.request
+        """Open the slide, find its tissue, lay its tiles, and embed them."""
+        source = self.task.source
+        request = self.task.request
         with self.stopwatch("open"):
             slide = self.resources.enter_context(open_slide(*source.files))
             scale = resolve_scale(slide.scale, source.mpp, request.slide_mpp)
-        number = choose_level(slide, scale, request.settings.mpp)
-        overview = read_overview(slide, scale, number, self.map_blocks)
+        level = choose_level(slide, scale, request.settings.mpp)
+        overview = read_overview(slide, scale, level, self._map_blocks)
         with self.stopwatch("tissue"):
-            tiling = tile_slide(slide, scale, overview, request.settings, source.mask, number)
-        grid, level = tiling.grid, slide.levels[number]
-        overlay = self.task.store.overlay_path(source.id)
-        if tiling.why_empty:
-            write_atomically(overlay, draw_overlay(tiling, np.zeros(0, bool)))
-            self.remove_replaced()
-            return Outcome(
-                "empty",
-                tiling.why_empty,
-                doubts=list(tiling.doubts),
-                mpp_source=scale.source,
-                seconds=self.stopwatch.seconds,
-            )
+            tiling = tile_slide(slide, scale, overview, request.settings, source.mask, level)
+        if tiling.why_empty and not self.task.tiles_from:
+            return self._empty(tiling, scale)
 
-        profile = slide.icc_profile if request.settings.icc else None
+        same_tiles = []
+        if request.retile:
+            same_tiles = [name for name, file in self._stored_files().items() if has_same_tiles(file, tiling.grid)]
+            self.task = replace(self.task, encoders=[name for name in self.task.encoders if name not in same_tiles])
+        outcome = self.embed_tiles(slide, scale, tiling) if self.task.encoders else Outcome("done")
+        return replace(outcome, mpp_source=scale.source, same_tiles=same_tiles)
+
+    def embed_tiles(self, slide: Slide, scale: Scale, tiling: Tiling) -> Outcome:
+        """Encode the slide's tiles, and write its overlay and its feature files."""
+        task = self.task
+        settings = task.request.settings
+        # An encoder that joins a slide takes the tiles that the others have, even if today's rule would choose others.
+        earlier = self._stored_file(task.tiles_from) if task.tiles_from else None
+        grid = stored_grid(earlier, tiling.grid, slide) if earlier else tiling.grid
+
+        level = slide.levels[grid.level]
+        profile = slide.icc_profile if settings.icc else None
         cpu = CpuDecoder(lambda index: to_srgb(level.read(index), profile))
         decoder = cpu if profile else self.chooser.choose(slide, grid, cpu)
-        kept = self.encode(slide_batches(level, grid, self.runner.batch), decoder, len(grid))
+        self._open_writers()
+        work = self._work(slide_batches(level, grid, self.runner.batch), decoder, len(grid))
+        work = replace(work, scoring=True, glass=tiling.glass)
+        tally = self.encode(work, len(grid), lambda name, rows: self.writers[name].append(rows))
+
         with self.stopwatch("write"):
-            write_atomically(overlay, draw_overlay(tiling, ~kept))
-            doubts = [*tiling.doubts, *self.lossy_doubts()]
-            doubts += check_dropped(kept, "tiles", next(iter(cpu.broken.values()), ""))
-            places, attributes = coords_attributes(source.id, slide, scale, grid, request.settings)
-            facts = {
-                "format": slide.format,
-                "slide_mpp": list(scale.mpp),
-                "mpp_source": scale.source,
-                "stated_scale": slide.scale.raw,
-                "mask": self.task.mask_fingerprint,
-                "removed_mm2": tiling.removed_mm2,
-                "icc": {"present": slide.icc_profile is not None, "applied": profile is not None},
-            }
-            self.publish(
-                "coords", grid.coords, kept, places, attributes, facts | {"decoder": decoder.name, "doubts": doubts}
+            if not earlier:
+                write_atomically(task.store.overlay_path(task.source.id), draw_overlay(tiling, ~tally.kept))
+            damage = check_dropped(tally.kept, "tiles", next(iter(cpu.broken.values()), ""))
+            scores = np.concatenate(tally.scores)
+            blur = quality.focus_warning(scores, settings.tile * settings.mpp)
+            found = [*tally.lossy_doubts(settings.precision), *filter(None, [blur]), *damage]
+            place_attributes, attributes = coords_attributes(task.source.id, slide, scale, grid, settings)
+            contents = Contents(
+                dataset="coords",
+                places=grid.coords[tally.kept],
+                columns={"tissue_share": scores[:, quality.TISSUE], "focus": scores[:, quality.FOCUS]},
+                dropped=int((~tally.kept).sum()),
+                doubts=merged_doubts([stored_doubts(earlier.provenance) if earlier else tiling.doubts, found]),
+                facts=slide_facts(task, slide, scale, tiling) | {"decoder": decoder.name},
+                place_attributes=place_attributes,
+                attributes=attributes,
             )
-        return self.done(kept, doubts, scale.source)
+            self.publish(contents.on_tiles_of(earlier, tally.kept) if earlier else contents, tally)
+        return self._done(tally)
 
     def embed_patches(self) -> Outcome:
-        source, files = self.task.source, self.task.source.files
-        cpu = CpuDecoder(lambda index: read_patch(files[index], self.task.request.settings.icc))
-        kept = self.encode(patch_batches(len(files), self.runner.batch), cpu, len(files))
+        """Embed one part of a folder of patches. Patches that are stored and have not changed keep their rows."""
+        source = self.task.source
+        files = source.files
+        with self.stopwatch("open"):
+            marks = [patch_fingerprint(file) for file in files]
+            features, known, stored = self._stored_rows(marks)
+        new = np.flatnonzero(~known)
+        cpu = CpuDecoder(lambda index: read_patch(files[new[index]], self.task.request.settings.icc))
+        fresh: dict[str, list[np.ndarray]] = {name: [] for name in self.task.encoders}
+        self._open_writers()
+        work = self._work(patch_batches(len(new), self.runner.batch), cpu, len(new))
+        tally = self.encode(work, len(new), lambda name, rows: fresh[name].append(rows))
+
         with self.stopwatch("write"):
-            causes = [f"{source.patches[index]}: {why}" for index, why in sorted(cpu.broken.items())]
-            doubts = self.lossy_doubts() + check_dropped(kept, "patches", "; ".join(causes[:5]))
-            paths = np.array([os.fsencode(name) for name in source.patches], object)
-            self.publish("paths", paths, kept, {}, {}, {"format": "patches", "decoder": cpu.name, "doubts": doubts})
-        return self.done(kept, doubts)
+            kept = known.copy()
+            kept[new] = tally.kept
+            causes = [f"{source.patches[new[index]]}: {why}" for index, why in sorted(cpu.broken.items())]
+            damage = check_dropped(kept, "patches", "; ".join(causes[:NAMED_PATCHES]))
+            for name, writer in self.writers.items():
+                if fresh[name]:
+                    features[name][new[tally.kept]] = np.concatenate(fresh[name])
+                writer.append(features[name][kept])
+                if known.any():
+                    tally.add_stored(name, stored[name].provenance)
+            contents = Contents(
+                dataset="paths",
+                places=np.array([os.fsencode(name) for name in compress(source.patches, kept)], object),
+                columns={"fingerprints": np.array([mark or "" for mark in compress(marks, kept)], "S16")},
+                dropped=int((~kept).sum()),
+                doubts=[*tally.lossy_doubts(self.task.request.settings.precision), *damage],
+                facts={"format": "patches", "decoder": cpu.name, "unreadable": list(compress(source.patches, ~kept))},
+            )
+            self.publish(contents, tally)
+        return self._done(tally)
 
-    def done(self, kept: np.ndarray, doubts: list[str], mpp_source: str | None = None) -> Outcome:
-        tiles, dropped = int(kept.sum()), int((~kept).sum())
-        return Outcome("done", None, tiles, dropped, doubts, mpp_source, self.stopwatch.seconds, self.agreement)
-
-    def lossy_doubts(self) -> list[str]:
-        precision = self.task.request.settings.precision
-        far = {name: found for name, found in self.agreement.items() if found.worst < DOUBTFUL_COSINE}
-        return [f"{precision} is coarse for {name} here: {found}" for name, found in far.items()]
-
-    def encode(self, batches: Iterable[Batch], decoder: Decoder, total: int) -> np.ndarray:
-        """Hand the features to the writers. Returns (total,) bool: which tiles could be read."""
-        self.writers, self.precisions = {}, {name: set[str]() for name in self.task.encoders}
-        for name in self.task.encoders:
-            path = self.task.store.features_path(name, self.task.source.id)
-            writer = FeatureWriter(path, self.encoders[name].width, self.task.request.settings.dtype)
-            self.writers[name] = self.resources.enter_context(closing(writer))
-        kept, done = np.zeros(total, bool), 0
+    def encode(self, work: Work, total: int, take: Callable[[str, np.ndarray], None]) -> Tally:
+        """Run `total` tiles through the runner, and hand each encoder's features to `take`, batch by batch."""
+        tally = Tally(np.zeros(total, bool))
+        cosines: dict[str, list[float]] = {name: [] for name in work.encoders}
+        done = 0
         self.on_progress(done, total)
-        precision, cosines = self.task.request.settings.precision, {name: list[float]() for name in self.writers}
-        work = Work(batches, decoder, self.task.encoders, self.stopwatch, precision, sampled_tiles(total))
         with closing(self.runner.encode(work)) as results:
             for encoded in results:
                 with self.stopwatch("write"):
                     for name, features in encoded.features.items():
-                        self.writers[name].append(features)
-                        self.precisions[name].add(encoded.precision[name])
+                        take(name, features)
+                        tally.precisions[name].add(encoded.precision[name])
                         cosines[name] += encoded.cosines.get(name, [])
-                kept[done : done + len(encoded.readable)] = encoded.readable
+                if encoded.scores is not None:
+                    tally.scores.append(encoded.scores)
+                tally.kept[done : done + len(encoded.readable)] = encoded.readable
                 done += len(encoded.readable)
                 self.on_progress(done, total)
-        self.agreement = {name: Agreement.of(found) for name, found in cosines.items() if found}
-        return kept
+        tally.agreement = {name: Agreement.of(found) for name, found in cosines.items() if found}
+        return tally
 
-    def publish(
-        self, dataset: str, places: np.ndarray, kept: np.ndarray, place_attributes: dict, attributes: dict, facts: dict
-    ) -> None:
+    def publish(self, contents: Contents, tally: Tally) -> None:
+        """Write every encoder's file, and only then give them their names, so that a slide's files change together."""
         task = self.task
-        for name, writer in self.writers.items():
-            encoder = self.encoders[name]
-            identity = task.request.identity(encoder_identity(encoder))
-            task.store.check_settings(name, identity)  # another job may have started this folder meanwhile
-            if writer.path.exists() and not task.request.overwrite:
-                if problem := task.mismatch(SlideFeatures(writer.path, task.source.id).provenance):
-                    raise SlideError(f"another job stored it meanwhile, and {problem}")
-                continue
-            provenance = {
-                "fingerprint": task.fingerprint,
-                "tiles": int(kept.sum()),
-                "dropped": int((~kept).sum()),
-                **facts,
-                "encoder": name,
-                "spec": absolute_spec(encoder.spec),
-                "weights_hash": encoder.weights_hash,
-                **({"trained_on": seen} if (seen := self.trained_on(encoder.seen, kept)) else {}),
-                "settings": identity,
-                "precision": " and ".join(sorted(self.precisions[name])),
-                **({"cosine_to_float32": asdict(self.agreement[name])} if name in self.agreement else {}),
-                "device": self.runner.device.type,
-                "batch": self.runner.batch,
-                "versions": versions(),
-            }
-            about_encoder = {
-                "input_size": encoder.size,
-                "interpolation": encoder.interpolation,
-                "provenance": json.dumps(provenance),
-            }
-            writer.publish(dataset, places[kept], place_attributes, attributes | about_encoder)
+        with ExitStack() as files:
+            for name, writer in self.writers.items():
+                encoder = self.encoders[name]
+                identity = task.request.identity(encoder_identity(encoder))
+                task.store.check_settings(name, identity)  # another job may have started this folder meanwhile
+                if writer.path.exists() and not self._may_replace(name):
+                    continue
+                provenance = provenance_of(task, encoder, identity, contents, tally, self.runner)
+                attributes = contents.attributes | {
+                    "input_size": encoder.size,
+                    "interpolation": encoder.interpolation,
+                    "provenance": json.dumps(provenance),
+                }
+                datasets = (contents.dataset, contents.places, contents.place_attributes, attributes, contents.columns)
+                files.enter_context(writer.publishing(*datasets))
 
-    def trained_on(self, seen: Seen, kept: np.ndarray) -> bool | list[int]:
-        """Whether the encoder's training saw this slide or its patient; of patches, which rows it saw."""
-        source = self.task.source
-        if whole := seen.holds(self.task.fingerprint, source.patient):
-            return whole
-        files = compress(source.files, kept) if source.patches and seen.marks else ()
-        return [row for row, file in enumerate(files) if seen.holds(patch_fingerprint(file) or "")]
+    def _may_replace(self, name: str) -> bool:
+        """Whether this encoder's stored file is to be replaced. If not, another job has just done the same work."""
+        task = self.task
+        if task.request.overwrite or task.request.retile:
+            return True
+        problem = task.mismatch(self._stored_file(name).provenance)
+        if problem and not task.shrunk:
+            raise SlideError(f"another job stored it meanwhile, and {problem}")
+        if problem:
+            task.store.keep_a_copy(name, task.source.id)
+        return bool(problem)
 
-    def remove_replaced(self) -> None:
-        """A slide that was replaced by one without tissue keeps no features."""
-        for name in self.task.encoders if self.task.request.overwrite else ():
-            remove(self.task.store.features_path(name, self.task.source.id))
+    def _empty(self, tiling: Tiling, scale: Scale) -> Outcome:
+        """A slide without tissue keeps no features in use, whatever it had before."""
+        task = self.task
+        write_atomically(task.store.overlay_path(task.source.id), draw_overlay(tiling, np.zeros(0, bool)))
+        if task.request.retile:
+            for name in self._stored_files():
+                task.store.keep_a_copy(name, task.source.id)
+        if task.request.retile or task.request.overwrite:
+            remove(*(task.store.features_path(name, task.source.id) for name in task.encoders))
+        doubts = list(tiling.doubts)
+        return Outcome(
+            "empty", tiling.why_empty, doubts=doubts, mpp_source=scale.source, seconds=self.stopwatch.seconds
+        )
 
-    def map_blocks(self, function: Callable, blocks: Iterable) -> None:
+    def _done(self, tally: Tally) -> Outcome:
+        return Outcome("done", tiles=int(tally.kept.sum()), seconds=self.stopwatch.seconds, agreement=tally.agreement)
+
+    def _work(self, batches: Iterable[Batch], decoder: Decoder, total: int) -> Work:
+        precision = self.task.request.settings.precision
+        return Work(batches, decoder, self.task.encoders, self.stopwatch, precision, sampled_tiles(total))
+
+    def _open_writers(self) -> None:
+        for name in self.task.encoders:
+            path = self.task.store.features_path(name, self.task.source.id)
+            writer = FeatureWriter(path, self.encoders[name].width, self.task.request.settings.dtype)
+            self.writers[name] = self.resources.enter_context(closing(writer))
+
+    def _stored_file(self, name: str) -> SlideFeatures:
+        return SlideFeatures(self.task.store.features_path(name, self.task.source.id), self.task.source.id)
+
+    def _stored_files(self) -> dict[str, SlideFeatures]:
+        """The readable files that the task's encoders already have for this source."""
+        files = {}
+        for name in self.task.encoders:
+            with suppress(SlidewiseError):
+                files[name] = self._stored_file(name)
+        return files
+
+    def _stored_rows(
+        self, marks: list[str | None]
+    ) -> tuple[dict[str, np.ndarray], np.ndarray, dict[str, SlideFeatures]]:
+        """By encoder, (N, D) with the stored rows filled in; (N,) bool, the patches that all have; and their files."""
+        stored = self._stored_files()
+        features = {}
+        known = np.ones(len(marks), bool)
+        for name in self.task.encoders:
+            rows = unchanged_rows(stored[name], self.task.source.patches, marks) if name in stored else {}
+            features[name] = np.empty((len(marks), self.encoders[name].width), np.float32)
+            if rows:
+                features[name][list(rows)] = stored[name].rows[list(rows.values())]
+            known &= np.isin(np.arange(len(marks)), list(rows))
+        return features, known, stored
+
+    def _map_blocks(self, function: Callable, blocks: Iterable) -> None:
         """Read an overview on all cores, a few blocks at a time, so that other slides' batches get in between."""
 
         def timed(block: object) -> None:
@@ -214,12 +276,3 @@ class Job:
             for future in ahead((submit(timed, block) for block in blocks), self.runner.threads):
                 future.result()
                 self.on_progress(0, 0)
-
-
-def check_dropped(kept: np.ndarray, things: str, why: str) -> list[str]:
-    """A doubt to record if some could not be read, and an error if too many could not."""
-    dropped = int((~kept).sum())
-    message = f"{dropped:,} of its {len(kept):,} {things} could not be read ({why})"
-    if dropped > max(MAX_DROPPED_SHARE * len(kept), min(ONE_CHUNK_TILES, len(kept) // 2)):
-        raise SlideError(f"it is damaged: {message}, and the limit is {MAX_DROPPED_SHARE:.0%}")
-    return [message] if dropped else []

@@ -11,8 +11,21 @@ from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.task import Outcome, Request, Task
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.ledger import Ledger, is_there, new_record
-from slidewise.engine.store.records import OVERWRITE, Record
-from slidewise.engine.store.store import Store, settings_difference
+from slidewise.engine.store.parts import has_lost_patches, keep_stored_parts
+from slidewise.engine.store.records import OVERWRITE, Provenance, Record, tissue_rule_of
+from slidewise.engine.store.sources import checked_source
+from slidewise.engine.store.store import Store, settings_difference, share_tiles
+from slidewise.engine.tissue.rule import RULE_VERSION
+
+
+@dataclass
+class Stored:
+    """What the run's encoders already have of one source."""
+
+    current: dict[str, Provenance] = field(default_factory=dict)  # by encoder
+    missing: list[str] = field(default_factory=list)  # the encoders without a current file
+    stale: str | None = None  # why a file that is there is not current, and needs --overwrite
+    shrunk: bool = False  # a file holds patches that are no longer in their folder
 
 
 @dataclass
@@ -28,40 +41,51 @@ class Plan:
     encoders: dict[str, dict[str, Any]]
     tasks: list[Task] = field(default_factory=list)
     results: dict[str, Record] = field(default_factory=dict)  # where each source of this run stands
+    shrunk: list[str] = field(default_factory=list)  # the stored parts that have lost patches
 
     def __post_init__(self) -> None:
         self._identities = {name: self.request.identity(encoder) for name, encoder in self.encoders.items()}
         for name, identity in self._identities.items():
             self.store.check_settings(name, identity)
-        self._ledger, self._originals = Ledger(self.store), Originals()
+        self._ledger = Ledger(self.store)
+        self._originals = Originals()
         self._waiting: list[tuple[Record, Original]] = []  # copies of sources that this run has yet to try
         self._clashes: dict[str, str] = {}
 
-    def register(self, sources: list[Source]) -> None:
-        """Make the records list these inputs, those of other shards too, so that `status` accounts for all."""
+    def register(self, sources: list[Source]) -> list[Source]:
+        """Make the records list these inputs, those of other shards too, so that `status` accounts for all.
+
+        Returns the sources, with the patches of a stored folder in the parts that already hold them.
+        """
         ledger = self._ledger
+        sources, emptied = keep_stored_parts(sources, ledger)
+        for slide_id in emptied:
+            ledger.remove(slide_id, keep_copies=not self.request.overwrite)
+        self.shrunk += emptied
         self._clashes = ledger.clashes(sources, list(self.encoders))
         ledger.enrol([self._unless_it_clashes(source) for source in sources], list(self.encoders))
-        for record in ledger.mended():
+        for record in ledger.void_records():
             ledger.remove(record.id)
-        for record in ledger.surplus_parts(moved_too=self.request.overwrite):
-            if self.request.overwrite:
+        if self.request.overwrite:
+            for record in ledger.surplus_parts():
                 ledger.remove(record.id)
-            else:
-                self._set(replace(record, fingerprint="").failed(f"its folder now holds fewer patches; {OVERWRITE}"))
+        return sources
 
     def add(self, source: Source) -> None:
+        """Decide what is to become of one source, and add a task if it needs one."""
         source = self._unless_it_clashes(source)
         try:
             if source.problem:
                 raise SlideError(source.problem)
-            mark, mask = fingerprint(source), mask_fingerprint(source.mask)
+            mark = fingerprint(source)
+            mask = mask_fingerprint(source.mask)
         except SlideError as error:
             self.results[source.id] = self._record(source).failed(str(error))
             if source.id not in self._ledger.stored:  # a file out of reach costs no finished work
                 self._ledger.write(self.results[source.id])
             return
-        if refusal := self._id_is_taken(source, mark):
+        refusal = self._id_is_taken(source, mark)
+        if refusal:
             self._set(new_record(replace(source, id=source.spare_id), list(self.encoders)).failed(refusal))
             return
         if source.spare_id in self._ledger.records:
@@ -69,57 +93,106 @@ class Plan:
         record = self._record(source, mark, mask)
         self._decide(Task(replace(source, mpp=record.mpp), self.request, self.store, [], mark, mask), record)
 
+    def add_to_retile(self, record: Record, encoders: list[str]) -> None:
+        """Add a task that finds a stored slide's tissue again, for these encoders. Its files stay in use meanwhile."""
+        try:
+            source = replace(checked_source(record), patient=record.patient, mpp=record.mpp)
+        except SlideError as error:
+            self.results[record.id] = record.failed(str(error))
+            return
+        request = replace(self.request, slide_mpp=record.slide_mpp)
+        self.tasks.append(Task(source, request, self.store, encoders, str(record.fingerprint), None))
+        if record.status == "empty":
+            self.results[record.id] = record
+        else:
+            self._set(replace(record, status="pending"))
+
     def finish(self, task: Task, outcome: Outcome) -> Record:
-        empty_for = self._empty_key(task) if outcome.status == "empty" else None
-        facts = {key: getattr(outcome, key) for key in ("status", "reason", "tiles", "dropped", "doubts")}
-        return self._set(replace(self.results[task.source.id], empty_for=empty_for, **facts))
+        """Record how a task ended."""
+        record = self.results[task.source.id]
+        if outcome.status == "failed":
+            record = record.failed(str(outcome.reason))
+            if self.request.retile:  # it keeps what it had
+                self.results[record.id] = record
+                return record
+            return self._set(record)
+        same_tiles = {name: rule for name, rule in record.same_tiles_under.items() if name not in task.encoders}
+        record = replace(record, same_tiles_under=same_tiles | dict.fromkeys(outcome.same_tiles, RULE_VERSION))
+        if outcome.status == "empty":
+            rule = tissue_rule_of(self.request.identity({}))
+            record = replace(record, status="empty", reason=outcome.reason, tiles=0, dropped=0, doubts=outcome.doubts)
+            return self._set(replace(record, empty_for=self._empty_key(task), tissue_rule=rule))
+        files = self.store.current_files(record, self.encoders)
+        if not files:
+            return self._set(record.failed("its features were removed or replaced as soon as they were written"))
+        return self._set(replace(record, empty_for=None).done(files))
 
     def settle_copies(self) -> list[Record]:
+        """Give the copies of this run's sources their status, now that the originals have theirs."""
         return [self._settle_copy(record, original) for record, original in self._waiting]
 
     def _unless_it_clashes(self, source: Source) -> Source:
-        if not (clash := self._clashes.get(source.id)):
+        clash = self._clashes.get(source.id)
+        if not clash:
             return source
         return replace(source, id=source.spare_id, problem=f"{clash}; rename it, or give it a slide_id in a manifest")
 
     def _decide(self, task: Task, record: Record) -> None:
-        missing, stale, current = self._compare(task)
+        stored = self._compare(task)
         earlier = self._ledger.records.get(record.id, record)
-        if stale and not self.request.overwrite:
-            self._set(replace(record, copy_of=earlier.copy_of).failed(f"{stale}; {OVERWRITE}"))
-        elif original := self._original_of(task):
+        if stored.stale and not self.request.overwrite:
+            self._set(replace(record, copy_of=earlier.copy_of).failed(f"{stored.stale}; {OVERWRITE}"))
+            return
+        original = self._original_of(task)
+        if original:
             record = replace(record, copy_of=original.id)
             if original.id in self.results and self.results[original.id].status == "pending":
                 self._waiting.append((self._set(record), original))
             else:
                 self._settle_copy(record, original)
-        elif current and not missing:
-            self._set(record.done(current))
-        elif not stale and earlier.empty_for and earlier.empty_for == self._empty_key(task):
-            facts = {key: getattr(earlier, key) for key in ("status", "reason", "doubts", "empty_for")}
+        elif not stored.missing:
+            self._set(record.done(stored.current))
+        elif not stored.stale and earlier.empty_for and earlier.empty_for == self._empty_key(task):
+            facts = {key: getattr(earlier, key) for key in ("status", "reason", "doubts", "empty_for", "tissue_rule")}
             self._set(replace(record, **facts))
         else:
-            self.tasks.append(replace(task, encoders=missing))
+            tiles_from = self._encoder_with_older_tiles(record, stored.missing)
+            self.tasks.append(replace(task, encoders=stored.missing, tiles_from=tiles_from, shrunk=stored.shrunk))
+            if stored.shrunk:
+                self.shrunk.append(record.id)
             self._set(record)
 
-    def _compare(self, task: Task) -> tuple[list[str], str | None, dict[str, Any] | None]:
-        """The encoders without a current file, why a stored file is not current, and a current one's provenance."""
-        missing, stale, current = [], None, None
+    def _compare(self, task: Task) -> Stored:
+        stored = Stored()
         for name, identity in self._identities.items():
-            if not (path := self.store.features_path(name, task.source.id)).exists():
-                missing.append(name)
+            path = self.store.features_path(name, task.source.id)
+            if not path.exists():
                 continue
             try:
-                stored = SlideFeatures(path, task.source.id).provenance
-                problem = task.mismatch(stored) or settings_difference(stored["settings"], identity)
+                file = SlideFeatures(path, task.source.id)
+                problem = task.mismatch(file.provenance) or settings_difference(file.provenance["settings"], identity)
+                if not problem:
+                    stored.current[name] = file.provenance
+                elif has_lost_patches(file, task.source):
+                    stored.shrunk = True
+                else:
+                    stored.stale = problem
             except SlidewiseError as error:
-                problem = str(error)
-            if problem:
-                missing.append(name)
-                stale = problem
-            else:
-                current = stored
-        return missing, stale, current
+                stored.stale = str(error)
+        stored.missing = [name for name in self._identities if name not in stored.current]
+        return stored
+
+    def _encoder_with_older_tiles(self, record: Record, missing: list[str]) -> str | None:
+        """An encoder whose tiles of this slide the `missing` ones must take, since today's rule may choose others."""
+        others = [name for name in self._ledger.stored.get(record.id, []) if name not in missing]
+        identity = self._identities[missing[0]]
+        rules = {
+            name: record.rule_of(name, provenance) or RULE_VERSION
+            for name, provenance in self.store.current_files(record, others).items()
+            if share_tiles(provenance["settings"], identity)
+        }
+        newest = max(rules, key=rules.__getitem__, default=None)
+        return newest if newest and rules[newest] != RULE_VERSION else None
 
     def _original_of(self, task: Task) -> Original | None:
         for slide_id, source in self._ledger.holders(task.source, task.fingerprint):
@@ -138,7 +211,8 @@ class Plan:
         earlier = self._ledger.records.get(source.id)
         if not earlier or earlier.source == str(source.path) or earlier.fingerprint in (None, mark):
             return None
-        if not (stored := self._ledger.stored_fingerprints(source.id)) or mark in stored:
+        stored = self._ledger.stored_fingerprints(source.id)
+        if not stored or mark in stored:
             return None
         taken = f"the id {source.id} belongs to another slide in this store, {earlier.source}"
         if is_there(earlier):
@@ -150,15 +224,20 @@ class Plan:
         record = replace(new_record(source, list(self.encoders)), slide_mpp=self.request.slide_mpp, mask=mask)
         earlier = self._ledger.records.get(source.id)
         if earlier and (earlier.source == record.source or earlier.fingerprint == mark):
-            record = replace(record, patient=record.patient or earlier.patient, mask=mask or earlier.mask)
+            record = replace(
+                record,
+                patient=record.patient or earlier.patient,
+                mask=mask or earlier.mask,
+                same_tiles_under=earlier.same_tiles_under,
+            )
             if mark is None or earlier.fingerprint in (None, mark):
                 mpp = source.mpp if source.has_mpp_cell else earlier.mpp
                 record = replace(record, mpp=mpp, slide_mpp=record.slide_mpp or earlier.slide_mpp)
         return replace(record, fingerprint=mark)
 
     def _empty_key(self, task: Task) -> str:
-        scale = (self.request.slide_mpp, task.source.mpp)
-        asked = (self.request.identity({}), *scale, task.fingerprint, task.mask_fingerprint)
+        request = task.request
+        asked = (request.identity({}), request.slide_mpp, task.source.mpp, task.fingerprint, task.mask_fingerprint)
         return hashlib.sha256(repr(asked).encode()).hexdigest()[:16]
 
     def _set(self, record: Record) -> Record:

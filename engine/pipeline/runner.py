@@ -1,7 +1,9 @@
 """What the CPU and GPU paths have in common: batches go in, and features come out in the same order."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
@@ -15,18 +17,38 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import FAITHFUL, Precision
 from slidewise.engine.pipeline.batches import Batch, ahead
 from slidewise.engine.pipeline.decoders import Decoder
-from slidewise.engine.pipeline.stopwatch import Stopwatch
+from slidewise.engine.tissue.quality import score_tiles
+from slidewise.engine.tissue.rule import Colour
+from slidewise.kernels.filters import InputFormat
 
 if TYPE_CHECKING:
     from slidewise.engine.encoders.load import Encoder
 
 
+class Stopwatch:
+    """Where one slide's time went: seconds by stage, summed over the threads that worked on it."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def __call__(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        with self._lock:
+            self.seconds[stage] += time.perf_counter() - start
+
+
 @dataclass(frozen=True)
 class Encoded:
+    """The result of one batch."""
+
     readable: np.ndarray  # (n,) bool: False for a tile that touches a broken chunk
     features: dict[str, np.ndarray]  # by encoder, (readable.sum(), D) float32
     precision: dict[str, str]
     cosines: dict[str, list[float]] = field(default_factory=dict)  # to float32, of the sampled tiles in this batch
+    scores: np.ndarray | None = None  # (readable.sum(), 2): each tile's share of tissue and its focus
 
 
 @dataclass
@@ -39,9 +61,20 @@ class Work:
     stopwatch: Stopwatch
     precision: Precision = FAITHFUL
     sampled: frozenset[int] = frozenset()  # the tiles on which a lossy precision measures its error
+    scoring: bool = False  # whether to score each tile's tissue and focus
+    glass: Colour | None = None  # the colour that the tissue is told from
+
+    def score(self, inputs: dict[InputFormat, torch.Tensor]) -> torch.Tensor | None:
+        """(n, 2) on the inputs' device: the tiles' scores, from the smallest of the encoders' inputs."""
+        if not self.scoring or not inputs:
+            return None
+        smallest = min(inputs, key=lambda each: (each.size, each.interpolation))
+        return score_tiles(inputs[smallest], smallest, self.glass)
 
 
 class Runner(ABC):
+    """Decodes, resamples and encodes on one device. The slides that are under way share its threads."""
+
     device: torch.device
     batch: int
     depth: int  # batches under way at once
@@ -53,6 +86,7 @@ class Runner(ABC):
         self._turn = threading.Lock()
 
     def prepare_thread(self) -> None:
+        """Set up one of the pool's threads."""
         torch.set_grad_enabled(False)
 
     def prepare(self, precision: Precision) -> None:

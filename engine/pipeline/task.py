@@ -35,6 +35,7 @@ class Request:
     slide_mpp: float | None = None
     own_masks: bool = False
     overwrite: bool = False
+    retile: bool = False  # replace the features of a slide only if today's tissue rule gives it other tiles
 
     def __post_init__(self) -> None:
         check_range("slide_mpp", self.slide_mpp, *MICROSCOPE_MPP)
@@ -50,12 +51,16 @@ class Request:
 
 @dataclass(frozen=True)
 class Task:
+    """One source that a worker is to embed."""
+
     source: Source
     request: Request
     store: Store
     encoders: list[str]  # those that still lack it
     fingerprint: str
     mask_fingerprint: str | None
+    tiles_from: str | None = None  # an encoder whose stored tiles, chosen by an older tissue rule, are to be used
+    shrunk: bool = False  # it is a stored part of a patch folder, and has lost patches
 
     def mismatch(self, provenance: dict[str, Any]) -> str | None:
         """Why a stored file is not what this task would produce."""
@@ -72,6 +77,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a task ended."""
+
     status: Status
     reason: str | None = None
     tiles: int = 0
@@ -80,4 +87,5 @@ class Outcome:
     mpp_source: str | None = None
     seconds: dict[str, float] = field(default_factory=dict)  # by stage, summed over threads
     agreement: dict[str, Agreement] = field(default_factory=dict)  # by encoder, in a lossy precision
+    same_tiles: list[str] = field(default_factory=list)  # the encoders whose files retiling left as they were
     note: str | None = None  # what the user should hear of the worker

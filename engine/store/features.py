@@ -52,8 +52,22 @@ class SlideFeatures:
     @property
     def coords(self) -> np.ndarray | None:
         """(N, 2) int64: level-0 x, y of each tile's top-left corner. None for patches."""
+        return self.dataset("coords")
+
+    @property
+    def tissue_share(self) -> np.ndarray | None:
+        """(N,) float32: the share of each tile that is tissue, from 0 to 1. None for patches and for early files."""
+        return self.dataset("tissue_share")
+
+    @property
+    def focus(self) -> np.ndarray | None:
+        """(N,) float32: each tile's sharpness, from 0 (blurred) to 1. None for patches and for early files."""
+        return self.dataset("focus")
+
+    def dataset(self, name: str) -> np.ndarray | None:
+        """One of the file's datasets, read whole, or None if it has none of that name."""
         with self._open() as file:
-            return file["coords"][:] if "coords" in file else None
+            return file[name][:] if name in file else None
 
     @property
     def paths(self) -> list[str] | None:

@@ -18,33 +18,46 @@ class Ledger:
     """Read once, as the run starts. Other jobs may write meanwhile, so a run replaces only its own sources' records."""
 
     def __init__(self, store: Store) -> None:
-        self.store, self.records, self.stored = store, store.records(), store.encoders_by_slide()
+        self.store = store
+        self.records = store.records()
+        self.stored = store.encoders_by_slide()
         self._sources: dict[str, Source] = {}
         self._by_fingerprint = defaultdict(list)
         for slide_id in sorted(self.stored):
             record = self.records.get(slide_id) or Record(slide_id, "")
-            for mark in [record.fingerprint] if record.fingerprint else self.stored_fingerprints(slide_id):
+            marks = {record.fingerprint} if record.fingerprint else self.stored_fingerprints(slide_id)
+            for mark in marks:
                 self._by_fingerprint[mark].append(record)
 
     def write(self, record: Record) -> None:
+        """Write the record, unless it is there already."""
         if record != self.records.get(record.id):
             write_record(self.store.record_path(record.id), record)
             self.records[record.id] = record
 
-    def remove(self, slide_id: str) -> None:
-        features = [self.store.features_path(encoder, slide_id) for encoder in self.stored.pop(slide_id, [])]
+    def remove(self, slide_id: str, keep_copies: bool = False) -> None:
+        """Remove a slide's record, overlay and features. `keep_copies` leaves the features in `replaced/`."""
+        encoders = self.stored.pop(slide_id, [])
+        if keep_copies:
+            for encoder in encoders:
+                self.store.keep_a_copy(encoder, slide_id)
+        features = [self.store.features_path(encoder, slide_id) for encoder in encoders]
         remove(*features, self.store.overlay_path(slide_id), self.store.record_path(slide_id))
-        del self.records[slide_id]
+        self.records.pop(slide_id, None)
 
     def clashes(self, sources: list[Source], encoders: list[str]) -> dict[str, str]:
         """The new ids whose files would take a folder's name, or whose folder a file's, each with the reason."""
-        found, store, known = {}, self.store, {*self.records, *self.stored}
+        found = {}
+        store = self.store
+        known = {*self.records, *self.stored}
         for slide_id in sorted({source.id for source in sources} - known):  # `x` comes before `x.json/y`
             paths = [store.record_path(slide_id), store.overlay_path(slide_id)]
             paths += (store.features_path(encoder, slide_id) for encoder in encoders)
-            if other := next((other for other in ids_in_the_way(slide_id) if other in known), None):
+            other = next((other for other in ids_in_the_way(slide_id) if other in known), None)
+            folder = next(filter(os.path.isdir, paths), None)
+            if other:
                 found[slide_id] = f"its folder in the store would have the name of a file of the slide {other}"
-            elif folder := next(filter(os.path.isdir, paths), None):
+            elif folder:
                 found[slide_id] = f"one of its files in the store would have the name of the folder {folder}"
             else:
                 known.add(slide_id)
@@ -57,7 +70,7 @@ class Ledger:
             if source.id not in self.records:
                 write_record(self.store.record_path(source.id), new_record(source, encoders), replace=False)
 
-    def mended(self) -> list[Record]:
+    def void_records(self) -> list[Record]:
         """Records without features that name nothing any longer: the file has another id now, or was taken away."""
         sources = self._sources.values()
         origins = {str(source.origin) for source in sources}
@@ -72,16 +85,11 @@ class Ledger:
 
         return [record for record in self.records.values() if record.id not in in_use and is_void(record)]
 
-    def surplus_parts(self, moved_too: bool) -> list[Record]:
-        """The last stored parts of a patch folder that has shrunk."""
-        folders = {part_of(source.id): str(source.path) for source in self._sources.values() if source.patches}
-        return [
-            record
-            for record in self.records.values()
-            if record.id in self.stored and record.id not in self._sources
-            if (name := part_of(record.id)) and name in folders
-            if record.source == folders[name] or (moved_too and not is_there(record))
-        ]
+    def surplus_parts(self) -> list[Record]:
+        """The stored parts of a patch folder that has gone, which this run's folder of that name has no use for."""
+        names = {part_of(source.id) for source in self._sources.values() if source.patches} - {None}
+        unlisted = [record for record in self.records.values() if record.id not in self._sources]
+        return [record for record in unlisted if part_of(record.id) in names and not is_there(record)]
 
     def stored_fingerprints(self, slide_id: str) -> set[str]:
         """What its feature files were made from, which need not be what its record last saw."""
@@ -102,7 +110,8 @@ class Ledger:
                 continue
             recorded = Source(record.id, Path(record.source), tuple(map(Path, record.companions)), source.patches)
             listed = self._sources.get(record.id)
-            if listed and (now := fingerprint_if_there(listed)) == mark:
+            now = fingerprint_if_there(listed) if listed else None
+            if now == mark:
                 found.append((record.id, listed))
             elif not (listed and now and listed.path == recorded.path):  # else this run finds it replaced
                 found.append((record.id, recorded if fingerprint_if_there(recorded) == mark else None))
@@ -110,16 +119,19 @@ class Ledger:
 
 
 def is_there(record: Record) -> bool:
+    """Whether the record's source still exists."""
     return os.path.exists(record.source)  # noqa: PTH110 - pathlib raises for a folder that is out of reach
 
 
 def fingerprint_if_there(source: Source) -> str | None:
+    """The source's fingerprint, or None if it cannot be read."""
     with suppress(SlideError):
         return fingerprint(source)
     return None
 
 
 def new_record(source: Source, encoders: list[str]) -> Record:
+    """The record of a source that these encoders have yet to embed."""
     return Record(
         source.id,
         str(source.path),

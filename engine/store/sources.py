@@ -14,17 +14,24 @@ class ChangedSourceError(SlideError):
 
 
 def recorded_source(record: Record) -> Source:
+    """The slide's files, where the record last saw them."""
     return Source(record.id, Path(record.source), tuple(map(Path, record.companions)))
 
 
 def checked_source(record: Record, embedded: str | None = None) -> Source:
-    """`embedded` is the fingerprint in the features' provenance. Raises SlideError if the slide is out of reach."""
+    """The slide's files, or a SlideError if they are out of reach or have changed.
+
+    Args:
+        record: The slide's record.
+        embedded: The fingerprint in its features' provenance. By default, the record's.
+    """
     if not is_there(record):
         raise SlideError(
             f"The slide is no longer at {record.source}. Run `slidewise embed` on its new place with this store: "
             "that records the move, and embeds nothing twice."
         )
-    if fingerprint(source := recorded_source(record)) != (embedded or record.fingerprint):
+    source = recorded_source(record)
+    if fingerprint(source) != (embedded or record.fingerprint):
         raise ChangedSourceError(
             f"{record.source} has changed since it was embedded. "
             "Put the old file back, or run `slidewise embed --overwrite`."

@@ -1,27 +1,45 @@
 """A store as a whole: its encoders, its slides, and where each one stands."""
 
+import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from shutil import copyfileobj
 from typing import Any
 
-from slidewise.engine.core.atomic import has_ended, temporary_files
+from slidewise.engine.core.atomic import atomic_file, has_ended, temporary_files
 from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.progress import Notice, Observer, as_observer
 from slidewise.engine.core.settings import FAITHFUL
 from slidewise.engine.inputs.source import id_problem
+from slidewise.engine.store import notices
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.engine.store.records import OVERWRITE, Record, read_record, tissue_rule_of
+from slidewise.engine.store.records import OVERWRITE, Provenance, Record, read_record, tissue_rule_of
 
-RECORDS, OVERLAYS = "records", "overlays"
-NOT_ENCODERS = (RECORDS, OVERLAYS, "lost+found")  # the last, which only root may read, is at the top of most disks
+RECORDS = "records"
+OVERLAYS = "overlays"
+REPLACED = "replaced"  # feature files that are out of use, kept because nobody asked to delete them
+NOT_ENCODERS = (RECORDS, OVERLAYS, REPLACED, "lost+found")  # only root may read the last, at the top of most disks
+# The settings that decide what becomes of a tile. All others decide which tiles there are.
+NOT_OF_TILING = (
+    "architecture", "weights_hash", "input_size", "interpolation", "mean", "std",
+    "icc", "dtype", "precision", "lossy_version",
+)  # fmt: skip
 
 
 class Store:
-    """Opens nothing until it is asked. `encoder` may be left out where the store has only one."""
+    """The folder that `embed` wrote. It opens nothing until it is asked.
+
+    Wherever a method takes `encoder`, that is the name of a folder in the store, and it may be left out where the
+    store has only one.
+
+    Args:
+        root: The store's folder.
+    """
 
     def __init__(self, root: str | Path) -> None:
         self.root = user_path(root).absolute()
@@ -35,27 +53,53 @@ class Store:
 
     @property
     def encoders(self) -> list[str]:
+        """The names of the folders that hold features."""
         folders = (path for path in self.root.glob("*/") if path.name not in NOT_ENCODERS)
         return sorted(folder.name for folder in folders if folder.is_dir() and any(names_below(folder, ".h5")))
 
-    def slides(self, encoder: str | None = None) -> Iterator[SlideFeatures]:
-        """Every finished slide in order of id, less those that a later run found out of date."""
+    def slides(self, encoder: str | None = None, observer: Observer | None = None) -> Iterator[SlideFeatures]:
+        """Every slide whose features are there and up to date, in order of id.
+
+        Args:
+            encoder: Whose features to give.
+            observer: After the last slide it is warned of the store's other inputs: those that are empty, failed,
+                unfinished or out of date. Without one, the warning goes to the `slidewise` logger.
+        """
         encoder = self.choose_encoder(encoder)
+        stored = sorted(names_below(self.root / encoder, ".h5"))
+        left_out = {}
         first = None
-        for slide_id in sorted(names_below(self.root / encoder, ".h5")):
+        for slide_id in stored:
             slide = SlideFeatures(self.features_path(encoder, slide_id), slide_id)
             first = first or slide
-            if difference := settings_difference(first.provenance["settings"], slide.provenance["settings"]):
+            difference = settings_difference(first.provenance["settings"], slide.provenance["settings"])
+            if difference:
                 raise SlidewiseError(f"{first.path} and {slide.path} were made with different settings: {difference}.")
-            if not self._outdated(slide):
+            reason = self._outdated(slide)
+            if reason:
+                left_out[slide_id] = reason
+            else:
                 yield slide
+        for slide_id in sorted(set(names_below(self.root / RECORDS, ".json")).difference(stored)):
+            record = self.record(slide_id)
+            left_out[slide_id] = (record and record.reason) or "not embedded yet"
+        if left_out:
+            as_observer(observer).warn(notices.left_out(left_out, encoder))
 
     def slide(self, slide_id: str, encoder: str | None = None) -> SlideFeatures:
+        """One slide's features. It is an error if they are missing or out of date.
+
+        Args:
+            slide_id: The slide's id, as `status` shows it.
+            encoder: Whose features to give.
+        """
         encoder = self.choose_encoder(encoder)
-        if id_problem(slide_id) or not (path := self.features_path(encoder, slide_id)).exists():
+        path = self.features_path(encoder, slide_id)
+        if id_problem(slide_id) or not path.exists():
             raise SlidewiseError(f"{self.root / encoder} has no slide {slide_id!r}.")
         slide = SlideFeatures(path, slide_id)
-        if reason := self._outdated(slide):
+        reason = self._outdated(slide)
+        if reason:
             raise SlidewiseError(f"{path} is out of date: {reason}.")
         return slide
 
@@ -65,43 +109,79 @@ class Store:
     def __contains__(self, slide_id: str) -> bool:
         """Whether `store[slide_id]` would give its features."""
         encoder = self.choose_encoder(None) if self.encoders else None
-        with suppress(SlidewiseError):
+        try:
             self.slide(slide_id, encoder)
-            return True
-        return False
+        except SlidewiseError:
+            return False
+        return True
 
     def _outdated(self, slide: SlideFeatures) -> str | None:
         record = self.record(slide.id)
         return record.outdates(slide.provenance) if record else None
 
+    def warnings(self, slide_ids: Iterable[str] | None = None) -> list[Notice]:
+        """The warnings of finished slides, such as that one is out of focus, summed up in one line for each kind.
+
+        Args:
+            slide_ids: The slides that are being used. By default, all of them.
+        """
+        if slide_ids is None:
+            slide_ids = names_below(self.root / RECORDS, ".json")
+        encoders = self.encoders
+        records = []
+        for slide_id in sorted(set(slide_ids)):
+            record = self.record(slide_id) or Record(slide_id, "")
+            if record.status != "done" or record.tissue_rule is None:  # the record may lag, or be an early one
+                files = self.current_files(record, encoders)
+                record = record.done(files) if files else record
+            records.append(record)
+        return notices.summarise(records)
+
+    def current_files(self, record: Record, encoders: Iterable[str]) -> dict[str, Provenance]:
+        """By encoder, the provenance of each of the slide's feature files that is readable and up to date."""
+        files = {}
+        for encoder in encoders:
+            with suppress(SlidewiseError):
+                provenance = SlideFeatures(self.features_path(encoder, record.id), record.id).provenance
+                if not record.outdates(provenance):
+                    files[encoder] = provenance
+        return files
+
     def status(self, encoder: str | None = None) -> list[Record]:
-        """Every input, in order of id. Without `encoder`, done means done by the encoders of the slide's last run."""
-        records, stored = self.records(), self.encoders_by_slide()
+        """Where every input stands, in order of id.
+
+        Args:
+            encoder: Whose features count. By default, those of the encoders in each slide's last run.
+        """
+        records = self.records()
+        stored = self.encoders_by_slide()
         if encoder is not None and not any(encoder in record.encoders for record in records.values()):
             encoder = self.choose_encoder(encoder)
         for slide_id in {*stored, *names_below(self.root / RECORDS, ".json")}.difference(records):
             records[slide_id] = Record(slide_id, "", encoders=stored.get(slide_id, []))  # its record is lost
-        return [
-            self._checked(record, [encoder] if encoder else record.encoders, stored.get(slide_id, []))
-            for slide_id, record in sorted(records.items())
-        ]
+        return [self._checked(records[slide_id], encoder, stored.get(slide_id, [])) for slide_id in sorted(records)]
 
-    def _checked(self, record: Record, encoders: list[str], stored: list[str]) -> Record:
+    def _checked(self, record: Record, asked: str | None, stored: list[str]) -> Record:
         """The files are the truth: a record may be a step behind them, or they may have been deleted."""
-        paths = [self.features_path(encoder, record.id) for encoder in encoders if encoder in stored]
+        encoders = [asked] if asked else record.encoders
+        paths = {encoder: self.features_path(encoder, record.id) for encoder in encoders if encoder in stored}
         try:
-            found = [SlideFeatures(path, record.id).provenance for path in paths]
-            problem = next(filter(None, map(record.outdates, found)), None)
+            files = {encoder: SlideFeatures(path, record.id).provenance for encoder, path in paths.items()}
+            problem = next(filter(None, map(record.outdates, files.values())), None)
         except SlidewiseError as error:
-            found, problem = [], str(error)
-        if found and len(found) == len(encoders) and not problem:
-            return record.done(found[0])
+            files = {}
+            problem = str(error)
+        if files and len(files) == len(encoders) and not problem:
+            others = [] if asked else [encoder for encoder in stored if encoder not in files]
+            return record.done(files | self.current_files(record, others))
+        if record.status == "empty" and record.tissue_rule is None and not (record.mask or record.copy_of):
+            return replace(record, tissue_rule=1)  # records did not name their rule while there was only one
         if record.status in ("empty", "failed"):
             return record
         being_redone = record.status == "pending" and record.fingerprint and set(encoders) <= set(record.encoders)
         if problem and not being_redone:
             return record.failed(f"{problem}; {OVERWRITE}")
-        return replace(record, status="pending", tiles=0, dropped=0, doubts=[])
+        return replace(record, status="pending", tiles=0, dropped=0, doubts=[], tissue_rule=None)
 
     def encoders_by_slide(self) -> dict[str, list[str]]:
         """For each id with a feature file, current or not, the encoders that have one."""
@@ -112,6 +192,7 @@ class Store:
         return dict(found)
 
     def choose_encoder(self, encoder: str | None) -> str:
+        """The encoder that was named, or the store's only one. It is an error if there is no such encoder."""
         encoders = self.encoders
         if encoder in encoders or (encoder is None and len(encoders) == 1):
             return encoder or encoders[0]
@@ -121,10 +202,12 @@ class Store:
         raise SlidewiseError(f"{asked}: {self.root} holds {', '.join(encoders)}.")
 
     def records(self) -> dict[str, Record]:
-        found = ((slide_id, self.record(slide_id)) for slide_id in sorted(names_below(self.root / RECORDS, ".json")))
-        return {slide_id: record for slide_id, record in found if record}
+        """Every record as it was written, by id. `status` also checks them against the feature files."""
+        found = {slide_id: self.record(slide_id) for slide_id in sorted(names_below(self.root / RECORDS, ".json"))}
+        return {slide_id: record for slide_id, record in found.items() if record}
 
     def record(self, slide_id: str) -> Record | None:
+        """The record of the slide with this id, or None if it has none."""
         return read_record(self.record_path(slide_id))
 
     def features_path(self, encoder: str, slide_id: str) -> Path:
@@ -136,22 +219,42 @@ class Store:
     def overlay_path(self, slide_id: str) -> Path:
         return self.root / f"{OVERLAYS}/{slide_id}.jpg"
 
-    def check_settings(self, encoder: str, settings: dict[str, Any]) -> None:
-        """One folder holds one setting, so any of its files speaks for all."""
+    def readable_files(self, encoder: str) -> Iterator[SlideFeatures]:
+        """The encoder's feature files, up to date or not, in no order. Damaged ones are passed over."""
         for slide_id in names_below(self.root / encoder, ".h5"):
             try:
-                stored = SlideFeatures(self.features_path(encoder, slide_id), slide_id).provenance["settings"]
+                slide = SlideFeatures(self.features_path(encoder, slide_id), slide_id)
             except SlidewiseError:
                 continue  # it is reported as that slide's failure
-            if difference := settings_difference(stored, settings):
-                raise SlidewiseError(
-                    f"{self.root / encoder} holds features made with other settings ({difference}). "
-                    "Use the same settings, or another store."
-                )
-            return
+            yield slide
+
+    def settings_of(self, encoder: str) -> dict[str, Any] | None:
+        """The settings of an encoder's folder, or None if it is new. Any of its files speaks for all."""
+        for slide in self.readable_files(encoder):
+            return slide.provenance["settings"]
+        return None
+
+    def check_settings(self, encoder: str, settings: dict[str, Any]) -> None:
+        """Refuse settings that differ from those of the encoder's folder."""
+        stored = self.settings_of(encoder)
+        difference = stored and settings_difference(stored, settings)
+        if difference:
+            raise SlidewiseError(
+                f"{self.root / encoder} holds features made with other settings ({difference}). "
+                "Use the same settings, or another store."
+            )
+
+    def keep_a_copy(self, encoder: str, slide_id: str) -> None:
+        """Copy a feature file into `replaced/`, before it is replaced or removed without `--overwrite`."""
+        path = self.features_path(encoder, slide_id)
+        with reading(path), suppress(FileNotFoundError), path.open("rb") as original:  # another job may be ahead
+            digest = hashlib.file_digest(original, "sha256").hexdigest()[:8]
+            original.seek(0)
+            with atomic_file(self.root / f"{REPLACED}/{encoder}/{slide_id}.{digest}.h5") as copy:
+                copyfileobj(original, copy)
 
     def sweep(self) -> None:
-        """Remove the temporary files of dead writers, and those whose slide is done."""
+        """Remove the temporary files of writers that have died, and those whose slide is done."""
         for temporary, final, writer in temporary_files(self.root):
             with suppress(OSError, SlidewiseError):
                 if has_ended(writer) or self._is_finished(final):
@@ -159,17 +262,29 @@ class Store:
 
     def _is_finished(self, path: Path) -> bool:
         slide_id = path.relative_to(self.root).as_posix().partition("/")[2].removesuffix(path.suffix)
+        record = self.record(slide_id)
+        if record and record.status == "pending":  # `retile` may be replacing a file that is still in use
+            return False
         if path.suffix == ".h5":
             return not self._outdated(SlideFeatures(path, slide_id))
-        record = self.record(slide_id)
-        return record is not None and record.status != "pending"
+        return record is not None
 
 
 def as_store(given: Store | str | Path) -> Store:
+    """The store itself, or the store in this folder."""
     return given if isinstance(given, Store) else Store(given)
 
 
+def existing_store(root: Path) -> Store | None:
+    """The store in this folder, or None if there is none yet."""
+    try:
+        return Store(root)
+    except SlidewiseError:
+        return None
+
+
 def create_store(root: str | Path) -> Store:
+    """The store in this folder, which is made if there is none."""
     try:
         for folder in (RECORDS, OVERLAYS):
             (user_path(root) / folder).mkdir(parents=True, exist_ok=True)
@@ -206,3 +321,10 @@ def settings_difference(stored: dict[str, Any], asked: dict[str, Any]) -> str:
     if "precision" in differing:  # which explains any other lossy_version
         differing = [key for key in differing if key != "lossy_version"]
     return "; ".join(f"{key} is {stored.get(key)}, not {asked.get(key)}" for key in differing)
+
+
+def share_tiles(settings: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether two folders with these settings cut a slide into the same tiles, under one tissue rule."""
+    ours = shared_settings(settings)
+    theirs = shared_settings(other)
+    return all(ours.get(key) == theirs.get(key) for key in ours | theirs if key not in NOT_OF_TILING)

@@ -14,7 +14,7 @@ from scipy import ndimage
 from slidewise.engine.core.atomic import write_atomically
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.settings import Settings
-from slidewise.engine.pipeline.job import check_dropped
+from slidewise.engine.pipeline.provenance import check_dropped
 from slidewise.engine.slides.base import XY, Slide
 from slidewise.engine.slides.images import MAX_PATCH_PX
 from slidewise.engine.tissue.grid import lay_grid

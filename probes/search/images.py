@@ -38,7 +38,7 @@ def stored_encoder(
     """The network that made a store's folder, in its precision. `specs` are those that its files record."""
     from slidewise.engine.encoders.cpu.lossy import approximate, has_bfloat16
     from slidewise.engine.encoders.load import load_encoder
-    from slidewise.engine.pipeline.job import encoder_identity
+    from slidewise.engine.pipeline.provenance import encoder_identity
     from slidewise.engine.pipeline.task import LOSSY_VERSION
 
     encoder = load_encoder(stored_spec(folder, settings["weights_hash"], specs, weights))

@@ -8,8 +8,10 @@ from PIL import Image
 from stores import pixels, provenance, put, read, reasons, served, slide, states
 
 from slidewise.engine import Store
+from slidewise.engine.core.progress import NoteObserver
 from slidewise.engine.inputs import folders
 from slidewise.engine.inputs.collect import collect
+from slidewise.probes import from_store
 
 
 def save(path, image=None, **options):
@@ -103,25 +105,74 @@ def test_sizes_and_modes_mix_and_a_broken_patch_is_dropped_and_named(tmp_path, e
     assert not np.allclose(found["grey.png"], found["palette.png"], atol=1e-4)
 
 
-@pytest.mark.parametrize("change", ["added", "removed", "relabelled", "edited"])
-def test_a_changed_folder_serves_no_patch_twice_or_stale(folder, tmp_path, embedder, change):
-    embedder.embed(folder, store := tmp_path / "store")
-    if change == "removed":
-        (folder / "train/tumour/3.png").unlink()
-    elif change == "relabelled":
-        (folder / "train/tumour").rename(folder / "train/normal")
-    else:
-        save(folder / f"train/tumour/{'30' if change == 'added' else '3'}.png", patch(9))
-    now = taken(folder)[1]
-    assert embedder.embed(folder, store).failed
-    assert len(set(paths(store))) == len(paths(store)) < len(now)
-    assert set(paths(store)) <= set(now)
+def assert_same_as_a_new_store(folder, store, embedder):
+    embedder.embed(folder, fresh := store.with_name("fresh"))
+    assert sorted(paths(store)) == sorted(taken(folder)[1])
+    assert set(states(store).values()) == {"done"}
+    expected = dict(rows(fresh))
+    assert all(np.allclose(row, expected[path], atol=1e-4) for path, row in rows(store))
+    shutil.rmtree(fresh)
 
-    embedder.embed(folder, store, overwrite=True)
-    embedder.embed(folder, tmp_path / "fresh")
-    assert paths(store) == now
-    assert states(store) == states(tmp_path / "fresh")
-    assert np.array_equal([row for _, row in rows(store)], [row for _, row in rows(tmp_path / "fresh")])
+
+@pytest.mark.parametrize(("change", "new"), [("added", 1), ("removed", 0), ("relabelled", 5), ("both", 1)])
+def test_a_changed_folder_embeds_only_what_is_new(folder, tmp_path, embedder, change, new):
+    embedder.embed(folder, store := tmp_path / "store")
+    before = {path.read_bytes() for path in store.rglob("*.h5")}
+    if change in ("added", "both"):
+        save(folder / "test/tumour/00.png", patch(9))
+    if change in ("removed", "both"):
+        (folder / "train/tumour/3.png").unlink()
+    if change == "relabelled":
+        (folder / "train/tumour").rename(folder / "train/normal")
+    report = embedder.embed(folder, store)
+    assert (report.tiles, report.failed) == (new, [])
+    assert_same_as_a_new_store(folder, store, embedder)
+    assert before <= {path.read_bytes() for path in store.rglob("*.h5")}  # in use, or in replaced/
+    assert embedder.embed(folder, store).tiles == 0
+
+
+def test_an_edited_patch_needs_overwrite_and_is_embedded_alone(folder, tmp_path, embedder):
+    embedder.embed(folder, store := tmp_path / "store")
+    save(folder / "train/tumour/3.png", patch(9))
+    assert [record.id for record in embedder.embed(folder, store).failed] == ["set.part-00001"]
+    heard = []
+    assert len(list(Store(store).slides(observer=NoteObserver(heard.append)))) == 2
+    assert [(warning.code, "set.part-00001 (its source has" in warning) for warning in heard] == [("left-out", True)]
+    assert embedder.embed(folder, store, overwrite=True).tiles == 1
+    assert_same_as_a_new_store(folder, store, embedder)
+
+
+def test_shards_agree_on_the_parts_whatever_is_added_and_removed(folder, tmp_path, embedder):
+    rng = np.random.default_rng(0)
+    store = tmp_path / "store"
+    for turn in range(4):
+        for shard in rng.permutation(3):
+            assert not embedder.embed(folder, store, shard=f"{shard}/3").failed
+        assert_same_as_a_new_store(folder, store, embedder)
+        for path in rng.choice(sorted(folder.rglob("*.png")), 4, replace=False):
+            path.unlink()
+        for number in range(5):
+            save(folder / f"{rng.choice(['a', 'z'])}/{turn}{number}.png", patch(10 + 5 * turn + number))
+
+
+def test_an_unreadable_patch_stays_in_its_part(folder, tmp_path, embedder):
+    put(folder / "train/tumour/3.png", b"broken")
+    embedder.embed(folder, store := tmp_path / "store")
+    save(folder / "a.png", patch(9))
+    report = embedder.embed(folder, store)
+    assert (report.tiles, report.already_done, report.failed) == (1, 3, [])
+
+
+def test_a_probe_scores_every_patch_of_a_grown_folder(tmp_path, embedder, monkeypatch):
+    """As with 3,000 patches of five classes in parts of 2,048, at a twentieth of the size."""
+    monkeypatch.setattr(folders, "PATCHES_A_PART", 102)
+    for number in range(150):
+        save(tmp_path / f"set/{'abcde'[number // 30]}/{number}.png", patch(number % 60, (32 + number // 60, 32)))
+    embedder.embed(tmp_path / "set", store := tmp_path / "store")
+    save(tmp_path / "set/e/new.png", patch(61))
+    assert embedder.embed(tmp_path / "set", store).tiles == 1
+    dataset = from_store(store)
+    assert (len(dataset.labels.codes), dataset.labels.names) == (151, tuple("abcde"))
 
 
 def test_a_folder_that_was_moved_and_shrunk_keeps_no_surplus_part(folder, tmp_path, embedder):
@@ -129,7 +180,7 @@ def test_a_folder_that_was_moved_and_shrunk_keeps_no_surplus_part(folder, tmp_pa
     moved = shutil.move(folder, tmp_path / "moved/set")
     (moved / "test/tumour/0.png").unlink()
     embedder.embed(moved, store, overwrite=True)
-    assert paths(store) == taken(moved)[1]
+    assert sorted(paths(store)) == taken(moved)[1]
 
 
 def test_patches_that_come_back_are_served_again(folder, tmp_path, embedder):
@@ -137,8 +188,8 @@ def test_patches_that_come_back_are_served_again(folder, tmp_path, embedder):
     (folder / "train").rename(tmp_path / "away")
     embedder.embed(folder, store)
     (tmp_path / "away").rename(folder / "train")
-    assert embedder.embed(folder, store).already_done == 3
-    assert len(paths(store)) == 7
+    assert not embedder.embed(folder, store).failed
+    assert_same_as_a_new_store(folder, store, embedder)
 
 
 def test_two_folders_keep_apart_unless_they_share_a_name_or_are_copies(folder, tmp_path, embedder):

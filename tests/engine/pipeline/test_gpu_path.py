@@ -46,6 +46,8 @@ def both_paths(source, folder, device, settings):
         assert ours.provenance["precision"] == "float16"
         assert np.array_equal(ours.coords, expected.coords)
         assert ours.paths == expected.paths
+        if not ours.holds_patches:
+            assert np.allclose([ours.tissue_share, ours.focus], [expected.tissue_share, expected.focus], atol=0.01)
         assert np.abs(ours.features - expected.features).max() < 1e-3  # float16; a grey level is 0.016
     return stored[0][0]
 

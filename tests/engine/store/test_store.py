@@ -48,7 +48,7 @@ def test_the_file_has_tridents_layout(tmp_path, embedder, dtype):
     embedder.embed(slide(tmp_path / "x.svs", mpp=0.25), tmp_path / "store", settings)
     with h5py.File(path := h5_path(tmp_path / "store", "x")) as file:
         features, coords = file["features"], file["coords"]
-        assert set(file) == {"features", "coords"}
+        assert set(file) == {"features", "coords", "tissue_share", "focus"}
         assert (features.dtype, features.chunks, features.compression) == (dtype, None, None)
         assert np.array_equal(np.memmap(path, dtype, "r", features.id.get_offset(), features.shape), features[:])
         assert (coords.dtype, coords.shape) == (np.int64, (len(features), 2))

@@ -24,7 +24,7 @@ from slidewise.engine.encoders.cpu.lossy import approximate
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.snapshots import Seen, write_snapshot
 from slidewise.engine.pipeline.cpu import BATCH
-from slidewise.engine.pipeline.job import encoder_identity
+from slidewise.engine.pipeline.provenance import encoder_identity
 from slidewise.engine.pipeline.task import LOSSY_VERSION
 from slidewise.engine.reference import encode_plainly
 from slidewise.engine.store.records import write_record
