@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from slidewise.kernels import onednn
+
 
 def products(left: Tensor, right: Tensor) -> Tensor:
     """left (M, D) @ right (N, D).T, on any device, without a gradient."""
-    if left.device.type == "cpu" and left.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    if left.is_cpu and left.dtype == torch.float32 and onednn.is_usable():
+        return onednn.linear(left, right)
     return left @ right.T
 
 
@@ -19,25 +21,27 @@ class Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(rows, weight)
-        found = products(rows, weight)
-        return found if bias is None else found.add_(bias)
+        output = products(rows, weight)
+        return output if bias is None else output.add_(bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), (of_rows, _, of_bias) = context.saved_tensors, context.needs_input_grad
+        rows, weight = context.saved_tensors
+        rows_need_gradient, _, bias_needs_gradient = context.needs_input_grad
         return (
-            products(gradient, weight.T) if of_rows else None,
+            products(gradient, weight.T) if rows_need_gradient else None,
             products(gradient.T, rows.T),
-            gradient.sum(0) if of_bias else None,
+            gradient.sum(0) if bias_needs_gradient else None,
         )
 
 
 class Dense(nn.Linear):
-    """A linear layer that takes that way on a CPU in float32, and torch's own otherwise."""
+    """`nn.Linear`, computed by `products` when it runs on a CPU in float32."""
 
     def forward(self, input: Tensor) -> Tensor:
         if not input.is_cpu or not input.numel() or torch.is_autocast_enabled("cpu"):
             return super().forward(input)
         if input.ndim == 2:
             return Product.apply(input, self.weight, self.bias)
-        return Product.apply(input.reshape(-1, self.in_features), self.weight, self.bias).unflatten(0, input.shape[:-1])
+        rows = input.reshape(-1, self.in_features)
+        return Product.apply(rows, self.weight, self.bias).unflatten(0, input.shape[:-1])

@@ -4,7 +4,9 @@ import numpy as np
 from numba import float32, int32, njit, uint8
 
 kernel = njit(nogil=True, cache=True, fastmath={"contract"})
-LEVELS, HALF, TINY = float32(255), float32(0.5), float32(1e-30)
+LEVELS = float32(255)
+HALF = float32(0.5)
+TINY = float32(1e-30)
 MAGNITUDE = int32(0x7FFFFFFF)
 # The normal distribution function on [-4, 4] is 1/2 + t * polynomial(t²), by least squares. Highest power first.
 NORMAL_REACH = float32(4)
@@ -28,19 +30,27 @@ NORMAL = tuple(
 @kernel
 def quantise_rows(x: np.ndarray, centre: np.ndarray, gain: np.ndarray, out: np.ndarray, spans: np.ndarray) -> None:
     """(N, C) float32 -> `out` (N, C) uint8 and `spans` (N, 2), with (x - centre) * gain = out * step + lowest."""
-    row, ends = np.empty(x.shape[1], np.float32), np.empty(2, np.int32)
-    bits, extremes = row.view(np.int32), ends.view(np.float32)
+    row = np.empty(x.shape[1], np.float32)
+    bits = row.view(np.int32)
+    ends = np.empty(2, np.int32)
+    extremes = ends.view(np.float32)
     for n in range(len(x)):
         for k in range(len(row)):
             row[k] = (x[n, k] - centre[k]) * gain[k]
         # Floats are compared as integers of the same order, which vectorises and lets NaN through.
-        low, high = MAGNITUDE, int32(-MAGNITUDE)
+        low = MAGNITUDE
+        high = int32(-MAGNITUDE)
         for k in range(len(row)):
             key = int32(bits[k] ^ ((bits[k] >> 31) & MAGNITUDE))
-            low, high = min(low, key), max(high, key)
-        ends[0], ends[1] = low ^ ((low >> 31) & MAGNITUDE), high ^ ((high >> 31) & MAGNITUDE)
-        lowest, step = extremes[0], (extremes[1] - extremes[0]) / LEVELS + TINY
-        spans[n, 0], spans[n, 1], scale = step, lowest, float32(1) / step
+            low = min(low, key)
+            high = max(high, key)
+        ends[0] = low ^ ((low >> 31) & MAGNITUDE)
+        ends[1] = high ^ ((high >> 31) & MAGNITUDE)
+        lowest = extremes[0]
+        step = (extremes[1] - lowest) / LEVELS + TINY
+        spans[n, 0] = step
+        spans[n, 1] = lowest
+        scale = float32(1) / step
         for k in range(len(row)):
             out[n, k] = uint8(int32((row[k] - lowest) * scale + HALF))
 
@@ -54,11 +64,16 @@ def restore_rows(
     The GELU is within 0.001 of the true one, which is less than the next rounding.
     """
     for n in range(len(products)):
-        row, step, lowest = products[n], spans[n, 0], spans[n, 1]
+        row = products[n]
+        step = spans[n, 0]
+        lowest = spans[n, 1]
         for k in range(len(row)):
             row[k] = row[k] * step + (lowest * weight_sums[k] + bias[k])
-        for k in range(len(row) if gelu else 0):
-            t, total = min(max(row[k], -NORMAL_REACH), NORMAL_REACH), float32(0)
+        if not gelu:
+            continue
+        for k in range(len(row)):
+            t = min(max(row[k], -NORMAL_REACH), NORMAL_REACH)
+            total = float32(0)
             for coefficient in NORMAL:
                 total = total * (t * t) + coefficient
             row[k] *= HALF + t * total if row[k] > -NORMAL_REACH else float32(0)

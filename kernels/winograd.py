@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numba import float32, njit, uint64
 
-STEP, POINTS = 4, 6  # a block of output pixels is STEP a side, and needs POINTS a side of the input
+STEP = 4  # the side of a block of output pixels
+POINTS = 6  # the side of the input that such a block needs
 TWO, FOUR, FIVE, EIGHT = float32(2), float32(4), float32(5), float32(8)
 inlined = njit(forceinline=True, fastmath={"contract"})
 Line = tuple[np.float32, ...]
@@ -23,24 +24,38 @@ def transform_weights(weight: torch.Tensor) -> torch.Tensor:
 
 
 @inlined
-def spread(line: Line) -> Line:
+def input_transform(line: Line) -> Line:
+    """The paper's B^T, on six input values along one axis."""
     a, b, c, d, e, f = line
-    p, q, r, s = e - FOUR * c, d - FOUR * b, e - c, TWO * (d - b)
+    p = e - FOUR * c
+    q = d - FOUR * b
+    r = e - c
+    s = TWO * (d - b)
     return FOUR * a - FIVE * c + e, p + q, p - q, r + s, r - s, FOUR * b - FIVE * d + f
 
 
 @inlined
-def collect(line: Line) -> Line:
+def output_transform(line: Line) -> Line:
+    """The paper's A^T: six products along one axis -> four outputs."""
     a, b, c, d, e, f = line
-    p, q, r, s = b + c, b - c, d + e, d - e
+    p = b + c
+    q = b - c
+    r = d + e
+    s = d - e
     return a + p + r, q + TWO * s, p + FOUR * r, q + EIGHT * s + f
 
 
 @inlined
 def six(values: np.ndarray, at: int, stride: int) -> Line:
-    """Unsigned indices spare the test for negative ones, which stops vectorisation."""
-    a, b, c = values[uint64(at)], values[uint64(at + stride)], values[uint64(at + 2 * stride)]
-    return a, b, c, values[uint64(at + 3 * stride)], values[uint64(at + 4 * stride)], values[uint64(at + 5 * stride)]
+    """Six values, `stride` apart. Unsigned indices spare the test for negative ones, which stops vectorisation."""
+    return (
+        values[uint64(at)],
+        values[uint64(at + stride)],
+        values[uint64(at + 2 * stride)],
+        values[uint64(at + 3 * stride)],
+        values[uint64(at + 4 * stride)],
+        values[uint64(at + 5 * stride)],
+    )
 
 
 @cache
@@ -50,38 +65,46 @@ def transforms(channels: int) -> tuple[Callable, Callable]:
     @njit(nogil=True, cache=True, fastmath={"contract"})
     def into_blocks(x: np.ndarray, out: np.ndarray) -> None:
         """(N, H, W, C), padded by one -> (N, rows, columns, 36 * C)."""
-        height, width, columns = x.shape[1], x.shape[2], out.shape[2]
-        # Line rows after the vertical transform, column by column, so that each block's are side by side.
-        band, nothing = np.zeros((STEP * columns + 2) * POINTS * channels, np.float32), np.zeros_like(x[0, 0])
+        height, width = x.shape[1:3]
+        columns = out.shape[2]
+        # Six rows after the vertical transform, column by column, so that each block's are side by side.
+        band = np.zeros((STEP * columns + 2) * POINTS * channels, np.float32)
+        padding = np.zeros_like(x[0, 0])
         for n, row in np.ndindex(out.shape[:2]):
             top = STEP * row - 1
-            a, b = x[n, top] if top >= 0 else nothing, x[n, top + 1]
-            c, d = x[n, top + 2] if top + 2 < height else nothing, x[n, top + 3] if top + 3 < height else nothing
-            e, f = x[n, top + 4] if top + 4 < height else nothing, x[n, top + 5] if top + 5 < height else nothing
+            a = x[n, top] if top >= 0 else padding
+            b = x[n, top + 1]
+            c = x[n, top + 2] if top + 2 < height else padding
+            d = x[n, top + 3] if top + 3 < height else padding
+            e = x[n, top + 4] if top + 4 < height else padding
+            f = x[n, top + 5] if top + 5 < height else padding
             for i in range(width):
                 at = (i + 1) * POINTS * channels
                 for k in range(channels):
-                    for point, value in enumerate(spread((a[i, k], b[i, k], c[i, k], d[i, k], e[i, k], f[i, k]))):
+                    line = (a[i, k], b[i, k], c[i, k], d[i, k], e[i, k], f[i, k])
+                    for point, value in enumerate(input_transform(line)):
                         band[uint64(at + point * channels + k)] = value
             for column in range(columns):
-                block, at = out[n, row, column], STEP * column * POINTS * channels
+                block = out[n, row, column]
+                at = STEP * column * POINTS * channels
                 for k in range(POINTS * channels):
-                    for point, value in enumerate(spread(six(band, at + k, POINTS * channels))):
+                    for point, value in enumerate(input_transform(six(band, at + k, POINTS * channels))):
                         block[uint64(point * POINTS * channels + k)] = value
 
     @njit(nogil=True, cache=True, fastmath={"contract"})
     def out_of_blocks(products: np.ndarray, bias: np.ndarray, out: np.ndarray, add: bool) -> None:
         """(N, rows, columns, 36 * C) -> (N, H, W, C): relu(result + bias), with what `out` holds too if `add`."""
         height, width = out.shape[1:3]
-        half, pixels = np.empty(STEP * POINTS * channels, np.float32), np.empty(STEP * channels, np.float32)
+        half = np.empty(STEP * POINTS * channels, np.float32)  # transformed along one axis
+        pixels = np.empty(STEP * channels, np.float32)
         for n, row, column in np.ndindex(products.shape[:3]):
             block = products[n, row, column]
             for k in range(POINTS * channels):
-                for i, value in enumerate(collect(six(block, k, POINTS * channels))):
+                for i, value in enumerate(output_transform(six(block, k, POINTS * channels))):
                     half[uint64(i * POINTS * channels + k)] = value
             for i in range(min(STEP, width - STEP * column)):
                 for k in range(channels):
-                    for j, value in enumerate(collect(six(half, i * POINTS * channels + k, channels))):
+                    for j, value in enumerate(output_transform(six(half, i * POINTS * channels + k, channels))):
                         pixels[uint64(j * channels + k)] = value + bias[k]
                 for j in range(min(STEP, height - STEP * row)):
                     target = out[n, STEP * row + j, STEP * column + i]

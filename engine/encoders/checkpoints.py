@@ -34,7 +34,7 @@ LAYOUTS = {
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
-    """The backbone's entries under their own names, and whatever else lay among them."""
+    """The backbone's tensors in the file, under timm's names. Unknown entries are kept, so that loading lists them."""
     checkpoint = _read(path)
     for container, prefix, discard in LAYOUTS.values():
         entries = checkpoint
@@ -62,7 +62,8 @@ def _read(path: Path) -> Any:
             return load_file(path)
         return torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if refused:
             raise SlidewiseError(
                 f"{path} holds more than tensors and plain values ({refused[1]}), and loading it could run code. "
                 "Save the tensors alone, with safetensors or torch.save(model.state_dict(), ...)."

@@ -19,7 +19,8 @@ constants.HF_HUB_DISABLE_TELEMETRY = True
 def fetch_weights(source: HubWeights) -> Path:
     """The local path of a repository's weights."""
     names = (source.file,) if source.file else USUAL_FILES
-    if path := _fetch(source.repo, names):
+    path = _fetch(source.repo, names)
+    if path:
         return path
     raise SlidewiseError(f"{source.repo} has no {' or '.join(names)}. Name its weights as hf:{source.repo}/FILE.")
 

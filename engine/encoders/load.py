@@ -34,29 +34,41 @@ class Encoder:
     width: int
     weights_hash: str
     preset: Preset = field(repr=False)
-    seen: Seen = Seen()  # known only of Slidewise's own snapshots
+    seen: Seen = Seen()  # what it was trained on, which only Slidewise's own snapshots record
 
     @property
     def input_format(self) -> InputFormat:
+        """How a tile is resized and normalised for this encoder."""
         return InputFormat(self.size, self.interpolation, self.mean, self.std)
 
 
 def load_encoder(spec: str, amend: Callable[[Preset], Preset] = lambda preset: preset) -> Encoder:
-    """Load `NAME`, `NAME@FILE`, `NAME@hf:REPO` or `NAME@random` on the CPU. `amend` may change how it is built."""
+    """Load an encoder on the CPU, downloading its weights if they are not in the hub's cache.
+
+    Args:
+        spec: What `--encoder` takes: `NAME`, `NAME@FILE`, `NAME@hf:OWNER/REPO` or `NAME@random`.
+        amend: Changes the preset before the network is built, such as to give it another input size.
+
+    Raises:
+        SlidewiseError: The name is unknown, or the weights are out of reach or do not fit the network.
+    """
     parsed = parse_spec(spec)
     preset, default_weights = resolve(parsed)
     source = parsed.weights or HubWeights(preset.repo)
     seen = Seen()
 
     if isinstance(source, Path | HubWeights):
-        tensors = read_tensors(path := source if isinstance(source, Path) else fetch_weights(source))
+        path = source if isinstance(source, Path) else fetch_weights(source)
+        tensors = read_tensors(path)
         preset, seen = follow_snapshot(path, preset)
-        backbone = build_backbone(preset := amend(preset))
+        preset = amend(preset)
+        backbone = build_backbone(preset)
         if default_weights and parsed.name.startswith(TIMM):
             tensors = convert_as_timm(tensors, backbone)
         load_strictly(backbone, tensors, spec)
     else:
-        backbone = build_backbone(preset := amend(preset))
+        preset = amend(preset)
+        backbone = build_backbone(preset)
         randomise(backbone)
 
     weights_hash = hash_weights(backbone)
@@ -79,7 +91,10 @@ def load_encoder(spec: str, amend: Callable[[Preset], Preset] = lambda preset: p
 
 
 def load_encoders(specs: Iterable[str]) -> dict[str, Encoder]:
-    """By folder. The same weights count once, unless they are fed otherwise, as a run's epoch 0 may be."""
+    """Load several encoders, keyed by their folder in a store. The same weights count once.
+
+    The same weights with two kinds of preprocessing, as a run's epoch 0 and its start may be, are refused.
+    """
     encoders: dict[str, Encoder] = {}
     for new in map(load_encoder, specs):
         old = encoders.setdefault(new.name, new)

@@ -8,7 +8,10 @@ RGB = tuple[float, float, float]
 
 @dataclass(frozen=True)
 class Preset:
-    """A network, the pixels it expects, and where its default weights are."""
+    """A network, the pixels it expects, and where its default weights are.
+
+    Snapshots and fine-tuned models store these fields by name. Rename none, and give each new one a default.
+    """
 
     name: str
     architecture: str  # timm's name for it

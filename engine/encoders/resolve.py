@@ -17,7 +17,7 @@ FILTERS = ("bicubic", "bilinear")
 
 
 def resolve(spec: Spec) -> tuple[Preset, bool]:
-    """The row to build, and whether the weights are the default ones of the spec's name."""
+    """The preset to build for `spec`, and whether its weights are the default ones of its name."""
     preset = PRESETS.get(spec.name) or _timm_preset(spec.name.removeprefix(TIMM))
     weights = spec.weights
     if weights is None and not preset.repo:
@@ -29,12 +29,15 @@ def resolve(spec: Spec) -> tuple[Preset, bool]:
         return preset, True
     if _holds(preset, weights):
         return preset, False
-    if owner := next((row for row in PRESETS.values() if _holds(row, weights)), None):
+    owner = next((row for row in PRESETS.values() if _holds(row, weights)), None)
+    if owner:
         if owner.network != preset.network:
             raise SlidewiseError(f"These are the weights of {owner.name}, which is another network than {spec.name}.")
         return owner, False
-    if isinstance(weights, HubWeights) and (config := fetch_timm_config(weights.repo)):
-        return _follow_config(preset, weights.repo, config), False
+    if isinstance(weights, HubWeights):
+        config = fetch_timm_config(weights.repo)
+        if config:
+            return _follow_config(preset, weights.repo, config), False
     return preset, False
 
 
@@ -46,7 +49,7 @@ def _holds(preset: Preset, weights: object) -> bool:
 
 
 def _timm_preset(name: str) -> Preset:
-    """A row for any model in timm's registry."""
+    """A preset for any model in timm's registry."""
     architecture = name.partition(".")[0]
     if not timm.is_model(architecture):
         raise SlidewiseError(f"timm has no model '{architecture}'.{suggest(architecture, timm.list_models())}")
@@ -59,7 +62,7 @@ def _timm_preset(name: str) -> Preset:
 
 
 def _follow_config(preset: Preset, repo: str, config: dict[str, Any]) -> Preset:
-    """The row as a repository's timm configuration amends it."""
+    """The preset as a repository's timm configuration amends it."""
     architecture = str(config["architecture"]).partition(".")[0]
     if architecture != preset.architecture.partition(".")[0]:
         raise SlidewiseError(
@@ -83,7 +86,8 @@ def _with_preprocessing(preset: Preset, config: Mapping[str, Any]) -> Preset:
     interpolation = config.get("interpolation", preset.interpolation)
     if interpolation not in FILTERS:
         raise SlidewiseError(f"These weights want {interpolation} resizing; Slidewise has {' and '.join(FILTERS)}.")
-    mean, std = (_rgb(config.get(key, getattr(preset, key))) for key in ("mean", "std"))
+    mean = _rgb(config.get("mean", preset.mean))
+    std = _rgb(config.get("std", preset.std))
     return replace(preset, size=width, interpolation=interpolation, mean=mean, std=std)
 
 

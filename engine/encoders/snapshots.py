@@ -15,9 +15,10 @@ from slidewise.engine.core.atomic import atomic_file
 from slidewise.engine.core.errors import SlidewiseError, check_format
 from slidewise.engine.encoders.presets import Preset
 
-FORMAT_VERSION, HEADER_KEY = 1, "slidewise_snapshot"
-FOLLOWED = ("size", "interpolation", "options", "pooling")
-MARK_DIGITS = 16
+FORMAT_VERSION = 1
+HEADER_KEY = "slidewise_snapshot"
+OVERRIDDEN = ("size", "interpolation", "options", "pooling")  # by a snapshot, as are the mean and std
+MARK_DIGITS = 16  # a "mark" is the first so many digits of a slide's or patch's fingerprint
 MAX_MARKS = 5_000_000  # a safetensors header holds 100 MB
 PATIENTS = "patients.json"  # beside the snapshots, so that sharing the weights shares no patient id
 
@@ -26,17 +27,19 @@ PATIENTS = "patients.json"  # beside the snapshots, so that sharing the weights 
 class Seen:
     """What an encoder was trained on, so that no evaluation passes it off as new data."""
 
-    marks: frozenset[str] = field(default=frozenset(), repr=False)  # how each slide's or patch's fingerprint starts
+    marks: frozenset[str] = field(default=frozenset(), repr=False)
     patients: frozenset[str] = field(default=frozenset(), repr=False)
 
     def __or__(self, other: Self) -> "Seen":
         return Seen(self.marks | other.marks, self.patients | other.patients)
 
     def holds(self, fingerprint: str, patient: str | None = None) -> bool:
+        """Whether training saw the file with this fingerprint, or any slide of this patient."""
         return fingerprint[:MARK_DIGITS] in self.marks or patient in self.patients
 
     @property
     def text(self) -> str:
+        """The marks as a header stores them: sorted, and joined without a separator."""
         return "".join(sorted(self.marks))
 
 
@@ -46,6 +49,15 @@ def marks_in(text: str) -> frozenset[str]:
 
 
 def write_snapshot(path: Path, backbone: nn.Module, preset: Preset, seen: Seen, **facts: Any) -> None:
+    """Save an encoder so that `NAME@FILE` loads it with the preprocessing that it was trained with.
+
+    Args:
+        path: The safetensors file to write. The patients' ids go into a file of their own beside it.
+        backbone: The timm network, without any pooling of the preset's.
+        preset: Its architecture and preprocessing.
+        seen: What it was trained on.
+        facts: More plain values for the header, such as the method and the epoch.
+    """
     about = {"format_version": FORMAT_VERSION, "preset": asdict(preset), **facts, "seen": seen.text}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in backbone.state_dict().items()}
     if seen.patients:  # epoch 0 has seen less than the others
@@ -57,17 +69,22 @@ def write_snapshot(path: Path, backbone: nn.Module, preset: Preset, seen: Seen, 
 
 
 def follow_snapshot(path: Path, preset: Preset) -> tuple[Preset, Seen]:
-    """The row as the file amends it. Any other file of weights leaves it as it is."""
-    if (header := _header(path)) is None:
+    """`preset` with the preprocessing that the snapshot at `path` records, and what that snapshot was trained on.
+
+    For any other file of weights, the preset is unchanged and nothing is known to have been seen.
+    """
+    header = _header(path)
+    if header is None:
         return preset, Seen()
     try:
         about = json.loads(header)
         check_format(path, about["format_version"], FORMAT_VERSION)
-        stored, text = about["preset"], about["seen"]
+        stored = about["preset"]
+        text = about["seen"]
         untagged = {name.partition(".")[0] for name in (stored["architecture"], preset.architecture)}
         if len(untagged) > 1 or stored["variant"] != preset.variant:
             raise SlidewiseError(f"{path} is a snapshot of {stored['name']}, another network than {preset.name}.")
-        facts: dict[str, Any] = {key: stored[key] for key in FOLLOWED}
+        facts: dict[str, Any] = {key: stored[key] for key in OVERRIDDEN}
         facts.update(mean=tuple(stored["mean"]), std=tuple(stored["std"]))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SlidewiseError(f"The header of the snapshot {path} is damaged.") from error
@@ -76,10 +93,12 @@ def follow_snapshot(path: Path, preset: Preset) -> tuple[Preset, Seen]:
 
 
 def patients_seen(path: Path) -> frozenset[str]:
-    """None, unless `path` is a snapshot with its list beside it."""
+    """The patients that a snapshot was trained on. It is empty unless `path` is a snapshot with its list beside it."""
     with suppress(OSError, AttributeError, KeyError, TypeError, ValueError):
-        if lists := _patient_lists(path):
-            return frozenset(lists[_digest(json.loads(_header(path) or "")["seen"])])
+        lists = _patient_lists(path)
+        if lists:
+            about = json.loads(_header(path) or "")
+            return frozenset(lists[_digest(about["seen"])])
     return frozenset()
 
 
@@ -90,7 +109,7 @@ def _header(path: Path) -> str | None:
 
 
 def _patient_lists(snapshot: Path) -> dict[str, list[str]]:
-    """By the digest of what a snapshot of this folder saw."""
+    """The patients of each snapshot in this folder, keyed by a digest of its marks."""
     with suppress(OSError, KeyError, TypeError, ValueError):
         return {**json.loads(snapshot.with_name(PATIENTS).read_bytes())["patients"]}
     return {}

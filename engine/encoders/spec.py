@@ -31,7 +31,7 @@ class Spec:
 
 
 def parse_spec(text: str) -> Spec:
-    """Split at the first `@`, so that a file's path may hold more."""
+    """Parse what `--encoder` was given. It is split at its first `@`, so that a file's path may hold more."""
     name, separator, weights = text.partition("@")
     if name not in PRESETS and not re.fullmatch(rf"{TIMM}\w[\w.-]*", name):
         raise SlidewiseError(
@@ -46,7 +46,8 @@ def parse_spec(text: str) -> Spec:
         return Spec(name, "random")
     if not weights.startswith("hf:"):
         return Spec(name, Path(os.path.expanduser(weights)))  # noqa: PTH111 - pathlib raises for a file named ~old.pt
-    if match := re.fullmatch(r"hf:([\w.-]+/[\w.-]+)(?:/(.+))?", weights):
+    match = re.fullmatch(r"hf:([\w.-]+/[\w.-]+)(?:/(.+))?", weights)
+    if match:
         return Spec(name, HubWeights(match[1], match[2] or ""))
     raise SlidewiseError(f"'{weights}' is not a hub repository: write hf:OWNER/REPO or hf:OWNER/REPO/FILE.")
 
@@ -60,7 +61,11 @@ def absolute_spec(text: str) -> str:
 def stored_spec(folder: str, weights_hash: str, recorded: Iterable[str | None], weights: str | Path | None) -> str:
     """What --encoder would have to say to make a store's `folder` again. The caller checks the weights' hash.
 
-    `recorded` are its files' specs, which early stores lack. `weights`, if given, say where the weights are now.
+    Args:
+        folder: The encoder's folder in the store.
+        weights_hash: The hash that its feature files record.
+        recorded: The specs that its feature files record. Early stores have none.
+        weights: Where the file of weights is now, if the user has said.
     """
     label = folder.removesuffix(f"-{weights_hash[:8]}")
     name = re.sub("^timm-", TIMM, label.removesuffix("-random"))
@@ -68,7 +73,8 @@ def stored_spec(folder: str, weights_hash: str, recorded: Iterable[str | None], 
         return f"{name}@{weights}"
     moved = None
     for spec in filter(None, recorded):
-        if not isinstance(file := parse_spec(spec).weights, Path) or os.path.isfile(file):  # noqa: PTH113
+        file = parse_spec(spec).weights
+        if not isinstance(file, Path) or os.path.isfile(file):  # noqa: PTH113
             return spec
         moved = file
     if moved:

@@ -23,7 +23,7 @@ def convert_as_timm(tensors: dict[str, Any], backbone: Any) -> dict[str, Any]:
 
 
 def load_strictly(backbone: Any, tensors: dict[str, Any], source: str) -> None:
-    """Fill every weight of the backbone, or raise an error that lists what is wrong with the tensors."""
+    """Fill every weight of the backbone, or raise an error that names `source` and lists what is wrong."""
     wanted = backbone.state_dict()
     found = _convert(tensors, wanted, backbone.pretrained_cfg.get("classifier") or ())
     problems = {
@@ -40,8 +40,9 @@ def load_strictly(backbone: Any, tensors: dict[str, Any], source: str) -> None:
         # Checked after the copy, where float64 may have overflowed.
         problems = {"with NaN or infinity": [name for name, tensor in wanted.items() if not _finite(tensor)]}
     if any(problems.values()):
-        lines = (_listing(kind, names) for kind, names in problems.items() if names)
-        raise SlidewiseError("\n  ".join((f"Cannot use the weights of {source}:", *lines)))
+        lines = [f"Cannot use the weights of {source}:"]
+        lines += [_listing(kind, names) for kind, names in problems.items() if names]
+        raise SlidewiseError("\n  ".join(lines))
 
 
 def hash_weights(backbone: nn.Module) -> str:
@@ -74,7 +75,8 @@ def _form(value: Any) -> str:
         return type(value).__name__
     if value.layout != torch.strided or value.is_meta:
         return "not a dense tensor"
-    return f"{'float' if value.is_floating_point() else str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    dtype = "float" if value.is_floating_point() else str(value.dtype).removeprefix("torch.")
+    return f"{dtype}{list(value.shape)}"
 
 
 def _finite(tensor: Tensor) -> bool:

@@ -19,7 +19,13 @@ SLIDE_MPPS = (0.5, 0.25)
 
 
 def write_sample(folder: Path, slides: int = 4, seed: int = 0) -> list[Path]:
-    """Write `slides/`, `annotations/` and `manifest.csv` under `folder`, and return the slides' paths."""
+    """Write `slides/`, `annotations/` and `manifest.csv` under `folder`, and return the slides' paths.
+
+    Args:
+        folder: Where to write. Only the files of an earlier sample are replaced.
+        slides: How many slides to draw. Every second one has scarred glomeruli.
+        seed: The same seed gives the same slides.
+    """
     names = [f"synthetic-{index + 1:02d}" for index in range(slides)]
     paths = [folder / "slides" / f"{name}.svs" for name in names]
     outlines = [folder / "annotations" / f"{name}.geojson" for name in names]
@@ -30,7 +36,8 @@ def write_sample(folder: Path, slides: int = 4, seed: int = 0) -> list[Path]:
             if os.path.lexists(path) and not _is_sample_file(path):
                 raise SlidewiseError(f"{path} exists and is not part of the synthetic sample: choose another folder")
     for index, name in enumerate(names):
-        sclerotic, mpp = index % 2 == 1, SLIDE_MPPS[index // 2 % 2]  # so that scale says nothing about the label
+        sclerotic = index % 2 == 1
+        mpp = SLIDE_MPPS[index // 2 % 2]  # so that scale says nothing about the label
         width, height = (round(um / mpp) for um in SLIDE_UM)
         slide_seed = int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
         drawing = draw_kidney(width, height, mpp, slide_seed, sclerotic=sclerotic, pen=index == 1)
@@ -56,13 +63,10 @@ def _is_sample_file(path: Path) -> bool:
 
 def as_geojson(annotations: tuple[Annotation, ...]) -> dict[str, Any]:
     """The annotations as QuPath exports them."""
-    features = [
-        {
-            "type": "Feature",
-            "geometry": {"type": "Polygon", "coordinates": [[*ring, ring[0]]]},
-            "properties": {"objectType": "annotation", "classification": {"name": annotation.name}},
-        }
-        for annotation in annotations
-        for ring in [annotation.outline.round(1).tolist()]
-    ]
+    features = []
+    for annotation in annotations:
+        ring = annotation.outline.round(1).tolist()
+        geometry = {"type": "Polygon", "coordinates": [[*ring, ring[0]]]}
+        properties = {"objectType": "annotation", "classification": {"name": annotation.name}}
+        features.append({"type": "Feature", "geometry": geometry, "properties": properties})
     return {"type": "FeatureCollection", "description": MARK, "features": features}

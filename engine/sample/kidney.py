@@ -53,9 +53,19 @@ class Drawing:
 def draw_kidney(
     width: int, height: int, mpp: float, seed: int, *, sclerotic: bool = False, pen: bool = False
 ) -> Drawing:
-    """Needle cores across `width` x `height` pixels of glass, with scarred glomeruli or a pen mark on request."""
+    """Draw needle cores of kidney on glass.
+
+    Args:
+        width: The picture's width in pixels.
+        height: Its height in pixels.
+        mpp: Its scale, in microns per pixel.
+        seed: The same seed gives the same picture.
+        sclerotic: Whether the glomeruli are scarred.
+        pen: Whether there is a pen mark on the glass.
+    """
     rng = np.random.default_rng(seed)
-    width_um, height_um = width * mpp, height * mpp
+    width_um = width * mpp
+    height_um = height * mpp
     drawn_mpp = float(np.clip(mpp, *DRAWN_MPP))
     size = (max(1, round(width_um / drawn_mpp)), max(1, round(height_um / drawn_mpp)))
     brush = _Brush(size, drawn_mpp, rng)
@@ -118,7 +128,8 @@ class _Brush:
     """Paints renal cortex in one slide's own shade of H&E. Positions and sizes are in microns."""
 
     def __init__(self, size: tuple[int, int], mpp: float, rng: np.random.Generator) -> None:
-        self.mpp, self.rng = mpp, rng
+        self.mpp = mpp
+        self.rng = rng
         strength = rng.uniform(0.85, 1.15) * rng.uniform(0.9, 1.1, 3)  # scales each channel's optical density
         self.colours = {
             name: tuple(int(level) for level in GLASS * np.divide(colour, GLASS) ** strength)
@@ -129,7 +140,8 @@ class _Brush:
 
     def cortex(self, outline: np.ndarray, centres: np.ndarray, names: list[str], sclerotic: bool) -> list[np.ndarray]:
         """Fill the box around `outline` with tubules, paint the named structures, and return their outlines."""
-        low, high = outline.min(0), outline.max(0)
+        low = outline.min(0)
+        high = outline.max(0)
         count = int(np.prod(high - low) / 1e6 * STROMAL_NUCLEI_PER_MM2)
         self.nuclei(self.rng.uniform(low, high, (count, 2)), 2.2)
         self.dots(self.rng.uniform(low, high, (count // 3, 2)), 2.5, "blood")
@@ -220,8 +232,8 @@ class _Brush:
         points: int = 5,
     ) -> None:
         """Short arcs that follow `shape`, between two shares of its size."""
-        for start, share in zip(
-            self.rng.integers(len(shape), size=count), self.rng.uniform(inner, outer, count), strict=True
-        ):
+        starts = self.rng.integers(len(shape), size=count)
+        shares = self.rng.uniform(inner, outer, count)
+        for start, share in zip(starts, shares, strict=True):
             arc = centre + share * shape.take(range(start, start + points), 0, mode="wrap")
             self.draw.line((arc / self.mpp).ravel().tolist(), self.colours[stain], max(1, round(2 / self.mpp)))

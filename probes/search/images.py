@@ -36,10 +36,11 @@ def stored_encoder(
     folder: str, settings: dict[str, Any], specs: Iterable[str | None], weights: str | Path | None
 ) -> "Encoder":
     """The network that made a store's folder, in its precision. `specs` are those that its files record."""
-    from slidewise.engine.encoders.cpu.lossy import approximate, has_bfloat16
+    from slidewise.engine.encoders.cpu.lossy import approximate
     from slidewise.engine.encoders.load import load_encoder
     from slidewise.engine.pipeline.provenance import encoder_identity
     from slidewise.engine.pipeline.task import LOSSY_VERSION
+    from slidewise.kernels.onednn import has_bfloat16
 
     encoder = load_encoder(stored_spec(folder, settings["weights_hash"], specs, weights))
     precision = settings.get("precision", FAITHFUL)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import ExitStack
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Self
@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from slidewise.engine.encoders.load import Encoder
 from slidewise.kernels.resample import resample
 
-TILES, BATCH = 16, 2
+TILES = 16
+BATCH = 2
 # A synthetic picture of tissue, stored losslessly. Every int8 feature depends on its pixels, so it must never change.
 PICTURE = Path(__file__).with_name("calibration.webp")
 
@@ -31,7 +32,8 @@ def calibration_tiles() -> list[np.ndarray]:
     tiles = []
     for number in range(TILES):
         side = int(rng.integers(160, 640))
-        x, y = rng.integers(width - side), rng.integers(height - side)
+        x = rng.integers(width - side)
+        y = rng.integers(height - side)
         density = -np.log(np.maximum(drawn[y : y + side, x : x + side], 1) / 255)
         if number % 4 == 3:  # other stains than H&E
             density = density[..., rng.permutation(3)]
@@ -42,14 +44,14 @@ def calibration_tiles() -> list[np.ndarray]:
 
 
 def calibration_inputs(encoder: Encoder) -> Tensor:
-    """(TILES, 3, S, S) float32."""
-    to = encoder.input_format
-    return resample(calibration_tiles(), TILES, [to])[to]
+    """The calibration tiles, resized and normalised for `encoder`: (TILES, 3, S, S) float32."""
+    input_format = encoder.input_format
+    return resample(calibration_tiles(), TILES, [input_format])[input_format]
 
 
 @dataclass(frozen=True)
-class Seen:
-    """What passed through a layer, channel by channel."""
+class ChannelStatistics:
+    """The lowest, highest and mean value of each channel of a layer's activations."""
 
     low: Tensor
     high: Tensor
@@ -57,24 +59,39 @@ class Seen:
 
     @classmethod
     def of(cls, x: Tensor) -> Self:
-        """Channels come last in `x`."""
+        """The statistics of `x`, whose last axis is the channels."""
         rows = x.reshape(-1, x.shape[-1])
         return cls(rows.amin(0), rows.amax(0), rows.mean(0))
 
+    @classmethod
+    def merged(cls, batches: list[Self]) -> Self:
+        """The statistics of several batches of equal size together."""
+        return cls(
+            low=torch.stack([batch.low for batch in batches]).amin(0),
+            high=torch.stack([batch.high for batch in batches]).amax(0),
+            mean=torch.stack([batch.mean for batch in batches]).mean(0),
+        )
 
-def observe(net: nn.Module, inputs: Tensor, outputs_of: Collection[nn.Module] = ()) -> dict[nn.Module, Seen]:
-    """The input of each convolution and linear layer, and the output of `outputs_of`, which are neither."""
-    parts = defaultdict(list)
 
-    def note(layer: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> None:
+Calibration = dict[nn.Module, ChannelStatistics]
+
+
+def calibrate(net: nn.Module, inputs: Tensor, outputs_of: Collection[nn.Module] = ()) -> Calibration:
+    """Run `net` on `inputs`, and measure the input of each convolution and linear layer.
+
+    For the modules in `outputs_of`, which are neither, the output is measured.
+    """
+    batches = defaultdict(list)
+
+    def record(layer: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> None:
         x = output if layer in outputs_of else given[0]
-        parts[layer].append(Seen.of(x if isinstance(layer, nn.Linear) else x.movedim(1, -1)))
+        channels_last = x if isinstance(layer, nn.Linear) else x.movedim(1, -1)
+        batches[layer].append(ChannelStatistics.of(channels_last))
 
     with ExitStack() as hooks:
         for layer in net.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear) or layer in outputs_of:
-                hooks.enter_context(layer.register_forward_hook(note))
+                hooks.enter_context(layer.register_forward_hook(record))
         for batch in inputs.split(BATCH):
             net(batch)
-    stacked = {layer: [torch.stack(x) for x in zip(*map(astuple, seen), strict=True)] for layer, seen in parts.items()}
-    return {layer: Seen(low.amin(0), high.amax(0), mean.mean(0)) for layer, (low, high, mean) in stacked.items()}
+    return {layer: ChannelStatistics.merged(statistics) for layer, statistics in batches.items()}

@@ -1,11 +1,15 @@
-"""Convolutions and linear layers for one CPU core, with weights laid out once and activations fused."""
+"""Convolutions and linear layers for one CPU core, with weights laid out once and activations fused.
+
+Each takes the layer that it replaces, and `shape`, the shape of the input that its weights are laid out for.
+"""
+
+import math
 
 import torch
 from torch import Tensor, nn
 
-from slidewise.kernels import winograd
+from slidewise.kernels import onednn, winograd
 
-onednn = torch.ops.mkldnn
 MIN_WINOGRAD_PX = 12
 
 
@@ -16,20 +20,18 @@ class PackedConv(nn.Module):
         self, conv: nn.Conv2d, shape: list[int], relu: bool = False, dtype: torch.dtype = torch.float32
     ) -> None:
         super().__init__()
-        self.geometry = (list(conv.padding), list(conv.stride), list(conv.dilation), conv.groups)
-        self.packed = onednn._reorder_convolution_weight(conv.weight.detach().to(dtype), *self.geometry, shape)
+        self.geometry = onednn.Geometry.of(conv)
+        self.packed = onednn.pack_conv(conv.weight.detach().to(dtype), self.geometry, shape)
         self.bias = None if conv.bias is None else conv.bias.detach().to(dtype)
-        self.activation = "relu" if relu else "none"
+        self.activation: onednn.Activation = "relu" if relu else "none"
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
-        return onednn._convolution_pointwise(x, self.packed, self.bias, *self.geometry, self.activation, [], "")
+        return onednn.conv(x, self.packed, self.bias, self.geometry, self.activation)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         """relu(residual + conv(x)), written over `residual`."""
-        return onednn._convolution_pointwise_.binary(
-            residual, x, self.packed, self.bias, *self.geometry, "add", None, "relu", [], None
-        )
+        return onednn.conv_add_relu_(residual, x, self.packed, self.bias, self.geometry)
 
 
 class WinogradConv(nn.Module):
@@ -38,21 +40,29 @@ class WinogradConv(nn.Module):
     def __init__(self, conv: nn.Conv2d, shape: list[int]) -> None:
         super().__init__()
         self.into_blocks, self.out_of_blocks = winograd.transforms(conv.in_channels)
-        self.blocks = (*(-(-side // winograd.STEP) for side in shape[2:]), winograd.POINTS**2 * conv.in_channels)
-        products = nn.Conv2d(self.blocks[2], self.blocks[2], 1, groups=winograd.POINTS**2, bias=False, device="meta")
+        batch, _, height, width = shape
+        rows = math.ceil(height / winograd.STEP)
+        columns = math.ceil(width / winograd.STEP)
+        points = winograd.POINTS**2
+        channels = points * conv.in_channels
+        self.blocks_shape = (rows, columns, channels)
+
+        # The 36 matrix products are one 1x1 convolution in 36 groups.
+        products = nn.Conv2d(channels, channels, 1, groups=points, bias=False, device="meta")
         products.weight = nn.Parameter(winograd.transform_weights(conv.weight.detach()))
-        self.products = PackedConv(products, [shape[0], self.blocks[2], *self.blocks[:2]])
-        assert conv.bias is not None  # its batch norm's
+        self.products = PackedConv(products, [batch, channels, rows, columns])
+        assert conv.bias is not None  # it holds the folded batch norm's
         self.bias = conv.bias.detach().numpy()
 
     def forward(self, x: Tensor) -> Tensor:
         return self._into(torch.empty_like(x, memory_format=torch.channels_last), x, add=False)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """relu(residual + conv(x)), which may be written over `residual`."""
         return self._into(residual.contiguous(memory_format=torch.channels_last), x, add=True)
 
     def _into(self, out: Tensor, x: Tensor, add: bool) -> Tensor:
-        blocks = torch.empty(len(x), *self.blocks)
+        blocks = torch.empty(len(x), *self.blocks_shape)
         self.into_blocks(x.permute(0, 2, 3, 1).contiguous().numpy(), blocks.numpy())
         products = self.products(blocks.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         self.out_of_blocks(products.numpy(), self.bias, out.permute(0, 2, 3, 1).numpy(), add)
@@ -60,18 +70,21 @@ class WinogradConv(nn.Module):
 
 
 def conv_with_relu(conv: nn.Conv2d, shape: list[int]) -> PackedConv | WinogradConv:
-    """On smaller maps, reading Winograd's fourfold weights takes longer than the multiplications that it saves."""
-    geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups)
-    suits = geometry == ((3, 3), (1, 1), (1, 1), (1, 1), 1) and conv.in_channels == conv.out_channels
-    return (
-        WinogradConv(conv, shape) if suits and min(shape[2:]) >= MIN_WINOGRAD_PX else PackedConv(conv, shape, relu=True)
-    )
+    """The faster form of `conv` and the ReLU after it, for inputs of this shape.
+
+    On small maps, reading Winograd's fourfold weights takes longer than the multiplications that it saves.
+    """
+    plain_3x3 = conv.kernel_size == (3, 3) and conv.stride == conv.padding == conv.dilation == (1, 1)
+    keeps_channels = conv.groups == 1 and conv.in_channels == conv.out_channels
+    if plain_3x3 and keeps_channels and min(shape[2:]) >= MIN_WINOGRAD_PX:
+        return WinogradConv(conv, shape)
+    return PackedConv(conv, shape, relu=True)
 
 
 class FusingLinear(nn.Module):
     """A linear layer that can take over the GELU after it."""
 
-    activation: tuple[str, list, str] = ("none", [], "")
+    gelu: str | None = None  # that GELU's `approximate` argument, once it has been taken over
 
 
 class PackedLinear(FusingLinear):
@@ -79,8 +92,8 @@ class PackedLinear(FusingLinear):
 
     def __init__(self, linear: nn.Linear, shape: list[int], dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.packed = onednn._reorder_linear_weight(linear.weight.detach().to(dtype), torch.Size(shape[:-1]).numel())
+        self.packed = onednn.pack_linear(linear.weight.detach().to(dtype), rows=math.prod(shape[:-1]))
         self.bias = None if linear.bias is None else linear.bias.detach()
 
     def forward(self, x: Tensor) -> Tensor:
-        return onednn._linear_pointwise(x.contiguous(), self.packed, self.bias, *self.activation)
+        return onednn.linear(x.contiguous(), self.packed, self.bias, self.gelu)

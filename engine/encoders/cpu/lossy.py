@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.core.settings import Precision
-from slidewise.engine.encoders.cpu.calibration import calibration_inputs, observe
+from slidewise.engine.encoders.cpu.calibration import calibrate, calibration_inputs
 from slidewise.engine.encoders.cpu.int8_layers import Int8Linear, weight_bits
 from slidewise.engine.encoders.cpu.int8_resnet import Int8Stages
 from slidewise.engine.encoders.cpu.layers import PackedConv, PackedLinear
@@ -29,6 +29,7 @@ from slidewise.engine.encoders.cpu.rewrite import (
 )
 from slidewise.engine.encoders.folding import fold_batch_norms
 from slidewise.engine.encoders.load import Encoder, load_encoder
+from slidewise.kernels import onednn
 
 FLOAT_STAGES = 1
 MIN_COSINE = 0.9  # on two calibration tiles. It catches a network that the rewrite breaks, and measures nothing
@@ -36,21 +37,25 @@ MIN_COSINE = 0.9  # on two calibration tiles. It catches a network that the rewr
 
 @dataclass(frozen=True)
 class Lossy:
+    """An encoder's network in a lossy precision."""
+
     module: nn.Module  # float32 in and out
     precision: str  # as the provenance names it
 
 
 class Bfloat16Linear(PackedLinear):
+    """A linear layer that multiplies in bfloat16, and keeps its bias in float32."""
+
     def __init__(self, linear: nn.Linear, shape: list[int]) -> None:
         super().__init__(linear, shape, torch.bfloat16)
 
     def forward(self, x: Tensor) -> Tensor:
         y = super().forward(x.bfloat16())
-        return y.float() if self.activation[0] == "none" else y  # an MLP's hidden layer, which is rounded next anyway
+        return y if self.gelu else y.float()  # the next layer would round an MLP's hidden layer anyway
 
 
 class Bfloat16Stages(nn.Module):
-    """Float32 in, and pooled float32 out."""
+    """A ResNet's stages in bfloat16. They take float32, and give pooled float32."""
 
     def __init__(self, stages: list[list[Any]], shapes: Shapes) -> None:
         super().__init__()
@@ -58,46 +63,46 @@ class Bfloat16Stages(nn.Module):
         def pack(conv: nn.Conv2d, relu: bool) -> PackedConv:
             return PackedConv(conv, shapes[conv], relu, torch.bfloat16)
 
-        self.blocks = [
-            ([pack(conv, True) for conv in convolutions(block)], block.downsample and pack(block.downsample[0], False))
-            for stage in stages
-            for block in stage
-        ]
+        self.blocks = []
+        for stage in stages:
+            for block in stage:
+                convs = [pack(conv, relu=True) for conv in convolutions(block)]
+                shortcut = pack(block.downsample[0], relu=False) if block.downsample else None
+                self.blocks.append((convs, shortcut))
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.bfloat16()
-        for (*body, last), shortcut in self.blocks:
+        for convs, shortcut in self.blocks:
             residual = shortcut(x) if shortcut else x
-            for conv in body:
+            for conv in convs[:-1]:
                 x = conv(x)
-            x = last.add_to(residual, x)
+            x = convs[-1].add_to(residual, x)
         return x.float().mean((2, 3))
 
 
 class LossyResNet(nn.Module):
+    """A ResNet whose stem and first stage are float32, and whose later stages are lossy."""
+
     def __init__(self, net: Any, shapes: Shapes, precision: Precision, inputs: Tensor) -> None:
         super().__init__()
         stages = [list(net.get_submodule(name)) for name in STAGES]
-        early, late = stages[:FLOAT_STAGES], stages[FLOAT_STAGES:]
+        early = stages[:FLOAT_STAGES]
+        late = stages[FLOAT_STAGES:]
         if precision == "int8":
-            seen = observe(net, inputs, outputs_of=[block for stage in late for block in stage])
-            self.late: nn.Module = Int8Stages(late, shapes, seen)
+            calibration = calibrate(net, inputs, outputs_of=[block for stage in late for block in stage])
+            self.late: nn.Module = Int8Stages(late, shapes, calibration)
         else:
             self.late = Bfloat16Stages(late, shapes)
         self.stem = PackedConv(net.conv1, shapes[net.conv1], relu=True)
         self.early = nn.Sequential(*(FusedBlock(block, shapes) for stage in early for block in stage))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.late(torch.cat([self.early(max_pool(self.stem(tile))) for tile in x.split(1)]))
-
-
-def has_bfloat16() -> bool:
-    """In hardware: on other processors with AVX-512 oneDNN emulates it, more slowly than float32."""
-    return torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        x = torch.cat([self.early(max_pool(self.stem(tile))) for tile in x.split(1)])
+        return self.late(x)
 
 
 def rewrite_lossily(net: nn.Module, precision: Precision, inputs: Tensor, batch: int) -> nn.Module:
-    """Uses `net` up."""
+    """A lossy form of `net`, calibrated on `inputs`, for batches of `batch` tiles. `net` cannot be used afterwards."""
     shapes = input_shapes(fold_batch_norms(net), inputs[:1], batch)
     grouped = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in shapes)
     if type(net) is ResNet and is_plain_resnet(net) and not grouped:
@@ -105,8 +110,8 @@ def rewrite_lossily(net: nn.Module, precision: Precision, inputs: Tensor, batch:
     if not any(type(layer) is nn.Linear for layer in shapes):
         raise TypeError("it is neither a plain ResNet nor built of linear layers")
     if precision == "int8":
-        seen = observe(net, inputs)
-        pack_layers(net, shapes, lambda linear, _: Int8Linear(linear, seen[linear]))
+        calibration = calibrate(net, inputs)
+        pack_layers(net, shapes, lambda linear, _: Int8Linear(linear, calibration[linear]))
     else:
         pack_layers(net, shapes, Bfloat16Linear)
     return net
@@ -114,10 +119,14 @@ def rewrite_lossily(net: nn.Module, precision: Precision, inputs: Tensor, batch:
 
 @torch.no_grad()
 def approximate(encoder: Encoder, precision: Precision, batch: int) -> Lossy:
-    """From a fresh copy of the weights, since tuning for float32 has used up `encoder.module`."""
-    if not torch.backends.mkldnn.is_available():
-        raise SlidewiseError(f"--precision {precision} needs oneDNN, which this build of torch lacks.")
-    if precision == "bfloat16" and not has_bfloat16():
+    """The encoder in a lossy precision, for batches of `batch` tiles.
+
+    Its weights are loaded again, since tuning for float32 has taken `encoder.module` apart.
+    """
+    problem = onednn.int8_problem() if precision == "int8" else onednn.float_problem()
+    if problem:
+        raise SlidewiseError(f"--precision {precision} cannot be used: {problem}. Use float32.")
+    if precision == "bfloat16" and not onednn.has_bfloat16():
         raise SlidewiseError(
             "--precision bfloat16 needs a processor with AVX-512 BF16, such as Zen 4 or Sapphire Rapids, "
             "and this one lacks it. Use int8 or float32."
@@ -125,7 +134,8 @@ def approximate(encoder: Encoder, precision: Precision, batch: int) -> Lossy:
     fresh = load_encoder(encoder.spec)
     if fresh.weights_hash != encoder.weights_hash:
         raise SlidewiseError("The encoder's weights changed during the run.")
-    inputs, refusal = calibration_inputs(fresh), f"--precision {precision} cannot be used with {encoder.spec}"
+    inputs = calibration_inputs(fresh)
+    refusal = f"--precision {precision} cannot be used with {encoder.spec}"
     expected = fresh.module(inputs[:2])
     try:
         module = rewrite_lossily(fresh.module, precision, inputs, batch)

@@ -16,6 +16,7 @@ from torch.nn.functional import cosine_similarity, scaled_dot_product_attention
 from slidewise.engine.encoders.cpu.layers import FusingLinear, PackedConv, PackedLinear, conv_with_relu
 from slidewise.engine.encoders.folding import fold_batch_norms
 from slidewise.engine.encoders.load import Encoder, load_encoder
+from slidewise.kernels import onednn
 
 MIN_COSINE = 0.999999
 STAGES = ("layer1", "layer2", "layer3", "layer4")
@@ -23,6 +24,7 @@ Shapes = dict[nn.Module, list[int]]  # the input of each convolution and linear 
 
 
 def convolutions(block: nn.Module) -> list[nn.Conv2d]:
+    """The convolutions of a ResNet block, in order, without that of its shortcut."""
     return [conv for conv in block.children() if isinstance(conv, nn.Conv2d)]
 
 
@@ -31,8 +33,9 @@ class FusedBlock(nn.Module):
 
     def __init__(self, block: nn.Module, shapes: Shapes) -> None:
         super().__init__()
-        *body, self.last = (conv_with_relu(conv, shapes[conv]) for conv in convolutions(block))
-        self.body = nn.Sequential(*body)
+        layers = [conv_with_relu(conv, shapes[conv]) for conv in convolutions(block)]
+        self.body = nn.Sequential(*layers[:-1])
+        self.last = layers[-1]
         self.shortcut = block.get_submodule("downsample") if block.downsample else nn.Identity()
         pack_layers(self.shortcut, shapes)
 
@@ -62,7 +65,9 @@ class FrozenWindowAttention(nn.Module):
 
     def __init__(self, attention: WindowAttention) -> None:
         super().__init__()
-        self.qkv, self.proj, self.heads = attention.qkv, attention.proj, attention.num_heads
+        self.qkv = attention.qkv
+        self.proj = attention.proj
+        self.heads = attention.num_heads
         self.position_bias = attention._get_rel_pos_bias().detach()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -74,10 +79,11 @@ class FrozenWindowAttention(nn.Module):
 
 
 def max_pool(x: Tensor) -> Tensor:
-    """3x3, stride 2, padding 1. torch's own also works out where each maximum was, which takes longer."""
+    """Max pooling of 3x3, stride 2 and padding 1. torch's own also finds each maximum's place, which is slower."""
     for axis in (2, 3):
         lines = x.movedim(axis, 0)
-        even, odd = lines[::2], lines[1::2]
+        even = lines[::2]
+        odd = lines[1::2]
         pooled = even.clone()
         pooled[: len(odd)].clamp_(min=odd)
         pooled[1:].clamp_(min=odd[: len(even) - 1])
@@ -94,7 +100,7 @@ def is_plain_resnet(net: ResNet) -> bool:
 
 
 def pack_layers(net: nn.Module, shapes: Shapes, linear: Callable[..., nn.Module] = PackedLinear) -> None:
-    """Replace, in place, each layer that `shapes` saw being called."""
+    """Replace, in place, each layer of `net` that is in `shapes`. `linear` makes the new linear layers."""
     for name, layer in net.named_children():
         pack_layers(layer, shapes, linear)
         if type(layer) is nn.Linear and layer in shapes:
@@ -104,11 +110,12 @@ def pack_layers(net: nn.Module, shapes: Shapes, linear: Callable[..., nn.Module]
         elif type(layer) is WindowAttention:
             setattr(net, name, FrozenWindowAttention(layer))
         elif type(layer) is Mlp and isinstance(layer.fc1, FusingLinear) and type(layer.act) in (nn.GELU, GELU):
-            layer.fc1.activation = ("gelu", [], getattr(layer.act, "approximate", "none"))
+            layer.fc1.gelu = getattr(layer.act, "approximate", "none")
             layer.act = nn.Identity()
 
 
 def input_shapes(net: nn.Module, example: Tensor, batch: int) -> Shapes:
+    """The input of each convolution and linear layer, were `net` given `batch` tiles like `example`."""
     shapes: Shapes = {}
 
     def note_shape(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -117,13 +124,13 @@ def input_shapes(net: nn.Module, example: Tensor, batch: int) -> Shapes:
     layers = (layer for layer in net.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
     hooks = [layer.register_forward_pre_hook(note_shape) for layer in layers]
     net(example)
-    while hooks:
-        hooks.pop().remove()
+    for hook in hooks:
+        hook.remove()
     return shapes
 
 
 def rewrite(net: nn.Module, example: Tensor, batch: int) -> nn.Module:
-    """Use `net` up to make one for batches of `batch` tiles like `example` (1, 3, S, S)."""
+    """A faster `net` for batches of `batch` tiles like `example`, (1, 3, S, S). `net` cannot be used afterwards."""
     shapes = input_shapes(fold_batch_norms(net), example, batch)
     if type(net) is ResNet and is_plain_resnet(net):
         return FusedResNet(net, shapes)
@@ -133,8 +140,11 @@ def rewrite(net: nn.Module, example: Tensor, batch: int) -> nn.Module:
 
 @torch.no_grad()
 def tune_for_cpu(encoder: Encoder, batch: int) -> nn.Module:
-    """The rewritten network, which uses up `encoder.module`; or the plain one, if the two do not agree."""
-    if not torch.backends.mkldnn.is_available():
+    """The encoder's network, rewritten for batches of `batch` tiles. `encoder.module` cannot be used afterwards.
+
+    The plain network is returned if oneDNN cannot be used, or if the rewritten one does not compute the same.
+    """
+    if not onednn.is_usable():
         return encoder.module
     example = torch.randn(1, 3, encoder.size, encoder.size, generator=torch.Generator().manual_seed(0))
     expected = encoder.module(example)

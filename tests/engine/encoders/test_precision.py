@@ -16,15 +16,16 @@ from torch import nn
 from slidewise.engine import Embedder, Runtime, Settings, SlidewiseError
 from slidewise.engine.encoders.agreement import Agreement, sampled_tiles
 from slidewise.engine.encoders.cpu import lossy
-from slidewise.engine.encoders.cpu.calibration import Seen, calibration_tiles
+from slidewise.engine.encoders.cpu.calibration import ChannelStatistics, calibration_tiles
 from slidewise.engine.encoders.cpu.int8_layers import Int8Linear
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.networks import randomise
 from slidewise.engine.slides.svs import write_svs
+from slidewise.kernels import onednn
 from slidewise.kernels.quantise import quantise_rows, restore_rows
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-BFLOAT16 = pytest.param("bfloat16", marks=pytest.mark.skipif(not lossy.has_bfloat16(), reason="no AVX-512 BF16"))
+BFLOAT16 = pytest.param("bfloat16", marks=pytest.mark.skipif(not onednn.has_bfloat16(), reason="no AVX-512 BF16"))
 VIT = "timm:test_vit@random"
 
 
@@ -50,7 +51,7 @@ def test_the_fused_gelu_is_torchs():
 def test_a_token_far_outside_the_calibration_neither_clips_nor_harms_the_others():
     torch.manual_seed(0)
     linear, x = nn.Linear(96, 64), torch.randn(2, 50, 96) + 3
-    layer = Int8Linear(linear, Seen.of(x))
+    layer = Int8Linear(linear, ChannelStatistics.of(x))
     x[0, 0] *= 1000
     assert ((layer(x) - linear(x)).norm(dim=-1) < 0.03 * linear(x).norm(dim=-1)).all()
 
@@ -70,8 +71,8 @@ def test_int8_is_right_on_a_processor_whose_sums_saturate():
     code = (
         "import torch; from slidewise.engine.encoders.cpu.int8_layers import *; "
         "w, s = round_weights(torch.ones(64, 64)); "
-        "x, zeros = torch.full((16, 64), 255).byte(), torch.zeros(64).long(); "
-        "print(weight_bits(), integer_product(x, onednn.qlinear_prepack(w, None), s, zeros).mean().round().item())"
+        "x = torch.full((16, 64), 255).byte(); assert not onednn.int8_problem(); "
+        "print(weight_bits(), onednn.int8_linear(x, onednn.pack_int8_linear(w, s)).mean().round().item())"
     )
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "7 16320.0\n"
