@@ -2,6 +2,8 @@
 
 Each page starts in its own copy of the synthetic inputs, and its sh and python blocks run in order. A page that does
 not write `store/` itself is given one, of ResNet-50's features. manual.py says how to mark what cannot run.
+
+The examples of the released manual, in tests/released/manual/, run too, unless today's manual has the same ones.
 """
 
 import argparse
@@ -17,7 +19,7 @@ from functools import partial
 from pathlib import Path
 
 from example_inputs import write_inputs
-from manual import PAGES, blocks
+from manual import PAGES, RELEASED_PAGES, blocks, blocks_to_run
 
 INTERPRETERS = {"sh": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
 WRITES_STORE = re.compile(r"--out store/|embed\(.*\"store\"")
@@ -36,19 +38,24 @@ def execute(language, code, folder):
 
 def run_page(page, scratch, verbose):
     """Whether every block ended with status 0. Later blocks may need an earlier one, so the first failure ends it."""
-    folder, found = shutil.copytree(scratch / "inputs", scratch / page.name), blocks(page)
+    to_run = blocks_to_run(page)
+    if not to_run:
+        return True
+    folder = shutil.copytree(scratch / "inputs", scratch / page.resolve().parent.name / page.name)
+    found = blocks(page)
     if not any(WRITES_STORE.search(block.code) for block in found if block.runs):
         shutil.copytree(scratch / "given-store", folder / "store")
     for block in found:
         if block.file:
             (folder / block.file).write_text(block.code)
-    for block in found:
+    for block in to_run:
         if block.needs:
             print(f"skipped {block.place}: needs {block.needs}", flush=True)
         elif block.runs:
-            began, done = time.monotonic(), execute(block.language, block.code, folder)
+            began = time.monotonic()
+            done = execute(block.language, block.code, folder)
             verdict = f"FAILED with status {done.returncode}:" if done.returncode else "ok     "
-            details = f"{block.code}\n{done.stdout}\n" * bool(done.returncode or verbose)
+            details = f"{block.code}\n{done.stdout}\n" if done.returncode or verbose else ""
             print(f"{verdict} {block.place}, {time.monotonic() - began:.0f} s\n{details}", end="", flush=True)
             if done.returncode:
                 return False
@@ -57,17 +64,21 @@ def run_page(page, scratch, verbose):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pages", nargs="*", type=Path, default=PAGES)
+    parser.add_argument("pages", nargs="*", type=Path, default=[*PAGES, *RELEASED_PAGES])
     parser.add_argument("--verbose", action="store_true", help="show what each block prints")
     parser.add_argument("--keep", action="store_true", help="keep the scratch folder")
     given = parser.parse_args()
     scratch = Path(tempfile.mkdtemp(prefix="slidewise-examples-"))
     write_inputs(scratch / "inputs")
-    if (done := execute("sh", "slidewise embed manifest.csv --out ../given-store", scratch / "inputs")).returncode:
+    done = execute("sh", "slidewise embed manifest.csv --out ../given-store", scratch / "inputs")
+    if done.returncode:
         sys.exit(done.stdout)
     with ThreadPoolExecutor(2) as pool:
         passed = all(list(pool.map(partial(run_page, scratch=scratch, verbose=given.verbose), given.pages)))
-    print(f"The files are in {scratch}") if given.keep or not passed else shutil.rmtree(scratch)
+    if given.keep or not passed:
+        print(f"The files are in {scratch}")
+    else:
+        shutil.rmtree(scratch)
     sys.exit(not passed)
 
 

@@ -8,12 +8,14 @@ A comment on the line above a block changes what `make examples` does with it:
 A block with `make` or a benchmark needs the checkout, whether or not it says so.
 """
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED_PAGES = sorted(ROOT.glob("tests/released/manual/*.md"))  # the examples of release 0.2.0
 FENCE = re.compile(r"^(?:<!-- (needs|file): ([^\n]+) -->\n+)? *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 IN_CHECKOUT = re.compile(r"^make |-m benchmarks", re.MULTILINE)
 
@@ -37,5 +39,21 @@ def blocks(page):
         key, value, language, code = match.groups()
         line, comment = text.count("\n", 0, match.start(4)), {key: value}
         needs = comment.get("needs", "the checkout" if IN_CHECKOUT.search(code) else None)
-        found.append(Block(f"{page.name}:{line}", language, code, needs, comment.get("file")))
+        found.append(Block(f"{os.path.relpath(page, ROOT)}:{line}", language, code, needs, comment.get("file")))
     return found
+
+
+def blocks_to_run(page):
+    """All of a page's blocks, or of a released page those that today's page of the same name does not repeat.
+
+    A block may need the ones before it, so a released page is kept up to its last block that is not repeated.
+    """
+    found = blocks(page)
+    if page.resolve() not in RELEASED_PAGES:
+        return found
+    today = [block for other in PAGES if other.name == page.name for block in blocks(other)]
+    repeated = {(block.code, block.file) for block in today if block.runs or block.file}
+    missing = [block for block in found if (block.runs or block.file) and (block.code, block.file) not in repeated]
+    if any(block.file for block in missing):
+        return found
+    return found[: found.index(missing[-1]) + 1] if missing else []
