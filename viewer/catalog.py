@@ -16,8 +16,9 @@ from slidewise.engine.core.text import as_utf8
 from slidewise.engine.inputs.source import part_of
 from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
+from slidewise.engine.store.rows import file_stamp
 from slidewise.engine.store.store import RECORDS, Store, names_below
-from slidewise.probes.search.catalogue import digest, stamp_of
+from slidewise.probes.search.catalogue import digest
 
 PATCHES = "patches have no position on a slide. `slidewise search --image` and `slidewise probe` work on them"
 STATUS_LIFE = 10  # a list of statuses is reused for this many times as long as it took to read
@@ -29,7 +30,7 @@ class UnknownError(SlidewiseError):
 
 def stamp(paths: Iterable[Path]) -> str:
     """Differs once any of the files has been written, replaced or removed."""
-    return digest([stamp_of(path) for path in paths])
+    return digest([file_stamp(path) for path in paths])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.probes.search.rows import unit
+from slidewise.probes.search.vectors import unit
 from slidewise.viewer.catalog import Catalog
 
 SLIDES = 128  # in the sample, which takes the same number of rows from each

@@ -6,8 +6,8 @@ from slidewise.engine.core.cache import Cache
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import as_utf8
 from slidewise.probes.search.archive import Archive
+from slidewise.probes.search.hits import Hit, patient_doubts
 from slidewise.probes.search.settings import Exclude
-from slidewise.probes.search.view import Hit, patient_doubts
 from slidewise.viewer.catalog import Catalog, Entry
 
 TILES = 24

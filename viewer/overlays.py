@@ -11,7 +11,7 @@ from slidewise.engine.core.cache import Cache
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import as_utf8
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.probes.search.rows import cosines, unit
+from slidewise.probes.search.vectors import cosines, unit
 from slidewise.viewer.catalog import Catalog, Entry, UnknownError
 from slidewise.viewer.components import Components, fit_components, in_blocks, sample
 

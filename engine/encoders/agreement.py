@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+LOSSY_VERSION = 1  # stores record it: raise it with any change to the calibration, or to which layers are lossy
 SAMPLED_SHARE = 0.02
 FEWEST_SAMPLED = 8
 MOST_SAMPLED = 64

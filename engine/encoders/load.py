@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -40,6 +41,17 @@ class Encoder:
     def input_format(self) -> InputFormat:
         """How a tile is resized and normalised for this encoder."""
         return InputFormat(self.size, self.interpolation, self.mean, self.std)
+
+    def identity(self) -> dict[str, Any]:
+        """All of the encoder that decides its features, as a store records it."""
+        return {
+            "architecture": self.architecture,
+            "weights_hash": self.weights_hash,
+            "input_size": self.size,
+            "interpolation": self.interpolation,
+            "mean": list(self.mean),
+            "std": list(self.std),
+        }
 
 
 def load_encoder(spec: str, amend: Callable[[Preset], Preset] = lambda preset: preset) -> Encoder:

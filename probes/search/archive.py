@@ -9,25 +9,33 @@ from typing import Any, TypeVar
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.store.rows import file_stamp
 from slidewise.engine.store.store import Store, as_store
-from slidewise.probes.search.catalogue import Catalogue, Entry, stamp_of
+from slidewise.probes.search.catalogue import Catalogue, CatalogueEntry
+from slidewise.probes.search.hits import Hit
 from slidewise.probes.search.index import index_path, read_index
 from slidewise.probes.search.queries import any_entry, check_k, covering_tile, unit_query, whole_slide
-from slidewise.probes.search.rows import slide_cosines, slide_mean
+from slidewise.probes.search.searcher import Searcher
 from slidewise.probes.search.settings import Exclude, K
-from slidewise.probes.search.sources import Sources
-from slidewise.probes.search.view import Hit, View
+from slidewise.probes.search.sources import SourceChecker
+from slidewise.probes.search.vectors import slide_cosines, slide_mean
 
-ATTEMPTS = 4
+ATTEMPTS = 4  # at a query, while the store keeps changing under it
 SPECS_READ = 100  # at most so many files are asked where the encoder's weights are
 T = TypeVar("T")
 
 
 class Archive:
-    """Threads may share one. Every query sees the store and its index as they are then.
+    """Searches a store by example. Threads may share one, and every query sees the store as it is at that moment.
 
-    Slides that no index holds are searched exactly, and `exact` searches all of them so. `weights` says where
-    the encoder's weights are now, if they have moved. Without `check_sources`, no slide's own file is looked at.
+    Slides that the index lacks are searched by reading all their features, so an index is optional.
+
+    Args:
+        store: The store, or its folder.
+        encoder: The encoder's folder in the store. It may be left out where there is only one.
+        weights: Where the encoder's weights are now, if they have moved. Only a search by image needs them.
+        exact: Read every feature, and use no index.
+        check_sources: Check that the files of the query's and the hits' slides are still those that were embedded.
     """
 
     def __init__(
@@ -41,11 +49,14 @@ class Archive:
     ) -> None:
         self.store = as_store(store)
         self.encoder = self.store.choose_encoder(encoder)
-        self._weights, self._exact, self._sources = weights, exact, Sources(check_sources)
-        self._lock, self._network_lock = Lock(), Lock()
-        self._view: View | None = None
+        self._weights = weights
+        self._exact = exact
+        self._sources = SourceChecker(check_sources)
+        self._lock = Lock()
+        self._searcher: Searcher | None = None
         self._index_stamp = ""
-        self._networks: dict[str, Any] = {}  # by the settings' hash
+        self._network_lock = Lock()
+        self._networks: dict[str, Any] = {}  # the loaded encoder, by the hash of the store's settings
         self._means: dict[str, np.ndarray] = {}  # by digest, of slides that no index holds
         self._current()
 
@@ -57,115 +68,189 @@ class Archive:
     @property
     def unreadable(self) -> dict[str, str]:
         """The slides that cannot be searched, and why. A changed source is known once a query has met it."""
-        view = self._current()
-        return view.catalogue.unreadable | self._sources.changed(view)
+        searcher = self._current()
+        return searcher.catalogue.unreadable | self._sources.changed(searcher)
 
     def tile_at(self, slide: str, x: float, y: float) -> tuple[Hit, np.ndarray]:
-        """The tile that covers level-0 pixel x, y, and its (D,) features."""
-        return self._answer(lambda view: self._tile_at(view, slide, x, y))
+        """The tile that covers a point of a slide, and its (D,) features.
+
+        Args:
+            slide: The slide's id.
+            x: The point's distance from the left edge, in level-0 pixels.
+            y: Its distance from the top edge.
+        """
+        return self._answer(lambda searcher: self._tile_at(searcher, slide, x, y))
 
     def at(self, slide: str, x: float, y: float, k: int = K, exclude: Exclude | None = None) -> list[Hit]:
-        """The tiles most like the one that covers level-0 pixel x, y, which itself comes first unless left out."""
+        """The tiles most like the one that covers a point of a slide. That tile comes first, unless it is left out.
 
-        def nearest(view: View) -> list[Hit]:
-            own, vector = self._tile_at(view, slide, x, y)
-            hits = self._nearest(view, vector, k, view.left_out(slide, exclude), exclude or "tile")
-            return hits if exclude else [own, *(hit for hit in hits if (hit.slide, hit.row) != (slide, own.row))][:k]
+        Args:
+            slide: The slide's id.
+            x: The point's distance from the left edge, in level-0 pixels.
+            y: Its distance from the top edge.
+            k: The number of hits.
+            exclude: "slide" leaves out this slide, and "patient" every slide of its patient.
+        """
+
+        def nearest(searcher: Searcher) -> list[Hit]:
+            own, vector = self._tile_at(searcher, slide, x, y)
+            hits = self._nearest(searcher, vector, k, searcher.left_out(slide, exclude), exclude or "tile")
+            if exclude:
+                return hits
+            others = [hit for hit in hits if (hit.slide, hit.row) != (slide, own.row)]
+            return [own, *others][:k]
 
         return self._answer(nearest)
 
     def like_vector(
         self, vector: np.ndarray, k: int = K, exclude: Exclude | None = None, slide: str | None = None
     ) -> list[Hit]:
-        """`slide` is where the query comes from, which only `exclude` needs."""
-        return self._answer(lambda view: self._nearest(view, vector, k, view.left_out(slide, exclude), None))
+        """The tiles whose features are most like a vector, best first.
+
+        Args:
+            vector: (D,) features, of any length but zero.
+            k: The number of hits.
+            exclude: "slide" leaves out `slide`, and "patient" every slide of its patient.
+            slide: The id of the slide that the query comes from. Only `exclude` needs it.
+        """
+        return self._answer(lambda searcher: self._nearest(searcher, vector, k, searcher.left_out(slide, exclude)))
 
     def like_image(
         self, image: str | Path | np.ndarray, k: int = K, exclude: Exclude | None = None, slide: str | None = None
     ) -> list[Hit]:
-        """`image` is a file, or (H, W, 3) uint8. All of it is resized to the encoder's input, as a tile is."""
+        """The tiles most like an image, best first.
+
+        Args:
+            image: A file, or (H, W, 3) uint8 pixels. All of it is resized to the encoder's input, as a tile is.
+            k: The number of hits.
+            exclude: "slide" leaves out `slide`, and "patient" every slide of its patient.
+            slide: The id of the slide that the image comes from. Only `exclude` needs it.
+        """
+        # Refuse a bad query before the seconds that loading an encoder takes.
         check_k(k)
-        self._current().left_out(slide, exclude)  # before the seconds that loading an encoder takes
+        self._current().left_out(slide, exclude)
         return self.like_vector(self.embed(image), k, exclude, slide)
 
     def embed(self, image: str | Path | np.ndarray) -> np.ndarray:
-        """(D,): an image's features, by the store's own encoder."""
+        """An image's (D,) features, by the store's own encoder.
+
+        Args:
+            image: A file, or (H, W, 3) uint8 pixels.
+        """
         from slidewise.probes.search.images import embed_pixels, query_pixels, stored_encoder
 
-        def encode(view: View) -> np.ndarray:
-            settings = view.catalogue.open(entry := any_entry(view)).provenance["settings"]
+        def encode(searcher: Searcher) -> np.ndarray:
+            entry = any_entry(searcher)
+            settings = searcher.catalogue.open(entry).provenance["settings"]
             pixels = query_pixels(image, settings.get("icc", False))
             with self._network_lock:
                 if entry.settings not in self._networks:
-                    some = view.entries[:: len(view.entries) // SPECS_READ + 1]
-                    specs = (view.catalogue.open(each).provenance.get("spec") for each in some)
+                    step = len(searcher.entries) // SPECS_READ + 1
+                    specs = (searcher.catalogue.open(each).provenance.get("spec") for each in searcher.entries[::step])
                     self._networks = {entry.settings: stored_encoder(self.encoder, settings, specs, self._weights)}
                 return embed_pixels(pixels, self._networks[entry.settings])
 
         return self._answer(encode)
 
     def similarity_map(self, slide: str, vector: np.ndarray) -> np.ndarray:
-        """(N,) float32: each tile's cosine to `vector`, in the order of the slide's coords."""
+        """The cosine of each of a slide's tiles to a vector: (N,) float32, in the order of the slide's coords.
 
-        def scores(view: View) -> np.ndarray:
-            self._sources.require(view, slide)
-            return slide_cosines(view.catalogue, view.entry(slide), unit_query(view, vector))
+        Args:
+            slide: The slide's id.
+            vector: (D,) features, such as those that `tile_at` or `embed` return.
+        """
+
+        def scores(searcher: Searcher) -> np.ndarray:
+            self._sources.require(searcher, slide)
+            return slide_cosines(searcher.catalogue, searcher.entry(slide), unit_query(searcher, vector))
 
         return self._answer(scores)
 
     def similar_slides(self, slide: str, k: int = K, exclude: Exclude | None = None) -> list[Hit]:
-        """Other slides, by the cosine between the means of their tiles' unit vectors. x and y are None."""
+        """The slides most like one slide, by the cosine between the means of their tiles' unit vectors.
+
+        Args:
+            slide: The slide's id. It is never among the hits, whose `x` and `y` are None.
+            k: The number of hits.
+            exclude: "patient" leaves out every slide of its patient.
+        """
         check_k(k)
 
-        def ranked(view: View, changed: set[str]) -> list[Hit]:
-            self._sources.require(view, slide)
-            query = self._mean(view, whole_slide(view, slide))
-            left_out = {slide, *changed, *view.left_out(slide, exclude)}
-            others = [entry for entry in view.entries if not entry.patches and entry.id not in left_out]
-            scores = np.clip([self._mean(view, entry) @ query for entry in others], -1, 1)
-            best = [(others[place], float(scores[place])) for place in np.argsort(-scores, kind="stable")[:k]]
-            for entry in (view.entry(slide), *(entry for entry, _ in best)):
-                view.confirm(entry)
-            return [Hit(entry.id, None, None, score, entry.patient) for entry, score in best]
+        def nearest(searcher: Searcher) -> list[Hit]:
+            def find(changed: set[str]) -> list[Hit]:
+                return self._rank_slides(searcher, slide, k, changed | searcher.left_out(slide, exclude))
 
-        return self._answer(lambda view: self._sources.answer(view, lambda changed: ranked(view, changed)))
+            return self._sources.checked_hits(searcher, find)
 
-    def _tile_at(self, view: View, slide: str, x: float, y: float) -> tuple[Hit, np.ndarray]:
-        source = self._sources.require(view, slide)
-        tile, vector = covering_tile(view, slide, x, y)
+        return self._answer(nearest)
+
+    def _rank_slides(self, searcher: Searcher, slide: str, k: int, left_out: set[str]) -> list[Hit]:
+        self._sources.require(searcher, slide)
+        own = whole_slide(searcher, slide)
+        query = self._mean(searcher, own)
+        left_out = left_out | {slide}
+        others = [entry for entry in searcher.entries if not entry.patches and entry.id not in left_out]
+        scores = np.clip([self._mean(searcher, entry) @ query for entry in others], -1, 1)
+        searcher.catalogue.check_unchanged(own)
+        hits = []
+        for position in np.argsort(-scores, kind="stable")[:k]:
+            entry = others[position]
+            searcher.catalogue.check_unchanged(entry)
+            hits.append(Hit(entry.id, None, None, float(scores[position]), entry.patient))
+        return hits
+
+    def _tile_at(self, searcher: Searcher, slide: str, x: float, y: float) -> tuple[Hit, np.ndarray]:
+        source = self._sources.require(searcher, slide)
+        tile, vector = covering_tile(searcher, slide, x, y)
         return replace(tile, source=source), vector
 
-    def _nearest(self, view: View, vector: Any, k: int, left_out: set[str], case: str | None) -> list[Hit]:
+    def _nearest(
+        self, searcher: Searcher, vector: Any, k: int, left_out: set[str], leaves_out: str | None = None
+    ) -> list[Hit]:
         check_k(k)
-        query, effort = unit_query(view, vector), view.effort(case, k)
-        return self._sources.answer(view, lambda changed: view.hits(view.search(query, k, left_out | changed, effort)))
+        query = unit_query(searcher, vector)
+        effort = searcher.effort(leaves_out, k)
 
-    def _mean(self, view: View, entry: Entry) -> np.ndarray:
-        if view.index and entry.id in view.indexed:
-            return view.index.means[view.indexed[entry.id]]
+        def find(changed: set[str]) -> list[Hit]:
+            return searcher.hits(searcher.search(query, k, left_out | changed, effort))
+
+        return self._sources.checked_hits(searcher, find)
+
+    def _mean(self, searcher: Searcher, entry: CatalogueEntry) -> np.ndarray:
+        if searcher.index and entry.id in searcher.indexed:
+            return searcher.index.means[searcher.indexed[entry.id]]
         if entry.digest not in self._means:
-            self._means[entry.digest] = slide_mean(view.catalogue, entry)
+            self._means[entry.digest] = slide_mean(searcher.catalogue, entry)
         return self._means[entry.digest]
 
-    def _answer(self, ask: Callable[[View], T]) -> T:
-        """A query that fails is asked again if the store has changed under it."""
-        view = self._current()
+    def _answer(self, query: Callable[[Searcher], T]) -> T:
+        """Run a query. If it fails and the store has changed under it, run it again."""
+        searcher = self._current()
         for _ in range(ATTEMPTS - 1):
             try:
-                return ask(view)
+                return query(searcher)
             except SlidewiseError:
-                before, view = view, self._current(look=True)
-                if view.entries == before.entries:
+                entries_before = searcher.entries
+                searcher = self._current(list_again=True)
+                if searcher.entries == entries_before:
                     raise
-        return ask(view)
+        return query(searcher)
 
-    def _current(self, look: bool = False) -> View:
+    def _current(self, list_again: bool = False) -> Searcher:
+        """The store and its index as they are now. What has not changed is not read again."""
         with self._lock:
-            view, path = self._view, index_path(self.store, self.encoder)
-            stamp = "" if self._exact else stamp_of(path)
-            if view and stamp == self._index_stamp and not look and view.catalogue.is_current():
-                return view
-            index = view.index if view and stamp == self._index_stamp else read_index(path) if stamp else None
-            known = [*(index.manifest.entries if index else ()), *(view.entries if view else ())]
-            self._view, self._index_stamp = View(Catalogue(self.store, self.encoder, known), index), stamp
-            return self._view
+            earlier = self._searcher
+            path = index_path(self.store, self.encoder)
+            stamp = "" if self._exact else file_stamp(path)
+            if earlier and stamp == self._index_stamp:
+                if not list_again and earlier.catalogue.is_current():
+                    return earlier
+                index = earlier.index
+            else:
+                index = read_index(path) if stamp else None
+            known = list(index.manifest.entries) if index else []
+            if earlier:
+                known += earlier.entries
+            self._searcher = Searcher(Catalogue(self.store, self.encoder, known), index)
+            self._index_stamp = stamp
+            return self._searcher

@@ -10,6 +10,7 @@ import numpy as np
 from slidewise.engine.core.errors import BrokenChunkError, SlidewiseError
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.settings import FAITHFUL
+from slidewise.engine.encoders.agreement import LOSSY_VERSION
 from slidewise.engine.encoders.spec import stored_spec
 from slidewise.engine.slides.base import on_white
 from slidewise.engine.slides.images import read_patch
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def query_pixels(image: str | Path | np.ndarray, icc: bool) -> np.ndarray:
-    """(H, W, 3) uint8."""
+    """A query as (H, W, 3) uint8. With `icc`, a file is converted to sRGB through its own colour profile."""
     if isinstance(image, str | Path):
         try:
             return read_patch(user_path(image), icc)
@@ -35,26 +36,35 @@ def query_pixels(image: str | Path | np.ndarray, icc: bool) -> np.ndarray:
 def stored_encoder(
     folder: str, settings: dict[str, Any], specs: Iterable[str | None], weights: str | Path | None
 ) -> "Encoder":
-    """The network that made a store's folder, in its precision. `specs` are those that its files record."""
+    """Load the encoder that made a store's folder, in that folder's precision, and refuse any other.
+
+    Args:
+        folder: The encoder's folder in the store.
+        settings: The settings that its feature files record.
+        specs: What they record of `--encoder`, which says where the weights were.
+        weights: Where the weights are now, if the user has said.
+    """
     from slidewise.engine.encoders.cpu.lossy import approximate
     from slidewise.engine.encoders.load import load_encoder
-    from slidewise.engine.pipeline.provenance import encoder_identity
-    from slidewise.engine.pipeline.task import LOSSY_VERSION
     from slidewise.kernels.onednn import has_bfloat16
 
     encoder = load_encoder(stored_spec(folder, settings["weights_hash"], specs, weights))
     precision = settings.get("precision", FAITHFUL)
-    identity = encoder_identity(encoder) | ({} if precision == FAITHFUL else {"lossy_version": LOSSY_VERSION})
-    if difference := settings_difference({key: settings.get(key) for key in identity}, identity):
+    identity = encoder.identity()
+    if precision != FAITHFUL:
+        identity["lossy_version"] = LOSSY_VERSION
+    difference = settings_difference({key: settings.get(key) for key in identity}, identity)
+    if difference:
         raise SlidewiseError(f"{encoder.spec} is not the encoder that made {folder}, whose {difference}.")
     if precision == FAITHFUL or (precision == "bfloat16" and not has_bfloat16()):
         return encoder
-    return replace(encoder, module=approximate(encoder, precision, 1).module)
+    return replace(encoder, module=approximate(encoder, precision, batch=1).module)
 
 
 def embed_pixels(pixels: np.ndarray, encoder: "Encoder") -> np.ndarray:
-    """Through the pipeline's own resampling: int8 would magnify another's last bits."""
+    """The (D,) features of `pixels`. They are resized as `embed` resizes, since int8 would magnify any difference."""
     from slidewise.kernels.resample import resample
 
-    form = encoder.input_format
-    return encoder.module(resample([pixels], 1, [form])[form])[0].numpy()
+    input_format = encoder.input_format
+    inputs = resample([pixels], 1, [input_format])[input_format]
+    return encoder.module(inputs)[0].numpy()

@@ -16,7 +16,7 @@ from slidewise.kernels.topk import choose_search
 from slidewise.probes.search.index import import_faiss
 from slidewise.probes.search.shortlist import rotation
 
-CODE_BYTES = 96  # with its number's 8, what a tile costs
+CODE_BYTES = 96  # a tile costs these, and 8 for its id
 MAX_AXES = 768  # wider features keep this many principal components
 MAX_LISTS = 8192
 ROWS_A_LIST = 32  # of the sample that k-means is given
@@ -26,7 +26,14 @@ ITERATIONS = 10
 
 
 def train(draw: Callable[[int], np.ndarray], tiles: int, seed: int, device: torch.device) -> Any:
-    """An empty index for about `tiles` tiles. `draw(n)` gives n unit rows of the store, in random order."""
+    """An empty compressed index: a rotation, the centres of its inverted lists, and its code books.
+
+    Args:
+        draw: Gives so many unit rows of the store, in random order.
+        tiles: About how many tiles the index will hold.
+        seed: The random seed for the code books.
+        device: Where the large products run.
+    """
     lists = max(1, min(MAX_LISTS, tiles // ROWS_A_LIST, round(1.5 * math.sqrt(tiles))))
     count = min(tiles, max(SMALL_SAMPLE, lists * ROWS_A_LIST))
     axes = _principal_axes(torch.from_numpy(draw(min(tiles, SMALL_SAMPLE))).to(device))[:MAX_AXES]
@@ -41,14 +48,21 @@ def train(draw: Callable[[int], np.ndarray], tiles: int, seed: int, device: torc
     dealt = torch.arange(len(axes)).view(-1, parts)
     dealt[1::2] = dealt[1::2].flip(1)
     turn = _principal_axes(residuals)[dealt.T.flatten()]
-    arrays = (each.cpu().numpy() for each in (turn @ axes, products(centres, turn), products(residuals, turn)))
-    return _assemble(*arrays, parts=parts, seed=seed)
+    return _assemble(
+        matrix=(turn @ axes).cpu().numpy(),
+        centres=products(centres, turn).cpu().numpy(),
+        residuals=products(residuals, turn).cpu().numpy(),
+        parts=parts,
+        seed=seed,
+    )
 
 
 def _assemble(matrix: np.ndarray, centres: np.ndarray, residuals: np.ndarray, *, parts: int, seed: int) -> Any:
-    faiss, (axes, width) = import_faiss(), matrix.shape
-    transform, coarse = faiss.LinearTransform(width, axes, False), faiss.IndexFlatL2(axes)
+    faiss = import_faiss()
+    axes, width = matrix.shape
+    transform = faiss.LinearTransform(width, axes, False)
     faiss.copy_array_to_vector(matrix.ravel(), transform.A)
+    coarse = faiss.IndexFlatL2(axes)
     coarse.add(centres)
     ivf = faiss.IndexIVFPQ(coarse, axes, len(centres), parts, 8)
     ivf.use_precomputed_table = -1  # it would take as much memory as the codes
@@ -59,25 +73,29 @@ def _assemble(matrix: np.ndarray, centres: np.ndarray, residuals: np.ndarray, *,
 
 def _fit_code_books(pq: Any, residuals: np.ndarray, rng: np.random.Generator) -> None:
     """k-means for all bytes of the code at once. FAISS's encoder assigns rows far faster than its `train` does."""
-    faiss, pieces = import_faiss(), residuals.reshape(len(residuals), pq.M, pq.dsub)
-    columns, first_words = np.ascontiguousarray(pieces.reshape(-1, pq.dsub).T), pq.ksub * np.arange(pq.M)
+    faiss = import_faiss()
+    pieces = residuals.reshape(len(residuals), pq.M, pq.dsub)
+    columns = np.ascontiguousarray(pieces.reshape(-1, pq.dsub).T)
+    first_words = pq.ksub * np.arange(pq.M)  # the code words of all bytes are numbered in one run
+    all_words = pq.M * pq.ksub
 
-    def publish(words: np.ndarray) -> None:
+    def set_words(words: np.ndarray) -> None:
         faiss.copy_array_to_vector(words.astype(np.float32).ravel(), pq.centroids)
         pq.sync_transposed_centroids()
 
-    def drawn() -> np.ndarray:
+    def random_words() -> np.ndarray:
         return pieces[np.resize(rng.permutation(len(pieces)), pq.ksub)].swapaxes(0, 1).reshape(-1, pq.dsub)
 
-    publish(drawn())
+    set_words(random_words())
     for _ in range(ITERATIONS):
         members = (pq.compute_codes(residuals) + first_words).ravel()
-        sizes, *sums = (np.bincount(members, column, pq.M * pq.ksub)[:, None] for column in (None, *columns))
-        publish(np.where(sizes > 0, np.hstack(sums) / sizes.clip(1), drawn()))
+        sizes = np.bincount(members, minlength=all_words)[:, None]
+        sums = np.stack([np.bincount(members, weights=column, minlength=all_words) for column in columns], axis=1)
+        set_words(np.where(sizes > 0, sums / sizes.clip(1), random_words()))
 
 
 def adder(compressed: Any, device: torch.device) -> Callable[[np.ndarray, np.ndarray], None]:
-    """A function that adds (n, D) unit rows under their (n,) numbers."""
+    """A function that adds (n, D) unit rows, with their (n,) ids, to the index `compressed`."""
     faiss = import_faiss()
     from faiss.contrib.ivf_tools import add_preassigned
 
@@ -86,9 +104,9 @@ def adder(compressed: Any, device: torch.device) -> Callable[[np.ndarray, np.nda
     matrix = torch.tensor(rotation(compressed), device=device)
     centres = torch.tensor(ivf.quantizer.reconstruct_n(0, ivf.nlist), device=device)
 
-    def add(rows: np.ndarray, numbers: np.ndarray) -> None:
+    def add(rows: np.ndarray, ids: np.ndarray) -> None:
         turned = products(torch.from_numpy(rows).to(device), matrix)
-        add_preassigned(ivf, turned.cpu().numpy(), nearest(turned, centres).cpu().numpy(), numbers)
+        add_preassigned(ivf, turned.cpu().numpy(), nearest(turned, centres).cpu().numpy(), ids)
         compressed.ntotal = ivf.ntotal
 
     return add
@@ -107,11 +125,13 @@ def _k_means(rows: Tensor, count: int) -> Tensor:
     for _ in range(ITERATIONS):
         members = nearest(rows, centres)
         sizes = torch.bincount(members, minlength=count)[:, None]
-        centres = torch.where(sizes > 0, torch.zeros_like(centres).index_add_(0, members, rows) / sizes, centres)
+        sums = torch.zeros_like(centres).index_add_(0, members, rows)
+        centres = torch.where(sizes > 0, sums / sizes, centres)
     return centres
 
 
 def _principal_axes(rows: Tensor) -> Tensor:
     """(D, D), an axis a row, the greatest variance first."""
     centred = (rows - rows.mean(0)).T.contiguous()
-    return torch.linalg.eigh(products(centred, centred).double()).eigenvectors.T.flip(0).float().contiguous()
+    covariance = products(centred, centred).double()
+    return torch.linalg.eigh(covariance).eigenvectors.T.flip(0).float().contiguous()

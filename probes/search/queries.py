@@ -7,54 +7,70 @@ import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.store.features import tile_level0
-from slidewise.probes.search.catalogue import Entry
-from slidewise.probes.search.rows import read_runs, unit
+from slidewise.probes.search.catalogue import CatalogueEntry
+from slidewise.probes.search.hits import Hit
+from slidewise.probes.search.searcher import Searcher
 from slidewise.probes.search.settings import MAX_K
-from slidewise.probes.search.view import Hit, View
+from slidewise.probes.search.vectors import unit
+
+MAX_COORDINATE = 2**40
 
 
-def covering_tile(view: View, slide: str, x: float, y: float) -> tuple[Hit, np.ndarray]:
-    """Where tiles overlap, the one whose corner it is, or else the one with the nearest centre."""
-    entry = whole_slide(view, slide)
-    file = view.catalogue.open(entry)
-    size, coords = np.array(tile_level0(file.attrs)), np.asarray(file.coords)
-    if not (abs(x) < 2**40 and abs(y) < 2**40):
+def covering_tile(searcher: Searcher, slide: str, x: float, y: float) -> tuple[Hit, np.ndarray]:
+    """The tile of `slide` that covers level-0 pixel x, y, and its (D,) features.
+
+    Where tiles overlap, it is the one whose corner that pixel is, or else the one with the nearest centre.
+    """
+    entry = whole_slide(searcher, slide)
+    if not (abs(x) < MAX_COORDINATE and abs(y) < MAX_COORDINATE):
         raise SlidewiseError(f"{x}, {y} is no place on a slide.")
-    within = np.floor([x, y]) - coords
-    covers = ((within >= -1) & (within <= size)).all(1)  # corners and sizes are rounded to whole pixels
-    distances = np.square((within + 0.5) / size - 0.5).sum(1)  # in tiles, which need not be square
-    row = int(np.where(within.any(1), distances + ~covers, -1).argmin())
+    file = searcher.catalogue.open(entry)
+    size = np.array(tile_level0(file.attrs))
+    coords = np.asarray(file.coords)
+
+    offsets = np.floor([x, y]) - coords
+    covers = ((offsets >= -1) & (offsets <= size)).all(1)  # corners and sizes are rounded to whole pixels
+    is_corner = ~offsets.any(1)
+    distances = np.square((offsets + 0.5) / size - 0.5).sum(1)  # from the centre, in tiles, which need not be square
+    penalties = np.where(covers, 0, 1)
+    row = int(np.where(is_corner, -1, distances + penalties).argmin())
     left, top = coords[row].tolist()
     if not covers[row]:
         raise SlidewiseError(
             f"No tile of {slide} covers {x:.0f}, {y:.0f} (level-0 pixels). The nearest is at {left}, {top}."
         )
-    vector = read_runs(view.catalogue, entry, [row], 1)[0]
-    view.confirm(entry)
+    [vector] = searcher.catalogue.rows(entry)[[row]]
+    searcher.catalogue.check_unchanged(entry)
     return Hit(slide, left, top, 1.0, entry.patient, row), vector
 
 
-def whole_slide(view: View, slide: str) -> Entry:
-    if (entry := view.entry(slide)).patches:
+def whole_slide(searcher: Searcher, slide: str) -> CatalogueEntry:
+    """The entry of `slide`, which is refused if it is a part of a patch folder."""
+    entry = searcher.entry(slide)
+    if entry.patches:
         raise SlidewiseError(f"{slide} holds patches, not a slide: search by a patch's image.")
     return entry
 
 
-def any_entry(view: View) -> Entry:
-    if not view.entries:
-        raise SlidewiseError(f"{view.catalogue.folder} has no slide that is up to date.")
-    return view.entries[0]
+def any_entry(searcher: Searcher) -> CatalogueEntry:
+    """One entry, which stands for all in its width and settings."""
+    if not searcher.entries:
+        raise SlidewiseError(f"{searcher.catalogue.folder} has no slide that is up to date.")
+    return searcher.entries[0]
 
 
-def unit_query(view: View, vector: Any) -> np.ndarray:
-    vector, width = np.asarray(vector, np.float64), any_entry(view).width
+def unit_query(searcher: Searcher, vector: Any) -> np.ndarray:
+    """`vector` as a (D,) float32 unit vector. One that has another width than the store, or is zero, is refused."""
+    vector = np.asarray(vector, np.float64)
+    width = any_entry(searcher).width
     if vector.shape != (width,):
-        raise SlidewiseError(f"The features of {view.catalogue.encoder} have shape ({width},), not {vector.shape}.")
+        raise SlidewiseError(f"The features of {searcher.catalogue.encoder} have shape ({width},), not {vector.shape}.")
     if not vector.any():
         raise SlidewiseError("The query's features are all zero, so nothing is like it.")
     return unit(vector, "the query").astype(np.float32)
 
 
 def check_k(k: int) -> None:
+    """Refuse a number of hits that cannot be returned."""
     if not isinstance(k, Integral) or not 1 <= k <= MAX_K:
         raise SlidewiseError(f"k must be a whole number from 1 to {MAX_K:,}, not {k}.")

@@ -6,31 +6,35 @@ A query is a stored tile, and never counts as its own neighbour. Half of the que
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from slidewise.engine.core.progress import Observer
+from slidewise.engine.store.rows import gather_rows
 from slidewise.kernels.products import products
 from slidewise.kernels.topk import TOO_CLOSE
-from slidewise.probes.search.catalogue import Entry
+from slidewise.probes.search.catalogue import CatalogueEntry
 from slidewise.probes.search.index import Effort
-from slidewise.probes.search.rows import blocks, draw_places, gather, unit
+from slidewise.probes.search.searcher import LEAST_EFFORT, Searcher
 from slidewise.probes.search.settings import K
-from slidewise.probes.search.view import LEAST_EFFORT, View
+from slidewise.probes.search.vectors import blocks, sample_tiles, unit
 
 QUERIES = 200  # to tune on, and as many to report on
 EXACT_QUERIES = 25  # an exact index has nothing to tune, and is only checked
-SPOT_QUERIES, SPOT_WIDER = 40, 4
-MOST_EFFORT = Effort(1 << 22, 1 << 13)
+SPOT_QUERIES = 40
+SPOT_WIDENING = 4  # of the search that stands in for an exact one in a spot check
+MOST_EFFORT = Effort(scanned=1 << 22, shortlist=1 << 13)
 MARGIN = 0.5  # tuning allows only this share of the misses that the recall asked for would
 BLOCK_VALUES = 1 << 22
+BLOCK_ROWS = 4096
 
 
 @dataclass(frozen=True)
 class Recall:
-    """The share of the K nearest tiles that the index finds."""
+    """The share of the K nearest tiles that the index finds. The fields' names are keys in the index's file."""
 
     left_out: str  # the query's own tile, slide or patient
     among: str  # "all": queries from every slide; "added": from those that came after the quantiser was trained
@@ -41,133 +45,202 @@ class Recall:
 
 
 @dataclass(frozen=True)
-class Query:
+class SolvedQuery:
+    """A stored tile as a query, with the right answer."""
+
     vector: np.ndarray
-    slide: int  # its place in the view
+    slide: int  # its position in `Searcher.entries`
     row: int
     left_out: set[str]
     nearest: np.ndarray  # the exact scores of its K nearest, or of as many as there are
 
 
 def measure(
-    view: View, added: Sequence[Entry], rng: np.random.Generator, device: torch.device, note: Callable[[str], None]
+    searcher: Searcher,
+    added: Sequence[CatalogueEntry],
+    rng: np.random.Generator,
+    device: torch.device,
+    observer: Observer,
 ) -> tuple[dict[str, list[int]], list[Recall]]:
-    """The effort for each thing that a query may leave out, and the recalls at those efforts."""
-    assert view.index
-    target, tunes = view.index.manifest.asked_recall, view.index.compressed
-    count = 2 * (QUERIES if tunes else EXACT_QUERIES)
-    groups = {"all": view.entries} | ({"added": list(added)} if added else {})
-    places = {name: _draw(view, entries, count, rng) for name, entries in groups.items()}
-    queries = _exact_answers(view, np.concatenate(list(places.values())), view.entries, device, note)
-    efforts, recalls, effort = {}, [], LEAST_EFFORT
-    for case, answered in queries.items():
-        note(f"{'Tuning' if tunes else 'Checking'} queries that leave out their {case}.")
-        rest, asked = iter(answered), {}
-        for name, drawn in places.items():
-            own = [next(rest) for _ in drawn]
-            asked[name] = [query for query in own if len(query.nearest)]
-            effort = _tune(view, asked[name][1::2], target, effort) if tunes else effort
-        efforts[case] = list(effort)
-        recalls += [_report(view, own[::2], effort, case, name) for name, own in asked.items() if own]
+    """The effort for each thing that a query may leave out, and the recalls at those efforts.
+
+    Queries are drawn from all slides, and separately from those that were `added` after the quantiser was trained.
+    """
+    assert searcher.index
+    target = searcher.index.manifest.asked_recall
+    compressed = searcher.index.compressed
+    count = 2 * (QUERIES if compressed else EXACT_QUERIES)
+    groups = {"all": _sample_queries(searcher, searcher.entries, count, rng)}
+    if added:
+        groups["added"] = _sample_queries(searcher, added, count, rng)
+    observer.note("Searching every slide exactly, to measure the index's recall.")
+    solved = _solve_exactly(searcher, np.concatenate(list(groups.values())), searcher.entries, device, observer)
+
+    efforts = {}
+    recalls = []
+    effort = LEAST_EFFORT
+    for leaves_out, queries in solved.items():
+        if compressed:
+            observer.note(f"Tuning the index for queries that leave out their {leaves_out}.")
+        held_back = {}
+        start = 0
+        for among, tiles in groups.items():
+            answerable = [query for query in queries[start : start + len(tiles)] if len(query.nearest)]
+            start += len(tiles)
+            held_back[among] = answerable[::2]
+            if compressed:
+                effort = _tune(searcher, answerable[1::2], target, effort)
+        efforts[leaves_out] = list(effort)
+        for among, reported in held_back.items():
+            if reported:
+                recalls.append(_report(searcher, reported, effort, leaves_out, among))
     return efforts, recalls
 
 
-def spot_check(view: View, new: list[Entry], rng: np.random.Generator, device: torch.device) -> bool:
-    """Whether the present efforts serve queries from a few new slides, without reading the rest of the store.
+def spot_check(searcher: Searcher, new: list[CatalogueEntry], rng: np.random.Generator, device: torch.device) -> bool:
+    """Whether the present efforts serve queries from a few `new` slides, without reading the rest of the store.
 
-    The answers are held against an exact search of those slides, joined with a wider search of the others.
+    The answers are compared with an exact search of those slides, joined with a wider search of the others.
     """
-    assert view.index
-    ids, places = {entry.id for entry in new}, _draw(view, new, SPOT_QUERIES, rng)
-    for case, queries in _exact_answers(view, places, new, device, lambda _: None).items():
-        effort, shares = view.effort(case, K), []
+    assert searcher.index
+    new_ids = {entry.id for entry in new}
+    tiles = _sample_queries(searcher, new, SPOT_QUERIES, rng)
+    for leaves_out, queries in _solve_exactly(searcher, tiles, new, device, Observer()).items():
+        effort = searcher.effort(leaves_out, K)
+        wider = Effort(SPOT_WIDENING * effort.scanned, SPOT_WIDENING * effort.shortlist)
+        recalls = []
         for query in queries:
-            others = view.search(query.vector, K, query.left_out | ids, Effort(*(SPOT_WIDER * e for e in effort)))
-            if len(nearest := np.sort(np.concatenate([query.nearest, others.scores]))[::-1][:K]):
-                shares.append(_recall(view, replace(query, nearest=nearest), effort))
-        if shares and np.mean(shares) < view.index.manifest.asked_recall:
+            others = searcher.search(query.vector, K, query.left_out | new_ids, wider)
+            nearest = np.sort(np.concatenate([query.nearest, others.scores]))[::-1][:K]
+            if len(nearest):
+                recalls.append(_recall(searcher, replace(query, nearest=nearest), effort))
+        if recalls and np.mean(recalls) < searcher.index.manifest.asked_recall:
             return False
     return True
 
 
-def _draw(view: View, entries: list[Entry], count: int, rng: np.random.Generator) -> np.ndarray:
-    """(n, 2): slide and row, in random order."""
-    slides, rows = draw_places(entries, count, rng)
-    return rng.permutation(np.stack([np.array([view.places[entry.id] for entry in entries])[slides], rows], 1))
+def _sample_queries(
+    searcher: Searcher, entries: Sequence[CatalogueEntry], count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """(n, 2) tiles of `entries` in random order, each as its slide's position in the searcher, and its row."""
+    slides, rows = sample_tiles(entries, count, rng)
+    positions = np.array([searcher.positions[entry.id] for entry in entries])
+    return rng.permutation(np.stack([positions[slides], rows], axis=1))
 
 
-def _exact_answers(
-    view: View, places: np.ndarray, searched: list[Entry], device: torch.device, note: Callable[[str], None]
-) -> dict[str, list[Query]]:
-    """One pass over the `searched` slides, for all queries and for each thing that they may leave out."""
-    vectors = unit(gather(view.catalogue, view.entries, *places.T))
-    slides = Counter(entry.patient for entry in view.entries if entry.patient)
-    cases = ["tile", "slide", "patient"] if max(slides.values(), default=0) > 1 else ["tile", "slide"]
-    if all(entry.patches for entry in view.entries):
-        cases = ["tile"]
-    owners = [entry.patient or (entry.id,) for entry in view.entries]
-    codes = {owner: code for code, owner in enumerate(owners)}
-    patients = torch.tensor([codes[owners[slide]] for slide in places[:, 0]], device=device)
-    queries, (own_slides, own_rows) = torch.tensor(vectors, device=device), torch.tensor(places.T, device=device)
-    best = {case: torch.full((len(places), K), -torch.inf, device=device) for case in cases}
-    for done, entry in enumerate(searched):
-        note(f"Searching exactly, to measure recall: {done:,}/{len(searched):,} slides.")
-        place = view.places[entry.id]
-        same_slide, start = (own_slides == place)[:, None], 0
-        barred = {"slide": same_slide, "patient": (patients == codes[owners[place]])[:, None]}
-        for block in blocks(view.catalogue, entry, min(BLOCK_VALUES, 4096 * entry.width)):
-            rows = torch.from_numpy(unit(block, entry.id)).to(device)
-            scores, found = products(queries, rows).topk(min(K + 1, len(block)))
-            barred["tile"] = same_slide & (found + start == own_rows[:, None])
-            for case in cases:
-                best[case] = torch.cat([best[case], scores.masked_fill(barred[case], -torch.inf)], 1).topk(K).values
+def _kinds_of_query(entries: list[CatalogueEntry]) -> list[str]:
+    """What a query of this store can leave out, where that makes a difference."""
+    if all(entry.patches for entry in entries):
+        return ["tile"]
+    slides_per_patient = Counter(entry.patient for entry in entries if entry.patient)
+    if max(slides_per_patient.values(), default=0) > 1:
+        return ["tile", "slide", "patient"]
+    return ["tile", "slide"]
+
+
+def _slides_left_out(searcher: Searcher, entry: CatalogueEntry, leaves_out: str) -> set[str]:
+    if leaves_out == "tile":
+        return set()
+    if leaves_out == "patient" and entry.patient:
+        return searcher.left_out(entry.id, "patient")
+    return {entry.id}
+
+
+def _solve_exactly(
+    searcher: Searcher, tiles: np.ndarray, searched: list[CatalogueEntry], device: torch.device, observer: Observer
+) -> dict[str, list[SolvedQuery]]:
+    """One pass over the `searched` slides, for all the query `tiles` and for each thing that they may leave out."""
+    slides, rows = tiles.T
+    vectors = unit(gather_rows(searcher.catalogue.all_rows, slides, rows))
+    queries = torch.tensor(vectors, device=device)
+    query_slides = torch.tensor(slides, device=device)[:, None]
+    query_rows = torch.tensor(rows, device=device)[:, None]
+
+    # A patient is numbered by the position of their first slide. A slide without one stands alone.
+    first_slides: dict[str, int] = {}
+    patients = np.arange(len(searcher.entries))
+    for position, entry in enumerate(searcher.entries):
+        if entry.patient:
+            patients[position] = first_slides.setdefault(entry.patient, position)
+    query_patients = torch.tensor(patients[slides], device=device)[:, None]
+
+    kinds = _kinds_of_query(searcher.entries)
+    best = {kind: torch.full((len(tiles), K), -torch.inf, device=device) for kind in kinds}
+    total_tiles = sum(entry.tiles for entry in searched)
+    done_tiles = 0
+    for done, entry in enumerate(searched, start=1):
+        position = searcher.positions[entry.id]
+        masks = {"slide": query_slides == position, "patient": query_patients == int(patients[position])}
+        start = 0
+        for block in blocks(searcher.catalogue, entry, min(BLOCK_VALUES, BLOCK_ROWS * entry.width)):
+            features = torch.from_numpy(unit(block, entry.id)).to(device)
+            scores, block_rows = products(queries, features).topk(min(K + 1, len(block)))
+            masks["tile"] = masks["slide"] & (start + block_rows == query_rows)
+            for kind in kinds:
+                candidates = scores.masked_fill(masks[kind], -torch.inf)
+                best[kind] = torch.cat([best[kind], candidates], dim=1).topk(K).values
             start += len(block)
+        done_tiles += entry.tiles
+        observer.progress(done_tiles, done, len(searched), done_tiles / total_tiles)
 
-    def left_out(case: str, entry: Entry) -> set[str]:
-        return view.left_out(
-            entry.id, None if case == "tile" else "patient" if case == "patient" and entry.patient else "slide"
-        )
-
-    return {
-        case: [
-            Query(vector, slide, row, left_out(case, view.entries[slide]), scores[np.isfinite(scores)])
-            for vector, (slide, row), scores in zip(vectors, places.tolist(), best[case].cpu().numpy(), strict=True)
-        ]
-        for case in cases
-    }
+    solved: dict[str, list[SolvedQuery]] = {kind: [] for kind in kinds}
+    for kind in kinds:
+        for vector, (slide, row), nearest in zip(vectors, tiles.tolist(), best[kind].cpu().numpy(), strict=True):
+            left_out = _slides_left_out(searcher, searcher.entries[slide], kind)
+            solved[kind].append(SolvedQuery(vector, slide, row, left_out, nearest[np.isfinite(nearest)]))
+    return solved
 
 
-def _recall(view: View, query: Query, effort: Effort) -> float:
-    """By score, so that a tile that ties with one of the K nearest is as right."""
-    found = view.search(query.vector, K + 1, query.left_out, effort)
-    scores = found.scores[(found.slides != query.slide) | (found.rows != query.row)][: len(query.nearest)]
+def _recall(searcher: Searcher, query: SolvedQuery, effort: Effort) -> float:
+    """One query's recall. It goes by score, so that a tile that ties with one of the K nearest counts as right."""
+    found = searcher.search(query.vector, K + 1, query.left_out, effort)
+    is_itself = (found.slides == query.slide) & (found.rows == query.row)
+    scores = found.scores[~is_itself][: len(query.nearest)]
     return np.count_nonzero(scores >= query.nearest[-1] - TOO_CLOSE) / len(query.nearest)
 
 
-def _tune(view: View, queries: list[Query], target: float, effort: Effort) -> Effort:
-    """Double whichever of the two gains more, or both where neither gains, until the recall is safely reached."""
-    tiles = sum(entry.tiles for entry in view.entries)
-    most = Effort(*(max(now, min(tiles, limit)) for now, limit in zip(effort, MOST_EFFORT, strict=True)))
+def _tune(searcher: Searcher, queries: list[SolvedQuery], target: float, effort: Effort) -> Effort:
+    """Raise `effort` until the recall is safely above `target`.
 
-    def recall(effort: Effort) -> float:
-        return float(np.mean([_recall(view, query, effort) for query in queries]))
-
+    Each step doubles whichever of its two parts gains more, or both where neither gains.
+    """
+    tiles = sum(entry.tiles for entry in searcher.entries)
+    most = Effort(
+        scanned=max(effort.scanned, min(tiles, MOST_EFFORT.scanned)),
+        shortlist=max(effort.shortlist, min(tiles, MOST_EFFORT.shortlist)),
+    )
     if not queries:
         return most
-    reached = recall(effort)
+
+    def recall_at(effort: Effort) -> float:
+        return float(np.mean([_recall(searcher, query, effort) for query in queries]))
+
+    reached = recall_at(effort)
     while reached < 1 - (1 - target) * MARGIN and effort != most:
         both = Effort(min(2 * effort.scanned, most.scanned), min(2 * effort.shortlist, most.shortlist))
         steps = {effort._replace(scanned=both.scanned), effort._replace(shortlist=both.shortlist)} - {effort}
-        better, step = max((recall(step), step) for step in steps)
-        reached, effort = (better, step) if better > reached or step == both else (recall(both), both)
+        best_recall, best_step = max((recall_at(step), step) for step in steps)
+        if best_recall > reached or best_step == both:
+            effort = best_step
+            reached = best_recall
+        else:
+            effort = both
+            reached = recall_at(both)
     return effort
 
 
-def _report(view: View, queries: list[Query], effort: Effort, case: str, among: str) -> Recall:
-    shares, seconds = [], []
+def _report(searcher: Searcher, queries: list[SolvedQuery], effort: Effort, left_out: str, among: str) -> Recall:
+    recalls = []
+    seconds = []
     for query in queries:
         began = time.perf_counter()
-        shares.append(_recall(view, query, effort))
+        recalls.append(_recall(searcher, query, effort))
         seconds.append(time.perf_counter() - began)
-    error = float(np.std(shares)) / math.sqrt(len(shares))
-    return Recall(case, among, float(np.mean(shares)), error, len(shares), 1000 * float(np.median(seconds)))
+    return Recall(
+        left_out=left_out,
+        among=among,
+        recall=float(np.mean(recalls)),
+        error=float(np.std(recalls)) / math.sqrt(len(recalls)),
+        queries=len(recalls),
+        milliseconds=1000 * float(np.median(seconds)),
+    )

@@ -40,7 +40,7 @@ FINE_TUNINGS = {
 def embed_in_int8():
     encoders = ["resnet18@random", "timm:test_vit@random"]
     settings = Settings(mpp=MPP, tile=64, precision="int8")
-    return embed("three.csv", "int8-store", encoders, settings, runtime=Runtime("cpu"))
+    return embed("three.csv", "int8-store", encoders, settings, runtime=Runtime(device="cpu"))
 
 
 def store_contents(folder):

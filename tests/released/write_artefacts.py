@@ -145,7 +145,7 @@ def stop_after_a_checkpoint(message):
 
 
 def write_stores():
-    with Embedder(jobs.ENCODER, Runtime("cpu")) as embedder:
+    with Embedder(jobs.ENCODER, Runtime(device="cpu")) as embedder:
         embedder.embed("manifest.csv", "store", jobs.TILES)
         embedder.embed("patches", "patch-store")
     jobs.embed_in_int8()

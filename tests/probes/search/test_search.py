@@ -15,10 +15,11 @@ import torch
 from conftest import DEVICES, needs
 from feature_files import ENCODER, corner, put_slide
 
-from slidewise.engine import SlidewiseError, Store, export
+from slidewise.engine import Observer, SlidewiseError, Store, export
 from slidewise.engine.core.atomic import writer_name
+from slidewise.engine.core.progress import has_code
 from slidewise.engine.store.records import write_record
-from slidewise.probes.search import Archive, Indexing, build, build_index, catalogue, quantiser, recall, view
+from slidewise.probes.search import Archive, Indexing, build, build_index, catalogue, quantiser, recall, searcher
 from slidewise.probes.search.index import Effort, read_index
 from slidewise.probes.search.shortlist import without
 
@@ -34,7 +35,7 @@ def small_scale(monkeypatch):
     monkeypatch.setattr(recall, "EXACT_QUERIES", 5)
     monkeypatch.setattr(recall, "SPOT_QUERIES", 10)
     monkeypatch.setattr(quantiser, "ITERATIONS", 3)
-    for module in (recall, view):
+    for module in (recall, searcher):
         monkeypatch.setattr(module, "LEAST_EFFORT", Effort(128, 16))
 
 
@@ -48,7 +49,7 @@ def features(seed, tiles=TILES, width=WIDTH):
 def make(root, kind, slides=6, dtype="float32", **settings):
     for number in range(slides):
         put_slide(root, f"site/s{number}", features(number), f"p{number // 2}", dtype)
-    return None if kind == "none" else build_index(root, settings=Indexing(kind, **settings))
+    return None if kind == "none" else build_index(root, settings=Indexing(kind=kind, **settings))
 
 
 def brute(root, vector, k=10, left_out=()):
@@ -87,11 +88,14 @@ def test_the_printed_recall_is_true_and_never_counts_the_query(tmp_path, monkeyp
     """With tuning held back, the index misses many, and must say so."""
     monkeypatch.setattr(recall, "MOST_EFFORT", Effort(1, 1))
     monkeypatch.setattr(recall, "QUERIES", 150)
-    for module in (recall, view):
+    for module in (recall, searcher):
         monkeypatch.setattr(module, "LEAST_EFFORT", Effort(11, 11))
     rows = np.random.default_rng(0).normal(size=(300, WIDTH)).astype(np.float32)
     put_slide(tmp_path, "s", rows)
-    [printed] = build_index(tmp_path, settings=Indexing("compressed")).recalls
+    said = []
+    [printed] = build_index(tmp_path, settings=Indexing("compressed"), observer=said.append).recalls
+    assert has_code(said, "low-recall")
+    assert any("measure the index's recall" in message for message in said)
     unit = rows / np.linalg.norm(rows, axis=1, keepdims=True)
     truth, archive = np.argsort(-unit @ unit.T)[:, 1:11], Archive(tmp_path)
     found = [np.isin(truth[row], [hit.row for hit in archive.like_vector(rows[row], 11)]) for row in range(0, 300, 2)]
@@ -175,9 +179,9 @@ def test_slides_from_elsewhere_make_it_train_again(tmp_path):
 def test_small_changes_keep_the_measured_recall_until_they_add_up(tmp_path):
     first, said = make(tmp_path, "compressed"), []
     put_slide(tmp_path, "more", features(7, 30))
-    report = build_index(tmp_path, progress=said.append)
+    report = build_index(tmp_path, observer=said.append)
     assert (report.added, report.unmeasured, report.recalls) == (1, 30, first.recalls)
-    assert not [message for message in said if "measure recall" in message]
+    assert not [message for message in said if "measure the index's recall" in message]
     assert keys(Archive(tmp_path).like_vector(features(7, 30)[3], 1)) == [("more", 3)]
     Store(tmp_path).features_path(ENCODER, "more").unlink()
     report = build_index(tmp_path)
@@ -248,12 +252,13 @@ def test_a_stopped_build_leaves_the_old_index_and_goes_on(tmp_path, monkeypatch)
     monkeypatch.setattr(build, "CHECKPOINT_S", -1)
     monkeypatch.setattr(build, "SAVED_TILES_A_SECOND", np.inf)
 
-    def stop(message):
-        if message.startswith("Adding: 3/"):
-            raise KeyboardInterrupt
+    class StopAtTheThirdSlide(Observer):
+        def progress(self, tiles, slides, total_slides, fraction):
+            if slides == 3:
+                raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        build_index(tmp_path, progress=stop)
+        build_index(tmp_path, observer=StopAtTheThirdSlide())
     assert (path.read_bytes(), len(Archive(tmp_path).unindexed)) == (before, 4)
     (tmp_path / f".{path.name}.{writer_name(2**22 + 1)}.tmp").write_bytes(before[:99])  # of a process that was killed
     report = build_index(tmp_path)

@@ -20,12 +20,11 @@ from typer.testing import CliRunner
 
 from slidewise.cli import search
 from slidewise.engine import Settings, SlidewiseError, Store
+from slidewise.engine.encoders.agreement import LOSSY_VERSION
 from slidewise.engine.encoders.cpu.lossy import approximate
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.snapshots import Seen, write_snapshot
 from slidewise.engine.pipeline.cpu import BATCH
-from slidewise.engine.pipeline.provenance import encoder_identity
-from slidewise.engine.pipeline.task import LOSSY_VERSION
 from slidewise.engine.reference import encode_plainly
 from slidewise.engine.store.records import write_record
 from slidewise.kernels.filters import InputFormat
@@ -101,7 +100,7 @@ def test_an_image_finds_a_snapshot_where_it_was_and_takes_its_size(folder, tmp_p
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_an_image_is_embedded_in_the_stores_precision():
     plain, tile = load_encoder("timm:test_vit@random"), stores.pixels(0)[400:656, 400:656]
-    settings = encoder_identity(plain) | {"precision": "int8", "lossy_version": LOSSY_VERSION}
+    settings = plain.identity() | {"precision": "int8", "lossy_version": LOSSY_VERSION}
     form = InputFormat(plain.size, plain.interpolation, plain.mean, plain.std)
     stored = approximate(plain, "int8", BATCH).module(resample([tile] * BATCH, BATCH, [form])[form])[0].numpy()
     ours, faithful = (embed_pixels(tile, each) for each in (stored_encoder(plain.name, settings, [], None), plain))
