@@ -8,6 +8,7 @@ from PIL import Image
 from scipy import ndimage
 
 BAND_CELLS = 128  # rows counted at a time, as bincount copies its input to 64 bits
+DIRECTIONS = ((0, 1), (1, 2), (1, 1), (2, 1), (1, 0), (2, -1), (1, -1), (1, -2))  # steps down and across
 
 
 @dataclass(frozen=True)
@@ -116,22 +117,22 @@ def reduce(image: np.ndarray, side: int) -> np.ndarray:
     return np.asarray(Image.fromarray(image).reduce(side))
 
 
-def roughness(colour: np.ndarray, step: int = 1) -> np.ndarray:
+def roughness(colour: np.ndarray) -> np.ndarray:
     """(3, h, w) int16 -> (h, w) float32 grey levels: the texture around each pixel, in its smoothest direction.
 
-    It is the mean size of the second differences, `step` pixels apart, over 3 x 3 pixels. Tissue is rough in every
+    It is the mean size of the second differences over 3 x 3 pixels. Tissue is rough in every
     direction. A pen stroke, its streaks and a glass edge are smooth along their length.
     """
-    grey = np.pad(colour[0] + 2 * colour[1] + colour[2], step + 1, "reflect")
-    height = grey.shape[0] - 2 * step
-    width = grey.shape[1] - 2 * step
+    grey = np.pad(colour[0] + 2 * colour[1] + colour[2], 3, "reflect")
+    height = grey.shape[0] - 4
+    width = grey.shape[1] - 4
 
     def shifted(down: int, across: int) -> np.ndarray:
-        return grey[step * (1 + down) :, step * (1 + across) :][:height, :width]
+        return grey[2 + down :, 2 + across :][:height, :width]
 
     twice = 2 * shifted(0, 0)
     least = np.full(colour.shape[1:], np.iinfo(np.int16).max, np.int16)
-    for down, across in ((0, 1), (1, 0), (1, 1), (1, -1)):
+    for down, across in DIRECTIONS:
         bend = np.abs(twice - shifted(down, across) - shifted(-down, -across))
         bend = bend[:-2] + bend[1:-1] + bend[2:]
         np.minimum(least, bend[:, :-2] + bend[:, 1:-1] + bend[:, 2:], out=least)

@@ -16,14 +16,16 @@ from slidewise.engine.tissue.glass import Glass
 # Colours are in grey levels of 255. Darkness is how far the darkest channel lies below the glass.
 FAINT_DARKNESS = 12  # fainter cells have no hue to speak of
 INK_DARKNESS = 40
+OPAQUE_LEVEL = 32  # no stain is this dark in every channel, so roughness there is that of a stroke's edges
 BLACK_LEVEL = 75  # no channel of black ink is brighter, whatever lies under it
-DIM_LEVEL = 140  # nor any channel of tissue seen through thin ink
+DIM_LEVEL = 125  # nor any channel of tissue seen through thin ink
 PEN_BLUE = 110  # blue exceeds red by this much in blue ink, and never in haematoxylin
 VIVID_BLUE = 70  # and by this much where blue ink lies over tissue
 STROKE_CONTRAST = 25  # a stroke is this much darker than what lies on both sides of it
 
 # Roughness as a share of darkness, at about 32 µm/px. Real ink has a median of 0.01 to 0.03, and tissue 0.09 or more.
 SMOOTH = 0.025
+FAIRLY_SMOOTH = 0.032
 ROUGH = 0.08
 SHOWN_THROUGH = 0.14  # that of tissue under ink, times the share of light that the ink lets through
 MAX_SHOWN_THROUGH = 0.055  # under ink in a dull colour, which a stain may have too
@@ -32,7 +34,7 @@ MIN_STROKE_UM = 256  # a narrower one, unless its colour is beyond any stain's, 
 MAX_STROKE_UM = 3000
 MIN_MARK_MM2 = 0.08  # smaller spots may be pigment or calcium
 NEIGHBOURHOOD_UM = 160  # the radius within which smooth cells must be the majority
-EDGE_UM = 120  # how far ink is followed beyond its smooth part
+EDGE_UM = 96  # how far ink is followed beyond its smooth part
 MIN_RED_STROKE_MM = 2.5  # blood is as red and as smooth as red ink, but lies in pools
 MIN_RED_ELONGATION = 5  # length over mean width
 RED_GAP_UM = 130  # a dry pen leaves gaps up to twice as wide
@@ -89,6 +91,7 @@ def find_ink(cells: Cells, glass: Glass) -> Ink:
     unevenness = roughness(cells.colour)
     unevenness -= _noise(unevenness, darkness)
     unevenness /= darkness
+    unevenness[cells.colour.max(0) < OPAQUE_LEVEL] = 0
     contrast = darkness - _surroundings(cells, darkness).astype(np.int16)
     in_stroke = (darkness >= INK_DARKNESS) & (contrast >= STROKE_CONTRAST)
 
@@ -108,7 +111,7 @@ def _cool_ink(cells: Cells, hues: Hues, unevenness: np.ndarray, contrast: np.nda
 
     vivid = in_stroke & (hues.green | (blueness >= VIVID_BLUE))
     inky = vivid | (hues.cool & (contrast >= FAINT_DARKNESS)) | (in_stroke & (brightest < DIM_LEVEL))
-    limit = np.maximum(brightest * np.float32(SHOWN_THROUGH / 255), SMOOTH)
+    limit = np.maximum(brightest * np.float32(SHOWN_THROUGH / 255), FAIRLY_SMOOTH)
     np.minimum(limit, MAX_SHOWN_THROUGH, out=limit, where=~vivid)
     film = Pieces(seeds | _mostly(cells, unevenness <= limit, inky), cells.um)
     ink = film.select(film.overlap(seeds) & (film.areas_mm2() >= MIN_MARK_MM2))
