@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
+CELL_UM = 32
 BAND_CELLS = 128  # rows counted at a time, as bincount copies its input to 64 bits
 DIRECTIONS = ((0, 1), (1, 2), (1, 1), (2, 1), (1, 0), (2, -1), (1, -1), (1, -2))  # steps down and across
 
@@ -47,7 +48,7 @@ class Cells:
 
     def to_pixels(self, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Give each pixel of an image of this `shape` its cell's value."""
-        return values.repeat(self.side, 1)[:, : shape[1]].repeat(self.side, 0)[: shape[0]]
+        return enlarge(values, self.side, shape)
 
 
 class Pieces:
@@ -115,6 +116,16 @@ def close(image: np.ndarray, radius: int) -> np.ndarray:
 def reduce(image: np.ndarray, side: int) -> np.ndarray:
     """The mean of each square of `side` pixels of a uint8 image."""
     return np.asarray(Image.fromarray(image).reduce(side))
+
+
+def enlarge(values: np.ndarray, side: int, shape: tuple[int, ...]) -> np.ndarray:
+    """The reverse of `reduce`: repeat each value over its square, in an image of this `shape`."""
+    return values.repeat(side, 1)[:, : shape[1]].repeat(side, 0)[: shape[0]]
+
+
+def cell_side(mpp: float) -> int:
+    """A cell's side in pixels: two at least, since grain is measured within it."""
+    return max(2, round(CELL_UM / mpp))
 
 
 def roughness(colour: np.ndarray) -> np.ndarray:

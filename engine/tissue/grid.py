@@ -34,9 +34,11 @@ class Grid:
 
     @property
     def tile_level0(self) -> XY:
+        """A tile's width and height in level-0 pixels."""
         return self.tile_width * self.downsample[0], self.tile_height * self.downsample[1]
 
     def subset(self, rows: np.ndarray) -> "Grid":
+        """The grid of these tiles alone."""
         return replace(self, corners=self.corners[rows])
 
 
@@ -48,16 +50,13 @@ def lay_grid(
     sides = [max(1, round(settings.tile * settings.mpp / mpp)) for mpp in level_mpp(slide, scale, number)]
     if max(sides) > MAX_TILE_PX:
         raise SlideError(f"a tile would span {max(sides):,} px of its nearest level, and the limit is {MAX_TILE_PX:,}")
-    steps = [grid_step(side, settings) for side in sides]
-    xs, ys = (
-        np.arange(0, end - side + 1, step)
-        for end, side, step in zip((level.width, level.height), sides, steps, strict=True)
-    )
+    xs = np.arange(0, level.width - sides[0] + 1, grid_step(sides[0], settings))
+    ys = np.arange(0, level.height - sides[1] + 1, grid_step(sides[1], settings))
     if len(xs) * len(ys) > MAX_POSITIONS:
         raise SlideError(f"its grid would have {len(xs) * len(ys):,} places, and the limit is {MAX_POSITIONS:,}")
 
-    to_x, to_y = (own / theirs for own, theirs in zip(level.downsample, mask_downsample, strict=True))
-    shares = coverage(coverage(mask, ys * to_y, sides[1] * to_y).T, xs * to_x, sides[0] * to_x).T
+    to_x, to_y = np.divide(level.downsample, mask_downsample)
+    shares = _shares(mask, xs * to_x, ys * to_y, sides[0] * to_x, sides[1] * to_y)
     keep = shares >= settings.min_tissue - 1e-4
     if keep.size:
         rows = nearest_tile(mask.shape[0], ys * to_y, sides[1] * to_y)
@@ -65,6 +64,19 @@ def lay_grid(
         keep_small_pieces(keep, shares, mask, rows, columns)
     row, column = keep.nonzero()
     return Grid(number, level.downsample, sides[0], sides[1], np.stack([xs[column], ys[row]], axis=1))
+
+
+def tile_shares(grid: Grid, mask: np.ndarray, mask_downsample: XY) -> np.ndarray:
+    """(N,) float32: the share of each tile that `mask` covers. A pixel of it spans `mask_downsample` of level 0."""
+    to_x, to_y = np.divide(grid.downsample, mask_downsample)
+    xs, columns = np.unique(grid.corners[:, 0], return_inverse=True)
+    ys, rows = np.unique(grid.corners[:, 1], return_inverse=True)
+    return _shares(mask, xs * to_x, ys * to_y, grid.tile_width * to_x, grid.tile_height * to_y)[rows, columns]
+
+
+def _shares(mask: np.ndarray, xs: np.ndarray, ys: np.ndarray, width: float, height: float) -> np.ndarray:
+    """(len(ys), len(xs)): the mean of `mask` over the box at each corner, all in the mask's pixels."""
+    return coverage(coverage(mask, ys, height).T, xs, width).T
 
 
 def grid_step(side: int, settings: Settings) -> int:

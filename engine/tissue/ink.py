@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from slidewise.engine.tissue.cells import Cells, Pieces, close, reduce, roughness
+from slidewise.engine.tissue.cells import Cells, Pieces, close, enlarge, reduce, roughness
 from slidewise.engine.tissue.glass import Glass
 
 # Colours are in grey levels of 255. Darkness is how far the darkest channel lies below the glass.
@@ -34,7 +34,7 @@ MIN_STROKE_UM = 256  # a narrower one, unless its colour is beyond any stain's, 
 MAX_STROKE_UM = 3000
 MIN_MARK_MM2 = 0.08  # smaller spots may be pigment or calcium
 NEIGHBOURHOOD_UM = 160  # the radius within which smooth cells must be the majority
-EDGE_UM = 96  # how far ink is followed beyond its smooth part
+EDGE_UM = 64  # how far ink is followed beyond its smooth part
 MIN_RED_STROKE_MM = 2.5  # blood is as red and as smooth as red ink, but lies in pools
 MIN_RED_ELONGATION = 5  # length over mean width
 RED_GAP_UM = 130  # a dry pen leaves gaps up to twice as wide
@@ -161,4 +161,4 @@ def _surroundings(cells: Cells, darkness: np.ndarray) -> np.ndarray:
     """Each cell's darkness as it would be with everything as narrow as a stroke taken away."""
     side = 8
     opened = ndimage.grey_opening(reduce(darkness, side), cells.count(MAX_STROKE_UM / side) | 1, mode="nearest")
-    return opened.repeat(side, 1)[:, : darkness.shape[1]].repeat(side, 0)[: len(darkness)]
+    return enlarge(opened, side, darkness.shape)

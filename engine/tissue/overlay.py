@@ -15,7 +15,8 @@ MIN_OUTLINE_PX = 6  # smaller tiles are tinted, since outlines would hide the ti
 
 def draw_overlay(tiling: Tiling, dropped: np.ndarray) -> bytes:
     """A JPEG: kept tiles green, ink and coverslip edges orange, tiles that could not be read red."""
-    overview, grid = tiling.overview, tiling.grid
+    overview = tiling.overview
+    grid = tiling.grid
     picture = Image.fromarray(overview.pixels)
     zoom = min(MAX_SIDE_PX / max(picture.size), MAX_ZOOM)
     size = (max(1, round(picture.width * zoom)), max(1, round(picture.height * zoom)))
@@ -28,11 +29,14 @@ def draw_overlay(tiling: Tiling, dropped: np.ndarray) -> bytes:
     boxes = np.rint(np.hstack([grid.coords * factors, (grid.coords + grid.tile_level0) * factors])).astype(int)
     outlined = grid.tile_level0[0] * factors[0] >= MIN_OUTLINE_PX
     for box in boxes[~dropped].tolist():
-        draw.rectangle(box, outline=(*KEPT, 220)) if outlined else draw.rectangle(box, fill=(*KEPT, 90))
+        if outlined:
+            draw.rectangle(box, outline=(*KEPT, 220))
+        else:
+            draw.rectangle(box, fill=(*KEPT, 90))
     for box in boxes[dropped].tolist():
         draw.rectangle(box, fill=(*UNREADABLE, 150))
     picture.paste(marks, mask=marks)
 
     out = io.BytesIO()
-    picture.save(out, "JPEG", quality=85)
+    picture.save(out, "JPEG", quality=85, comment=b"Slidewise")
     return out.getvalue()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from slidewise.engine.core.progress import Notice
 from slidewise.kernels.filters import InputFormat
 
 TISSUE, FOCUS = 0, 1  # the columns of the scores
@@ -80,9 +81,9 @@ def blurred_share(scores: np.ndarray, tile_um: float) -> float:
     return float(np.mean(focus < limit)) if len(focus) else 0.0
 
 
-def focus_warning(scores: np.ndarray, tile_um: float) -> str | None:
+def focus_warning(scores: np.ndarray, tile_um: float) -> Notice | None:
     """The warning for a slide that is out of focus, or None. The arguments are those of `blurred_share`."""
     share = blurred_share(scores, tile_um)
     if share <= BLURRED_SHARE:
         return None
-    return f"out of focus: {share:.0%} of its tiles are blurred"
+    return Notice("out-of-focus", f"out of focus: {share:.0%} of its tiles are blurred")

@@ -7,13 +7,12 @@ from PIL import Image
 
 from slidewise.engine.core.progress import Notice
 from slidewise.engine.tissue.artefacts import black_margins, grey_lines
-from slidewise.engine.tissue.cells import Cells, Pieces, close, reduce, spread
+from slidewise.engine.tissue.cells import CELL_UM, Cells, Pieces, cell_side, close, reduce, spread
 from slidewise.engine.tissue.glass import WHITE_LEVEL, Colour, Glass, find_glass
 from slidewise.engine.tissue.ink import Hues, find_ink
 
 RULE_VERSION = 2  # stored with each slide: raise it whenever a slide's tiles may change
 
-CELL_UM = 32
 MAX_HOLE_MM2 = 0.03  # smaller holes, such as fat cells and lumina, are filled
 MIN_PIECE_MM2 = 0.015  # smaller pieces are dust; a round fragment of 0.2 mm has 0.031
 
@@ -87,7 +86,8 @@ def find_tissue(overview: np.ndarray, mpp: float) -> Tissue:
     areas = pieces.areas_mm2(weights) / 255
     large = areas >= min(MIN_PIECE_MM2, mask.size * mpp**2 / 1e6 / 4)
     solid = pieces.select(large)
-    pen_coloured = pieces.areas_mm2(weights * (hues.cool | hues.reddish)) / 255 > PEN_COLOURED_SHARE * areas
+    # Red is never in doubt: blood has no nuclei either, so a closer look could not tell it from ink.
+    pen_coloured = pieces.areas_mm2(weights * hues.cool) / 255 > PEN_COLOURED_SHARE * areas
     uncertain = pieces.select(large & pen_coloured) | lines | possible_ink
 
     mask |= cells.to_pixels(nearby < FAINT_TISSUE_DARKNESS, mask.shape)  # the rim of fat is as pale as glass
@@ -105,7 +105,7 @@ def find_tissue(overview: np.ndarray, mpp: float) -> Tissue:
 
 def _average(overview: np.ndarray, mpp: float) -> tuple[Cells, np.ndarray]:
     """The cells, and the grain of each: the depth of its fine dark detail, which a plain edge does not have."""
-    side = max(2, round(CELL_UM / mpp))
+    side = cell_side(mpp)
     image = Image.fromarray(overview)
     grey = np.asarray(image.convert("L"))
     return Cells.of(image, side, mpp), reduce(close(grey, side // 2) - grey, side)
