@@ -134,6 +134,7 @@ def test_tissue_that_fills_the_image_is_all_kept(stain, mm):
     assert found.mask.mean() > 0.95
     assert found.glass is None
     assert found.doubts == ("no glass seen",)
+    assert found.doubts[0].code == "no-glass"
 
 
 @SCALES
@@ -174,6 +175,44 @@ def test_ink_is_removed_on_glass_and_beside_tissue(ink, opacity, mpp):
     assert share(found.mask, tissue & away_from(strokes, 0.15)) > 0.99
     assert not (found.mask & found.removed).any()
     assert found.doubts == ("much ink or coverslip edge",)
+
+
+@SCALES
+@pytest.mark.parametrize("ink", INKS)
+def test_a_ring_of_ink_drawn_wholly_over_tissue_is_removed(ink, mpp):
+    scene = Scene()
+    tissue = scene.paint(scene.disc(2, 2, 3.8), EOSIN, 15)
+    ring = scene.disc(2, 2, 2.8) & ~scene.disc(2, 2, 2)
+    scene.pixels[ring] *= np.divide(INKS[ink], 255)
+    found = scene.find(mpp)
+    assert share(found.mask, ring) < 0.01
+    assert share(found.mask, tissue & away_from(ring, 0.15)) > 0.98
+
+
+@SCALES
+@pytest.mark.parametrize("degrees", [0, 20, 45, 90])
+def test_a_thin_haematoxylin_core_is_kept_at_every_angle(degrees, mpp):
+    y, x = np.mgrid[-4.5 : 4.5 : mpp / 1000, -4.5 : 4.5 : mpp / 1000]
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    core = (np.abs(x * cos + y * sin) < 4) & (np.abs(y * cos - x * sin) < 0.1)
+    for colour, texture in (((110, 120, 190), 0), ((150, 160, 205), 3), ((200, 203, 215), 8)):
+        pixels = np.full((*core.shape, 3), GLASS, np.uint8)
+        pixels[core] = (colour + np.random.default_rng(0).normal(0, texture, (core.sum(), 1))).clip(0, 255)
+        found = find_tissue(pixels, mpp)
+        assert found.mask[core].mean() > 0.99
+        assert not found.removed.any()
+
+
+@SCALES
+@pytest.mark.parametrize("colour", [(200, 50, 60), (205, 80, 115), (95, 60, 35), (85, 45, 125)])
+def test_smooth_blood_melanin_and_lymphoid_tissue_survive_beside_a_pen(colour, mpp):
+    scene = Scene()
+    tissue = scene.paint(scene.disc(1.6, 2, 2.6), EOSIN, 20)
+    scene.paint(scene.disc(1.6, 2, 1.5), colour, 4)
+    ink = scene.paint(scene.bar(3.6, 0.4, 3.6, 3.6, 0.5), INKS["black"], 2)
+    found = scene.find(mpp)
+    assert share(found.mask, tissue) > 0.98
+    assert share(found.mask, ink) == 0
 
 
 @pytest.mark.parametrize("stain", ["black silver", "grey silver"])
