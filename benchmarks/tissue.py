@@ -103,6 +103,7 @@ def main() -> None:
     tissue = Image.fromarray(draw_kidney(1024, 1024, 1.0, seed=0).pixels[384:640, 384:640])
     encoder = load_encoder("resnet50@random")
     runner = CpuRunner([encoder], threads=1)
+    runner.prepare_thread()
     input_format = runner.formats[encoder.name]
     inputs = resample([np.asarray(tissue)] * runner.batch, runner.batch, [input_format])[input_format]
     with torch.inference_mode():

@@ -8,6 +8,7 @@ import enum
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 from scipy import ndimage
@@ -129,7 +130,8 @@ def settle(slide: Slide, scale: Scale, overview: Overview, tissue: Tissue) -> Ti
         for box, place in _places(cells, cell_um, block):
             if closeups.spent:
                 break
-            centres = (_spots(place) + (box[1].start + 0.5, box[0].start + 0.5)) * side * overview.downsample
+            corner = (box[1].start, box[0].start)
+            centres = (_spots(place) + corner + 0.5) * side * overview.downsample
             if closeups.all_show(sight, centres):
                 chosen[box] |= place
         return enlarge(chosen, side, mask.shape) & mask
@@ -161,7 +163,7 @@ def _cut(span: slice, longest: int) -> list[slice]:
     """`span` in equal parts of `longest` at most."""
     count = math.ceil((span.stop - span.start) / longest)
     ends = np.linspace(span.start, span.stop, count + 1).astype(int).tolist()
-    return [slice(start, stop) for start, stop in zip(ends[:-1], ends[1:], strict=True)]
+    return [slice(start, stop) for start, stop in pairwise(ends)]
 
 
 def _spots(place: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ INK_DARKNESS = 40
 OPAQUE_LEVEL = 32  # no stain is this dark in every channel, so roughness there is that of a stroke's edges
 BLACK_LEVEL = 75  # no channel of black ink is brighter, whatever lies under it
 DIM_LEVEL = 125  # nor any channel of tissue seen through thin ink
+DIM_TINT = 55  # and its channels differ by this much at most; those of a dark stain differ by more
 PEN_BLUE = 110  # blue exceeds red by this much in blue ink, and never in haematoxylin
 VIVID_BLUE = 70  # and by this much where blue ink lies over tissue
 STROKE_CONTRAST = 25  # a stroke is this much darker than what lies on both sides of it
@@ -99,7 +100,9 @@ def find_ink(cells: Cells, glass: Glass) -> Ink:
     return Ink(cells.grow(ink), _mostly(cells, unevenness <= ROUGH, hues.cool))
 
 
-def _cool_ink(cells: Cells, hues: Hues, unevenness: np.ndarray, contrast: np.ndarray, in_stroke: np.ndarray) -> np.ndarray:
+def _cool_ink(
+    cells: Cells, hues: Hues, unevenness: np.ndarray, contrast: np.ndarray, in_stroke: np.ndarray
+) -> np.ndarray:
     """Black, grey, blue and green ink."""
     coloured = hues.cool & in_stroke
     seeds = _mostly(cells, unevenness <= SMOOTH, coloured)
@@ -110,7 +113,8 @@ def _cool_ink(cells: Cells, hues: Hues, unevenness: np.ndarray, contrast: np.nda
         return np.zeros_like(seeds)
 
     vivid = in_stroke & (hues.green | (blueness >= VIVID_BLUE))
-    inky = vivid | (hues.cool & (contrast >= FAINT_DARKNESS)) | (in_stroke & (brightest < DIM_LEVEL))
+    dimmed = in_stroke & (brightest < DIM_LEVEL) & (brightest - cells.colour.min(0) <= DIM_TINT)
+    inky = vivid | dimmed | (hues.cool & (contrast >= FAINT_DARKNESS))
     limit = np.maximum(brightest * np.float32(SHOWN_THROUGH / 255), FAIRLY_SMOOTH)
     np.minimum(limit, MAX_SHOWN_THROUGH, out=limit, where=~vivid)
     film = Pieces(seeds | _mostly(cells, unevenness <= limit, inky), cells.um)

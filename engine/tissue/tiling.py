@@ -7,10 +7,12 @@ import numpy as np
 
 from slidewise.engine.core.settings import Settings
 from slidewise.engine.slides.base import Slide
-from slidewise.engine.tissue.grid import Grid, lay_grid
+from slidewise.engine.tissue.closeup import settle
+from slidewise.engine.tissue.glass import Colour
+from slidewise.engine.tissue.grid import Grid, lay_grid, tile_shares
 from slidewise.engine.tissue.masks import read_mask
 from slidewise.engine.tissue.overview import Overview
-from slidewise.engine.tissue.rule import Colour, find_tissue
+from slidewise.engine.tissue.rule import find_tissue
 from slidewise.engine.tissue.scale import Scale, choose_level
 
 
@@ -18,6 +20,7 @@ from slidewise.engine.tissue.scale import Scale, choose_level
 class Tiling:
     grid: Grid
     overview: Overview
+    mask: np.ndarray  # (H, W) bool on the overview: what the grid was laid over
     removed: np.ndarray  # (H, W) bool on the overview: ink and coverslip edges
     doubts: tuple[str, ...]
     why_empty: str | None
@@ -40,7 +43,7 @@ def tile_slide(
     level = choose_level(slide, scale, settings.mpp) if level is None else level
     doubts = tuple(slide.doubts)
     if mask_file is None:
-        tissue = find_tissue(overview.pixels, overview.mpp)
+        tissue = settle(slide, scale, overview, find_tissue(overview.pixels, overview.mpp))
         # What cannot be read may be tissue: its tiles are laid, so that they are dropped and counted, not overlooked.
         mask, removed, doubts = tissue.mask | overview.unreadable, tissue.removed, doubts + tissue.doubts
         glass = tissue.glass
@@ -49,6 +52,10 @@ def tile_slide(
         removed = np.zeros_like(mask)
         glass = None
     grid = lay_grid(slide, scale, level, settings, mask, overview.downsample)
+    if settings.min_tissue and removed.any():
+        # Pathologists ring the tumour, so a tile that shows mostly ink would give the slide's label away.
+        ink = tile_shares(grid, removed, overview.downsample)
+        grid = grid.subset(ink <= tile_shares(grid, mask, overview.downsample))
     small = grid.tile_width > slide.levels[level].width or grid.tile_height > slide.levels[level].height
     why_empty = None if len(grid) else "it is smaller than one tile" if small else "no tissue was found"
-    return Tiling(grid, overview, removed, doubts, why_empty, glass)
+    return Tiling(grid, overview, mask, removed, doubts, why_empty, glass)

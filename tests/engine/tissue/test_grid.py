@@ -100,7 +100,7 @@ def test_the_overlay_shows_kept_removed_and_unreadable():
     nothing = np.zeros((100, 400), bool)
     overview = Overview(np.full((100, 400, 3), 255, np.uint8), nothing, (16, 16), 8)
     grid = Grid(0, (1, 1), 1024, 1024, np.array([[0, 0], [2048, 0]]))
-    tiling = Tiling(grid, overview, nothing | (np.arange(400) > 300), (), None)
+    tiling = Tiling(grid, overview, nothing, nothing | (np.arange(400) > 300), (), None)
     picture = np.array(Image.open(io.BytesIO(draw_overlay(tiling, np.array([False, True])))), int)[90]
     outline, inside, dropped, removed = picture[[192, 90, 480, 1000]]
     assert picture.shape == (1200, 3)

@@ -99,7 +99,7 @@ def test_real_slides_warn_only_when_blurred(real_data, name, box, slide_mpp):
     for tile_um, blur_um in ((64, 2), (128, 2), (256, 4), (512, 8)):
         tiles = tiles_of(image, round(tile_um / slide_mpp), 12 if tile_um < 256 else 3)
         if tiles:
-            assert blurred_share(scores_of(tiles), tile_um) == 0
+            assert focus_warning(scores_of(tiles), tile_um) is None
             blurred = [defocused(tile, blur_um / slide_mpp) for tile in tiles]
             assert blurred_share(scores_of(blurred), tile_um) > 0.9
 

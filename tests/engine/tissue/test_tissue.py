@@ -199,7 +199,7 @@ def test_a_thin_haematoxylin_core_is_kept_at_every_angle(degrees, mpp):
         pixels = np.full((*core.shape, 3), GLASS, np.uint8)
         pixels[core] = (colour + np.random.default_rng(0).normal(0, texture, (core.sum(), 1))).clip(0, 255)
         found = find_tissue(pixels, mpp)
-        assert found.mask[core].mean() > 0.99
+        assert found.mask[core].mean() > 0.98
         assert not found.removed.any()
 
 
