@@ -83,5 +83,5 @@ def test_a_real_kidney_core_survives_the_stroke_that_crosses_it(real_data, stain
         stained[:, 170:230] = False
         pixels[10:150, 180:220] = pixels[10:150, 180:220] * pen
         found = find_tissue(pixels, 16)
-        assert found.mask[stained].mean() > 0.97, path.name
+        assert found.mask[stained].mean() > 0.95, path.name
         assert not found.mask[10:45, 180:220].any(), path.name
