@@ -8,6 +8,7 @@ from typer import Option
 from slidewise.cli import options
 from slidewise.cli.settings_options import Offer, expand_settings
 from slidewise.engine.core.settings import LABELS, SPLIT
+from slidewise.probes.cohort.settings import TableOptions
 from slidewise.probes.mil.settings import HEATMAPS, Mil
 from slidewise.probes.settings import Compute
 
@@ -37,10 +38,10 @@ def mil(
     labels: LabelTables,
     out: Annotated[Path, Option(help="The folder for the report, the predictions and the saved model.")],
     settings: Mil,
+    table: TableOptions,
     compute: Annotated[Compute, Offer(only=("device",))],
     encoders: options.StoredEncoders = None,
     examples: Heatmaps = HEATMAPS,
-    label_column: options.LabelColumn = None,
     split_files: SplitFiles = None,
 ) -> None:
     """Learn to classify slides from one label each, cross-validate it, and show where the model looks.
@@ -60,11 +61,11 @@ def mil(
         out,
         settings,
         encoders=encoders,
-        label_column=label_column,
         split_files=split_files or (),
         examples=examples,
         device=compute.device,
         note=Display().note,
+        **table.table_options(),
     )
     print_scores(*summary.headline(done.result))
     print(printable(f"Open {done.report}"))

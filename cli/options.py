@@ -71,7 +71,6 @@ Icc = Annotated[bool, Option("--icc", help="Convert to sRGB by each file's profi
 Dtype = Annotated[FeatureType, Option(help="How features are stored.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Redo slides whose file, mask or scale has changed.")]
 Seed = Annotated[int, Option(help="Of every random choice.")]
-LabelColumn = Annotated[str | None, panel(LABELS, "The column of classes.", metavar="NAME", show_default="label")]
 EveryDevice = Annotated[Device, panel(SPEED, "auto takes every GPU there is.", "--device")]
 OneDevice = Annotated[Device, panel(SPEED, "auto takes a GPU if there is one.", "--device")]
 Batch = Annotated[int | None, panel(SPEED, "Tiles a batch.", show_default="by device")]

@@ -9,12 +9,12 @@ from typer import Exit, Option, Typer
 
 from slidewise import probes
 from slidewise.cli import options
-from slidewise.cli.options import LABELS, SPEED, SPLIT, panel
 from slidewise.cli.settings_options import expand_settings
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.probes import settings
-from slidewise.probes.cohort.settings import MIN_COVER, Protocol, ScoredPart, SplitChoice
-from slidewise.probes.settings import Compute, Linear, Probe, Retrieval, Svm, Tsne
+from slidewise.engine.core.settings import LABELS, SPLIT
+from slidewise.engine.core.validation import setting, settings_class
+from slidewise.probes.cohort.settings import MIN_COVER, Protocol, TableOptions
+from slidewise.probes.settings import EXAMPLES, Compute, Linear, Probe, Retrieval, Svm, Tsne
 
 EXAMPLE = "Example: slidewise probe {} store/ --labels labels.csv --out report/"
 
@@ -25,64 +25,76 @@ app = Typer(
 )
 
 
+@settings_class
+class ProbedTiles:
+    """Which tiles are probed, and where their classes come from: the arguments of `from_store` and `sample`."""
+
+    labels: tuple[Path, ...] = setting(
+        (), "A table of slides, tiles, patches or patients. Repeat it to join several.", panel=LABELS, metavar="TABLE"
+    )
+    annotations: Path | None = setting(
+        None, "A folder of GeoJSON or XML annotations, named by slide id.", panel=LABELS, metavar="DIR"
+    )
+    min_cover: float = setting(MIN_COVER, "The share of a tile that an annotated class must cover.", panel=LABELS)
+    background: str | None = setting(
+        None, "The class of the tiles that lie outside every annotation.", panel=LABELS, metavar="CLASS"
+    )
+    max_tiles: int | None = setting(None, "Probe a random sample of this many tiles.", panel=LABELS, default_text="all")
+    split_file: Path | None = setting(None, "A split file in CLAM's form.", panel=SPLIT, metavar="FILE")
+
+    def __post_init__(self) -> None:
+        if not self.annotations and (self.background or self.min_cover != MIN_COVER):
+            raise SlidewiseError("--background and --min-cover need --annotations.")
+
+
 def run(
     chosen: Sequence[Probe],
     store: options.StorePath,
     out: Annotated[Path, Option(help="The folder for report.html, results.json, results.csv and the figures.")],
+    tiles: ProbedTiles,
+    table: TableOptions,
+    protocol: Protocol,
+    compute: Compute,
     encoders: options.StoredEncoders = None,
-    labels: Annotated[
-        list[Path] | None,
-        panel(LABELS, "A table of slides, tiles, patches or patients. Repeat it to join several.", metavar="TABLE"),
-    ] = None,
-    label_column: options.LabelColumn = None,
-    annotations: Annotated[Path | None, panel(LABELS, "A folder of GeoJSON or XML files, named by slide id.")] = None,
-    min_cover: Annotated[float, panel(LABELS, "The share of a tile that its class must cover.")] = MIN_COVER,
-    background: Annotated[str | None, panel(LABELS, "The class of tiles outside every annotation.")] = None,
-    max_tiles: Annotated[int | None, panel(LABELS, "Use a random sample of this many.", show_default="all")] = None,
-    split: Annotated[
-        SplitChoice, panel(SPLIT, "auto: a supplied split, else by patient, else by slide. random can leak.")
-    ] = Protocol.split,
-    split_file: Annotated[Path | None, panel(SPLIT, "A split file in CLAM's form.")] = None,
-    score_on: Annotated[ScoredPart, panel(SPLIT, "The part of a supplied split to score.")] = Protocol.score_on,
-    seed: options.Seed = Protocol.seed,
-    examples: Annotated[int, Option(help="Good and bad queries to picture; 0 shows no tissue.")] = settings.EXAMPLES,
-    device: options.OneDevice = Compute.device,
-    backend: Annotated[settings.BackendName, panel(SPEED, "Of the classifiers and t-SNE.")] = Compute.backend,
-    search: Annotated[settings.SearchName, panel(SPEED, "Of retrieval.")] = Compute.search,
+    examples: Annotated[
+        int, Option(help="Number of good and of bad retrieval queries that are pictured. 0 keeps tissue out.")
+    ] = EXAMPLES,
 ) -> None:
+    """Run the `chosen` probes. The other parameters become the options that all the probe commands share."""
     from slidewise.cli.display import note, print_scores, warn
     from slidewise.engine.core.text import printable
     from slidewise.probes.report import summary
 
-    if not annotations and (background or min_cover != MIN_COVER):
-        raise SlidewiseError("--background and --min-cover need --annotations.")
-    protocol, compute = Protocol(split, score_on, seed), Compute(device=device, backend=backend, search=search)
-    regions = annotations and probes.Annotations(annotations, min_cover, background)
+    annotations = tiles.annotations and probes.Annotations(tiles.annotations, tiles.min_cover, tiles.background)
     dataset = probes.from_store(
-        store, labels or (), regions, encoders=encoders, label_column=label_column, split_file=split_file
-    ).sample(max_tiles, seed)
-    done = probes.evaluate(dataset, out, chosen, protocol, compute, examples, note)
+        store, tiles.labels, annotations, encoders=encoders, split_file=tiles.split_file, **table.table_options()
+    )
+    done = probes.evaluate(
+        dataset.sample(tiles.max_tiles, protocol.seed), out, chosen, protocol, compute, examples, note
+    )
     results = list(done.results.values())
     for result in results:
         if result.rows:
             print(f"\n{summary.TITLES[result.probe]}")
             print_scores(*summary.headline(result))
-    splits, warnings = summary.statements(results)
+    statements, warnings = summary.statements(results)
     warn(*warnings)
-    print("", *splits, printable(f"Open {done.report}"), sep="\n")
+    print()
+    for line in (*statements, f"Open {done.report}"):
+        print(printable(line))
     raise Exit(not all(result.converged for result in results))
 
 
 def command(name: str, summary: str, *kinds: type[Probe]) -> None:
-    """Register `run` with the options of these probes."""
+    """Register `run` under `name`, with the options of these kinds of probe."""
 
     def invoke(**given: Any) -> None:
         run([given.pop(kind.name) for kind in kinds], **given)
 
     own = [inspect.Parameter(kind.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind) for kind in kinds]
-    shared = list(inspect.signature(run).parameters.values())[1:]
-    with_options = expand_settings(options.taking([*shared[:2], *own, *shared[2:]], invoke))
-    app.command(name, help=f"{summary}\n\n{EXAMPLE.format(name)}")(with_options)
+    store, out, *shared = list(inspect.signature(run).parameters.values())[1:]
+    invoke.__signature__ = inspect.Signature([store, out, *own, *shared])  # type: ignore[attr-defined]
+    app.command(name, help=f"{summary}\n\n{EXAMPLE.format(name)}")(expand_settings(invoke))
 
 
 command("linear", "Logistic regression with more and more of the labels.", Linear)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from slidewise.engine.core.lazy import lazy_names
-from slidewise.probes.cohort.settings import Protocol
+from slidewise.probes.cohort.settings import Protocol, TableOptions
 from slidewise.probes.settings import Compute, Linear, Retrieval, Svm, Tsne
 
 if TYPE_CHECKING:
@@ -34,6 +34,6 @@ _MODULES = {
     "tsne_probe": "tsne",
     "write_report": "report.files",
 }
-__all__ = ["Compute", "Linear", "Protocol", "Retrieval", "Svm", "Tsne"]
+__all__ = ["Compute", "Linear", "Protocol", "Retrieval", "Svm", "TableOptions", "Tsne"]
 __all__ += list(_MODULES)
 __getattr__ = lazy_names(__name__, _MODULES)

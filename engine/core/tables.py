@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol, TypeGuard
+from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 from slidewise.engine.core.decoding import decode_text
 from slidewise.engine.core.errors import SlidewiseError, cause
@@ -33,6 +33,7 @@ DELIMITERS = "\t;,|"
 SPREADSHEET_ERROR = re.compile(r"#\S+[!?]|#N/?[ABDV]|#GETTING_DATA|#{3,}|Err:\d{3}", re.IGNORECASE)
 
 
+@runtime_checkable
 class DataFrame(Protocol):
     """A pandas DataFrame. Slidewise does not depend on pandas."""
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from torch import nn
 from slidewise.engine.core.atomic import atomic_file
 from slidewise.engine.core.errors import SlidewiseError, check_format
 from slidewise.engine.encoders.presets import Preset
+from slidewise.engine.inputs.patients import patient_key
 
 FORMAT_VERSION = 1
 HEADER_KEY = "slidewise_snapshot"
@@ -35,7 +37,13 @@ class Seen:
 
     def holds(self, fingerprint: str, patient: str | None = None) -> bool:
         """Whether training saw the file with this fingerprint, or any slide of this patient."""
-        return fingerprint[:MARK_DIGITS] in self.marks or patient in self.patients
+        if fingerprint[:MARK_DIGITS] in self.marks:
+            return True
+        return patient is not None and patient_key(patient) in self._patient_keys
+
+    @cached_property
+    def _patient_keys(self) -> frozenset[str]:
+        return frozenset(map(patient_key, self.patients))
 
     @property
     def text(self) -> str:

@@ -23,7 +23,7 @@ PATIENT = (
     *("pat_id", "pt_id", "person_id", "usubjid", "mrn"),
 )
 CASE = ("case_id", "case", "case_number", "case_no")  # may be an accession, of which a patient can have several
-SITE = ("site_id", "center", "centre", "hospital", "institution", "laboratory", "lab", "tissue_source_site")
+SITE = ("site", "site_id", "center", "centre", "hospital", "institution", "laboratory", "tissue_source_site")
 LABEL = ("label", "class")
 SPLIT = ("split",)
 OTHER_SPLIT = ("set", "subset", "partition", "fold")

@@ -69,6 +69,12 @@ def barcode_in(name: str) -> Barcode | None:
     return Barcode(patient, site, patient + re.sub("[_.]", "-", rest))
 
 
+def site_of(name: str) -> str | None:
+    """The tissue source site, if the name of a slide or a patient holds a barcode."""
+    barcode = barcode_in(name)
+    return barcode.site if barcode else None
+
+
 def numbered_patient_in(name: str) -> str | None:
     """`patient3` for `patient3_slide1_tile_7.jpg`: the last such word and number in a name or a path."""
     found = NUMBERED_PATIENT.findall(name)

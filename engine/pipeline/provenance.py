@@ -14,6 +14,7 @@ from slidewise.engine.encoders.agreement import DOUBTFUL_COSINE, Agreement
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.encoders.snapshots import Seen
 from slidewise.engine.encoders.spec import absolute_spec
+from slidewise.engine.inputs.patients import patient_of
 from slidewise.engine.pipeline.runner import Runner
 from slidewise.engine.pipeline.task import Task
 from slidewise.engine.slides.base import Slide
@@ -143,7 +144,7 @@ def check_dropped(kept: np.ndarray, things: str, why: str) -> list[str]:
 
 def _trained_on(task: Task, seen: Seen, contents: Contents) -> bool | list[int]:
     """Whether the encoder's training saw this slide or its patient; of patches, which rows it saw."""
-    if seen.holds(task.fingerprint, task.source.patient):
+    if seen.holds(task.fingerprint, patient_of(task.source.id, task.source.patient)):
         return True
     marks = contents.columns.get("fingerprints", ())
     return [row for row, mark in enumerate(marks) if seen.holds(mark.decode())]

@@ -1,95 +1,90 @@
-"""The tiles that all of a store's encoders have, aligned by slide and place, and read only when needed."""
+"""The tiles that all of a store's encoders have, aligned by slide and place."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.progress import NoteObserver
 from slidewise.engine.core.text import some
+from slidewise.engine.inputs.splits import class_of, split_of
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store
 from slidewise.probes.cohort.dataset import Origin
+from slidewise.probes.cohort.identity import Item
 
-OPEN_MAPS = 32
-
-
-@lru_cache(OPEN_MAPS)
-def _mapped(slide: SlideFeatures) -> np.ndarray:
-    return slide.features
-
-
-class StoredRows:
-    """Rows of many feature files as one matrix."""
-
-    def __init__(self, files: Sequence[SlideFeatures], rows: Sequence[np.ndarray]) -> None:
-        self._files, self._rows = files, np.concatenate(rows)
-        self._ends = np.cumsum([len(each) for each in rows])
-        self.shape: tuple[int, ...] = len(self._rows), _mapped(files[0]).shape[1]
-
-    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        rows = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
-        files = np.searchsorted(self._ends, rows, "right")
-        order = np.argsort(files, kind="stable")
-        found = np.empty((len(rows), self.shape[1]), np.float32)
-        for run in np.split(order, np.flatnonzero(np.diff(files[order])) + 1) if len(rows) else ():
-            found[run] = _mapped(self._files[files[run[0]]])[self._rows[rows[run]]]
-        return found
+ROW_STEP = 1 << 32  # x + y * ROW_STEP is one number for a tile's place
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """The tiles of one slide, or the patches of one part, that every encoder has."""
+    """The tiles of one slide, or the patches of one feature file, that every encoder has."""
 
     origin: Origin
     files: list[SlideFeatures]  # one for each encoder, as are `rows`
     rows: list[np.ndarray]
     places: np.ndarray  # (n, 2)
     size: tuple[int, int]  # of the slide
+    fingerprint: str | None = None
+    split: str | None = None  # from a manifest
 
-    @property
-    def patient(self) -> str | None:
-        return (self.origin.record and self.origin.record.patient) or None
-
-    def patch_names(self) -> list[str]:
-        """With the name of the input folder, which may itself be a class or a split."""
-        folder = Path(self.origin.record.source).name if self.origin.record else ""
-        return [f"{folder}/{path}".lstrip("/") for path in self.origin.patches or ()]
+    def items(self) -> list[Item]:
+        """The slide, or each patch. A patch's id starts with the input folder, which may be a class or a split."""
+        record = self.origin.record
+        patient = record.patient if record else None
+        if self.origin.patches is None:
+            split = self.split or split_of(self.origin.id, is_slide=True)
+            return [Item(self.origin.id, None, patient, split, fingerprint=self.fingerprint)]
+        folder = Path(record.source).name if record else ""
+        names = {patch: f"{folder}/{patch}".lstrip("/") for patch in self.origin.patches}
+        return [Item(name, patch, patient, split_of(name), class_of(name)) for patch, name in names.items()]
 
 
 def align(store: Store, encoders: list[str]) -> tuple[list[Tiles], list[str]]:
-    """In order of id, with notes on what not every encoder has."""
-    stored = [{slide.id: slide for slide in store.slides(encoder)} for encoder in encoders]
-    ids = sorted(set().union(*stored))
-    shared = [_share(store, [each[name] for each in stored]) for name in ids if all(name in each for each in stored)]
-    notes = []
-    if partial := [name for name in ids if not all(name in each for each in stored)]:
-        notes.append(f"Left out, since not every encoder has them: {some(partial)}.")
-    if uneven := [source.origin.id for source in shared if len(source.places) < max(map(len, source.files))]:
+    """The shared tiles in order of id, and warnings on what is left out."""
+    notes: list[str] = []
+    observer = NoteObserver(notes.append)
+    stored = [{slide.id: slide for slide in store.slides(encoder, observer)} for encoder in encoders]
+    shared = []
+    partial = []
+    for name in sorted(set().union(*stored)):
+        if all(name in each for each in stored):
+            shared.append(_shared_tiles(store, [each[name] for each in stored]))
+        else:
+            partial.append(name)
+    if partial:  # each encoder has warned of these as well, with its own reasons
+        notes.insert(0, f"Left out, since not every encoder has them: {some(partial)}.")
+    uneven = [tiles.origin.id for tiles in shared if len(tiles.places) < max(map(len, tiles.files))]
+    if uneven:
         notes.append(f"Only the tiles that every encoder has are used, in {some(uneven)}.")
-    if not (shared := [source for source in shared if len(source.places)]):
+    shared = [tiles for tiles in shared if len(tiles.places)]
+    if not shared:
         raise SlidewiseError(f"No tile is stored for all of {some(encoders)}: choose among them with --encoder.")
     return shared, notes
 
 
-def _share(store: Store, files: list[SlideFeatures]) -> Tiles:
-    name, attrs = files[0].id, [file.attrs for file in files]
-    tiles = [(int(a.get("patch_size_level0", 0)), int(a.get("patch_height_level0", 0))) for a in attrs]
-    if len(set(tiles)) > 1 or len({file.provenance["fingerprint"] for file in files}) > 1:
+def _shared_tiles(store: Store, files: list[SlideFeatures]) -> Tiles:
+    name = files[0].id
+    attrs = [file.attrs for file in files]
+    tiles = [(int(own.get("patch_size_level0", 0)), int(own.get("patch_height_level0", 0))) for own in attrs]
+    fingerprints = {file.provenance["fingerprint"] for file in files}
+    if len(set(tiles)) > 1 or len(fingerprints) > 1:
         sizes = some([f"{file.provenance['encoder']}: {tile[0]} px" for file, tile in zip(files, tiles, strict=True)])
         raise SlidewiseError(
             f"The encoders did not see the same tiles of {name} ({sizes}), so they cannot be compared row by row. "
             "Choose among them with --encoder."
         )
     is_slide = "patch_size_level0" in attrs[0]
-    keys = [np.asarray(file.coords) @ [1, 1 << 32] if is_slide else np.array(file.paths) for file in files]
+    keys = [np.asarray(file.coords) @ [1, ROW_STEP] if is_slide else np.array(file.paths) for file in files]
     common = keys[0]
     for other in keys[1:]:
         common = common[np.isin(common, other)]
-    rows = [(order := each.argsort())[np.searchsorted(each, common, sorter=order)] for each in keys]
+    rows = []
+    for own in keys:
+        order = own.argsort()
+        rows.append(order[np.searchsorted(own, common, sorter=order)])
     origin = Origin(name, store.record(name), tiles[0], None if is_slide else common.tolist())
-    y, x = np.divmod(common if is_slide else np.arange(len(common)), 1 << 32)
+    y, x = np.divmod(common if is_slide else np.arange(len(common)), ROW_STEP)
     size = int(attrs[0].get("level0_width", 0)), int(attrs[0].get("level0_height", 0))
-    return Tiles(origin, files, rows, np.stack([x, y], 1), size)
+    return Tiles(origin, files, rows, np.stack([x, y], 1), size, fingerprints.pop())

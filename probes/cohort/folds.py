@@ -1,128 +1,113 @@
-"""Divide the bags into training, validation and test, so that no patient is in two of them."""
+"""Folds with a validation set inside each, for models that stop early. No patient is in two sets of a fold."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from slidewise.engine.core.errors import SlidewiseError, reading
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import some
-from slidewise.probes.cohort import splits
-from slidewise.probes.cohort.dataset import Column, Dataset
+from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.cohort.leakage import check_no_leak, groups_of
 from slidewise.probes.cohort.overlap import overlap_warnings
-from slidewise.probes.cohort.splits import Design, Split, Unit
+from slidewise.probes.cohort.splits import Design, Split, draw_share, stratified_folds
+from slidewise.probes.cohort.table import Categorical, Cohort, Unit
 
 FEW_VALIDATION_BAGS = 10
 
 
 class Fold(NamedTuple):
-    """Bag numbers, ascending."""
+    """Row numbers, ascending."""
 
     train: np.ndarray
     val: np.ndarray
     test: np.ndarray
 
 
-def find_split_files(paths: Sequence[Path]) -> list[Path]:
-    """A folder stands for the splits_0.csv, splits_1.csv, ... that CLAM wrote there."""
-    found = []
-    for path in paths:
-        with reading(path):
-            if not path.is_dir():
-                found.append(path)
-            elif own := [each for each in path.iterdir() if re.fullmatch(r"splits_\d+\.csv", each.name)]:
-                found += sorted(own, key=lambda each: (len(each.name), each.name))
-            else:
-                raise SlidewiseError(f"{path} holds no split files named splits_0.csv, splits_1.csv and so on.")
-    return list(dict.fromkeys(found))
-
-
 def nested_folds(
-    data: Dataset, supplied: dict[str, Column], kind: str, count: int, held_out: float, seed: int
+    bags: Dataset, supplied: Mapping[str, Categorical], *, kind: str, count: int, held_out: float, seed: int
 ) -> tuple[Design, list[Fold]]:
-    """They depend on the labels, the patients and the seed only, so every encoder and model gets the same."""
-    unit: Unit = "patient" if data.patients.names else "slide"
-    groups, cautions = splits.group_rows(len(data), [data.patients]), []
+    """The folds depend on the labels, the patients and the seed only, so every encoder and model gets the same.
+
+    Args:
+        bags: A row for each bag.
+        supplied: Splits by name, each of which is one fold. With none, the folds are those of a cross-validation.
+        kind: What a bag is: slide or patient.
+        count: The number of folds of a cross-validation.
+        held_out: The share of a fold's training bags that validates, where no split supplies them.
+        seed: Fixes the folds.
+    """
+    unit = bags.unit
+    groups = groups_of(bags)
+    cautions = []
+    unnamed = bags.slides.take(np.flatnonzero(bags.patients.codes < 0)).names
     if unit == "slide":
         cautions.append("There are no patient ids, so a patient with several slides can be on both sides of a split.")
-    elif unnamed := data.slides.take(np.flatnonzero(data.patients.codes < 0)).names:
+    elif unnamed:
         cautions.append(f"{len(unnamed):,} slide(s) have no patient id, and count as a patient each: {some(unnamed)}.")
+
     if supplied:
-        folds = [_supplied(name, parts, data, groups, cautions) for name, parts in supplied.items()]
+        folds = [_supplied(bags, splits, name, cautions) for name, splits in supplied.items()]
         how = f"{len(folds)} supplied splits" if len(folds) > 1 else "The supplied split"
     else:
-        folds = _stratified(data, Design(unit, groups, None, "", ()), count, seed, cautions)
+        folds = _cross_validation(bags, groups, count, seed, cautions)
         how = f"{len(folds)}-fold cross-validation"
     rng = np.random.default_rng(seed)
-    folds = [f if len(f.val) else _with_validation(f, data.labels.codes, groups, held_out, rng) for f in folds]
-    cautions += _check_classes(folds, data.labels, unit)
-    cautions += overlap_warnings(data, np.unique(np.concatenate([fold.test for fold in folds])), f"{kind}s")
-    of_patients = f" of {groups.max() + 1:,} patients" * (unit == "patient" and kind == "slide")
-    statement = (
-        f"{how} over {len(data):,} {kind}s{of_patients}. "
-        f"No {unit} is in more than one of a fold's training, validation and test sets."
-    )
+    for number, fold in enumerate(folds):
+        if not len(fold.val):
+            validates = draw_share(bags.labels.codes[fold.train], groups[fold.train], held_out, rng)
+            folds[number] = Fold(fold.train[~validates], fold.train[validates], fold.test)
+
+    cautions += _check_classes(folds, bags.labels, unit)
+    cautions += overlap_warnings(bags, np.unique(np.concatenate([fold.test for fold in folds])), f"{kind}s")
+    statement = f"{how} over {len(bags):,} {kind}s"
+    if unit == "patient" and kind == "slide":
+        statement += f" of {groups.max() + 1:,} patients"
+    statement += f". No {unit} is in more than one of a fold's training, validation and test sets."
     first = Split(folds[0].train, folds[0].test) if supplied else None
     return Design(unit, groups, first, statement, tuple(cautions)), folds
 
 
-def _stratified(data: Dataset, plan: Design, count: int, seed: int, cautions: list[str]) -> list[Fold]:
-    if lone := [name for name in data.labels.names if len(np.unique(plan.groups[data.labels.rows(name)])) < 2]:
+def _cross_validation(bags: Cohort, groups: np.ndarray, count: int, seed: int, cautions: list[str]) -> list[Fold]:
+    lone = [name for name in bags.labels.names if len(np.unique(groups[bags.labels.rows(name)])) < 2]
+    if lone:
         raise SlidewiseError(
-            f"Only one {plan.unit} has the class {some(lone)}, so the fold that tests it would lack it in training. "
-            "Merge that class with another, or take it out of the table."
+            f"Only one {bags.unit} has the class {some(lone)}, so the fold that tests it would lack it in training. "
+            "Merge that class into another with --map, or leave it out with --drop."
         )
-    found = splits.folds(data.labels.codes, plan, count, seed)
+    found = stratified_folds(bags.labels.codes, groups, count, seed)
     if len(found) < count:
-        cautions.append(f"There are too few {plan.unit}s for {count} folds, so there are {len(found)}.")
+        cautions.append(f"There are too few {bags.unit}s for {count} folds, so there are {len(found)}.")
     return [Fold(train, np.empty(0, int), test) for train, test in found]
 
 
-def _supplied(name: str, parts: Column, data: Dataset, groups: np.ndarray, cautions: list[str]) -> Fold:
-    fold = Fold(*map(parts.rows, Fold._fields))
-    if lacking := [part for part in ("train", "test") if part not in parts.names]:
+def _supplied(bags: Cohort, splits: Categorical, name: str, cautions: list[str]) -> Fold:
+    lacking = [split for split in ("train", "test") if split not in splits.names]
+    if lacking:
         raise SlidewiseError(
             f"In {name}, no labelled slide of the store is in {' or '.join(lacking)}. "
             "A split needs train and test; val decides when to stop, so it is never scored."
         )
-    sides = np.sum([np.isin(groups, groups[rows]) for rows in fold], 0)
-    if len(rows := np.flatnonzero(sides > 1)):
-        raise SlidewiseError(f"{name} leaks. On more than one side of it: {some(data.patients.take(rows).names, 20)}.")
-    if unused := data.slides.take(np.flatnonzero(parts.codes < 0)).names:
+    check_no_leak(bags, splits, f"The split in {name}")
+    unused = bags.slides.take(np.flatnonzero(splits.codes < 0)).names
+    if unused:
         cautions.append(f"{len(unused):,} labelled bag(s) are in no part of {Path(name).name}: {some(unused)}.")
-    return fold
+    return Fold(splits.rows("train"), splits.rows("val"), splits.rows("test"))
 
 
-def _with_validation(
-    fold: Fold, labels: np.ndarray, groups: np.ndarray, held_out: float, rng: np.random.Generator
-) -> Fold:
-    """Move whole groups out of training until each class has given its share, but never a class's last."""
-    labels, groups = labels[fold.train], groups[fold.train]
-    counts, held = np.bincount(labels), np.zeros(len(labels), bool)
-    for code in np.argsort(counts, kind="stable"):
-        wanted = max(1, round(held_out * counts[code]))
-        for group in rng.permutation(np.unique(groups[labels == code])):
-            if (labels[held] == code).sum() >= wanted:
-                break
-            more = held | (groups == group)
-            if np.bincount(labels[~more], minlength=len(counts))[counts > 0].all():
-                held = more
-    return Fold(fold.train[~held], fold.train[held], fold.test)
-
-
-def _check_classes(folds: Sequence[Fold], labels: Column, unit: Unit) -> Iterator[str]:
-    def lacking(part: str) -> list[str]:
-        absent = [sorted(set(labels.names) - set(labels.take(getattr(fold, part)).names)) for fold in folds]
+def _check_classes(folds: Sequence[Fold], labels: Categorical, unit: Unit) -> Iterator[str]:
+    def lacking(split: str) -> list[str]:
+        absent = [sorted(set(labels.names) - set(labels.take(getattr(fold, split)).names)) for fold in folds]
         return [f"fold {number} lacks {some(names)}" for number, names in enumerate(absent) if names]
 
     if found := lacking("train"):
         raise SlidewiseError(
             f"A class that no training bag has cannot be learnt: {'; '.join(found)}. "
-            "Merge that class with another, take it out of the table, or split in another way."
+            "Merge that class into another with --map, leave it out with --drop, or split in another way."
         )
-    if not (fewest := min(len(fold.val) for fold in folds)):
+    fewest = min(len(fold.val) for fold in folds)
+    if not fewest:
         raise SlidewiseError(f"There are too few {unit}s: a fold has none to spare for validation.")
     if found := lacking("test"):
         yield (

@@ -1,122 +1,110 @@
-"""Give each tile its class, patient, slide and split: from annotations, tables, or the patches' folders."""
+"""Spread a cohort of slides and patches over their tiles, and give each tile its class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.paths import Paths, user_path, user_paths
-from slidewise.engine.inputs.splits import split_named, split_of
+from slidewise.engine.core.paths import user_paths
 from slidewise.probes.cohort.aligned import Tiles
 from slidewise.probes.cohort.annotations import Annotations
-from slidewise.probes.cohort.dataset import Column, Dataset, Places
-from slidewise.probes.cohort.labels import Facts, Labels, check_spelling, read_labels
-from slidewise.probes.cohort.splits import merged_patients
+from slidewise.probes.cohort.classes import ClassMap, check_spelling
+from slidewise.probes.cohort.dataset import Dataset, Places
+from slidewise.probes.cohort.join import NO_LABEL_COLUMN, read_cohort
+from slidewise.probes.cohort.label_tables import Tables, table_sources
+from slidewise.probes.cohort.settings import TableOptions
+from slidewise.probes.cohort.table import Categorical, Cohort
 
-FACTS = ("label", "patient", "slide", "split")
-
-Annotator = Callable[[Tiles], list[str | None] | None]
+TileClasses = list[str | None] | None  # of one slide's tiles; None where they all have the class of the slide
 
 
-def describe(
+def label_tiles(
     sources: list[Tiles],
-    labels: Paths,
+    labels: Tables | None,
     annotations: Annotations | str | Path | None,
-    label_column: str | None,
+    options: TableOptions,
     split_file: str | Path | None,
-    notes: list[str],
 ) -> Dataset:
-    """Every tile's class, patient, slide and split, as far as it has them, and no features."""
-    slides = {source.origin.id: source.patient for source in sources if source.origin.patches is None}
-    tables = read_labels(
-        user_paths(labels),
-        slides,
-        [name for source in sources for name in source.patch_names()],
-        label_column,
-        None if split_file is None else user_path(split_file),
-    )
-    notes += tables.notes
-    annotate = None
+    """Every tile's class, patient, slide, site and split, as far as it has them, and no features.
+
+    Args:
+        sources: The slides and patches.
+        labels: The label tables.
+        annotations: If given, these alone give the classes.
+        options: Which columns are read, and how classes are renamed.
+        split_file: A split file in CLAM's form.
+    """
+    items = [source.items() for source in sources]
+    tables = table_sources(labels)
+    listed = [item for own in items for item in own]
+    joined = read_cohort(listed, tables, options, user_paths(split_file or ()), with_labels=annotations is None)
+    starts = np.cumsum([0, *map(len, items)])[:-1]
+    item_rows = [
+        start + np.arange(len(source.places)) % len(own)
+        for start, source, own in zip(starts, sources, items, strict=True)
+    ]
+    tiles = joined.cohort.take(np.concatenate(item_rows))
+
+    slides = [source.origin.id for source in sources if source.origin.patches is None]
     if annotations is not None:
         annotations = annotations if isinstance(annotations, Annotations) else Annotations(annotations)
-        annotate = _annotator(annotations, list(slides), notes)
-    elif labels and slides and not tables.has_labels:
-        raise SlidewiseError("No table has a column named label or class: name the one to use with --label-column.")
+        tiles = _annotated(tiles, sources, slides, annotations, ClassMap(options))
+    elif joined.tile_labels:
+        notes: list[str] = []
+        tiles = _with_classes(tiles, sources, lambda source: _table_classes(source, joined.tile_labels, notes))
+        tiles = tiles.noting(*notes)
+    elif tables and slides and not joined.has_label_column:
+        raise SlidewiseError(NO_LABEL_COLUMN)
+    if not tiles.labels.names and (annotations or joined.has_label_column):
+        lacking = "is covered enough by a region with a class" if annotations else "has a label in the tables"
+        raise SlidewiseError(" ".join([f"No tile {lacking}.", *tiles.notes]))
 
-    dataset = Dataset(
-        {},
-        *_columns(sources, tables, annotate, notes),
-        places=Places(
-            [source.origin for source in sources],
-            np.concatenate([np.insert(source.places, 0, n, 1) for n, source in enumerate(sources)]),
-        ),
-        notes=tuple(notes),
-    )
-    if not tables.has_split and len(folders := dataset.splits.names) == 1 and (dataset.splits.codes == 0).all():
-        dataset = replace(dataset, splits=Column(np.full(len(dataset), -1)))
-        dataset = dataset.noting(f"The folders give no split: there are only {folders[0]} patches.")
-    if annotate:
-        check_spelling(dataset.labels.names)
-    if not dataset.labels.names and (annotate or tables.has_labels):
-        lacking = "is covered enough by a region with a class" if annotate else "has a label in the tables"
-        raise SlidewiseError(" ".join([f"No tile {lacking}.", *notes]))
-    return dataset
+    table = np.concatenate([np.insert(source.places, 0, number, 1) for number, source in enumerate(sources)])
+    return Dataset(**vars(tiles), places=Places([source.origin for source in sources], table))
 
 
-def _annotator(annotations: Annotations, slides: list[str], notes: list[str]) -> Annotator:
-    files, unmatched = annotations.files(slides)
-    notes += unmatched
+def _annotated(
+    tiles: Cohort, sources: list[Tiles], slides: list[str], annotations: Annotations, classes: ClassMap
+) -> Cohort:
+    files, notes = annotations.files(slides)
 
-    def annotate(source: Tiles) -> list[str | None] | None:
-        if (path := files.get(source.origin.id)) is None:
+    def classes_of(source: Tiles) -> TileClasses:
+        path = files.get(source.origin.id)
+        if path is None:
             return None
-        classes, unclassed = annotations.label(path, source.places, source.origin.tile_level0, source.size)
+        found, unclassed = annotations.label(path, source.places, source.origin.tile_level0, source.size)
         if unclassed:
             notes.append(f"{path.name} has {unclassed:,} region(s) without a class.")
-        return classes
+        return [classes.apply(name) for name in found]
 
-    return annotate
+    tiles = _with_classes(tiles, sources, classes_of)
+    classes.check_all_met()
+    check_spelling(tiles.labels.names)
+    return replace(tiles, target="annotations").noting(*notes)
 
 
-def _columns(
-    sources: list[Tiles], tables: Labels, annotate: Annotator | None, notes: list[str]
-) -> tuple[Column, Column, Column, Column]:
-    """Facts are listed once for each patch and each class of a slide, and then spread over the rows."""
-    facts: list[Facts] = []
-    recorded: list[str | None] = []
-    index = []
+def _with_classes(tiles: Cohort, sources: list[Tiles], classes_of: Callable[[Tiles], TileClasses]) -> Cohort:
+    labels = tiles.labels.tolist()
+    start = 0
     for source in sources:
-        if source.origin.patches is not None:
-            listed = [_patch_facts(name, tables, source.patient, not annotate) for name in source.patch_names()]
-            codes = np.arange(len(listed))
-        else:
-            own = tables.of(source.origin.id, source.patient) | {"slide": source.origin.id}
-            classes = annotate(source) if annotate else _table_classes(source, tables, own.get("label"), notes)
-            column = Column.of(classes or [None] * len(source.places))
-            listed, codes = [own | {"label": name} for name in ("", *column.names)], column.codes + 1
-        index.append(len(facts) + codes)
-        facts += listed
-        recorded += [source.patient] * len(listed)
-    labels, patients, slides, parts = (Column.of([each.get(fact) for each in facts]) for fact in FACTS)
-    rows = np.concatenate(index)
-    return labels.take(rows), merged_patients(patients, recorded).take(rows), slides.take(rows), parts.take(rows)
+        stop = start + len(source.places)
+        classes = classes_of(source)
+        if classes is not None:
+            labels[start:stop] = classes
+        start = stop
+    return replace(tiles, labels=Categorical.of(labels))
 
 
-def _table_classes(source: Tiles, tables: Labels, label: str | None, notes: list[str]) -> list[str | None]:
-    if (tiles := tables.tiles.get(source.origin.id)) is None:
-        return [label] * len(source.places)
-    classes = [tiles.get((x, y)) for x, y in source.places.tolist()]
-    if missing := len(tiles) - sum(name is not None for name in classes):
+def _table_classes(
+    source: Tiles, tile_labels: Mapping[str, Mapping[tuple[int, int], str | None]], notes: list[str]
+) -> TileClasses:
+    labels = tile_labels.get(source.origin.id)
+    if labels is None:
+        return None
+    corners = [(x, y) for x, y in source.places.tolist()]
+    missing = len(labels.keys() - corners)
+    if missing:
         notes.append(f"{missing:,} of the places labelled on {source.origin.id} are no tile's top-left corner.")
-    return classes
-
-
-def _patch_facts(name: str, tables: Labels, patient: str | None, labelled: bool) -> Facts:
-    """Its class is its folder, and its split the nearest train, val or test folder, unless the tables say."""
-    folders, split = PurePosixPath(name).parts[:-1], split_of(name)
-    facts = {"split": split} if split and not tables.has_split else {}
-    if not tables.has_labels and folders and not split_named(folders[-1]):
-        facts["label"] = folders[-1]
-    return facts | tables.of(name, patient) | ({} if labelled else {"label": ""})
+    return [labels.get(corner) for corner in corners]

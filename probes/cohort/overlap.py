@@ -6,38 +6,46 @@ from pathlib import Path
 
 import numpy as np
 
+from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.text import some
 from slidewise.engine.encoders.snapshots import patients_seen
+from slidewise.engine.inputs.patients import patient_key
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.probes.cohort.dataset import Column, Dataset
+from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.cohort.leakage import with_their_groups
+from slidewise.probes.cohort.table import Cohort
 
 
 def trained_rows(file: SlideFeatures) -> np.ndarray:
     """(N,) bool: the tiles that the file's encoder saw in training."""
-    rows, stated = np.zeros(len(file), bool), file.provenance.get("trained_on", [])
+    rows = np.zeros(len(file), bool)
+    stated = file.provenance.get("trained_on", [])
     rows[slice(None) if stated is True else stated] = True
     return rows
 
 
-def trained_patients(files: Iterable[SlideFeatures], patients: Column) -> np.ndarray:
-    """(N,) bool: the rows whose patient the files' encoder saw, though only a table of labels may name that patient."""
+def with_trained_patients(cohort: Cohort, trained: np.ndarray, files: Iterable[SlideFeatures]) -> np.ndarray:
+    """(N,) bool: the `trained` rows, and every row of a patient whom the encoder of these files saw."""
     weights = {(file.provenance.get("spec") or "").partition("@")[2] for file in files}
-    seen = {name for path in weights if path for name in patients_seen(Path(path))}
-    return np.isin(patients.codes, [code for code, name in enumerate(patients.names) if name in seen])
+    patients = {patient_key(name) for path in weights if path for name in patients_seen(Path(path))}
+    return with_their_groups(cohort, trained | cohort.has_patient_among(patients))
 
 
 def overlap_warnings(dataset: Dataset, tested: np.ndarray, things: str = "tiles") -> list[str]:
-    """One for each set of encoders that saw the same `tested` rows."""
+    """One warning for each set of encoders that saw the same `tested` rows."""
     encoders = defaultdict(list)
     for encoder in filter(dataset.trained_on.__contains__, dataset.features):
-        if len(rows := tested[dataset.trained_on[encoder][tested]]):
+        rows = tested[dataset.trained_on[encoder][tested]]
+        if len(rows):
             names = dataset.slides.take(rows).names or [dataset.place(row) for row in rows]
             encoders[len(rows), some(names)].append(encoder)
     return [overlap_warning(count, len(tested), things, names, listed) for (count, listed), names in encoders.items()]
 
 
 def overlap_warning(count: int, tested: int, things: str, encoders: list[str], listed: str) -> str:
-    return (
+    """The warning that `count` of the `tested` slides, tiles or images were seen by these encoders."""
+    return Notice(
+        "overlap",
         f"OVERLAP: {count:,} of the {tested:,} {things} that are tested, or their patients, were in the "
-        f"self-supervised training of {some(encoders)}, so those scores are optimistic for new patients: {listed}."
+        f"self-supervised training of {some(encoders)}, so those scores are optimistic for new patients: {listed}.",
     )

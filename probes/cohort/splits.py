@@ -1,21 +1,25 @@
 """Splits that do not leak: a patient's tiles, or failing that a slide's, stay on one side."""
 
+import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.text import some
-from slidewise.probes.cohort.dataset import Column, Dataset
+from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.cohort.leakage import check_no_leak, groups_of
 from slidewise.probes.cohort.overlap import overlap_warnings
 from slidewise.probes.cohort.settings import Protocol
+from slidewise.probes.cohort.table import Categorical, Cohort, Unit
 
-Unit = Literal["patient", "slide", "tile"]
-OPTIMISTIC = "Tiles of one slide can fall on both sides, so these scores are optimistic for new patients."
+OPTIMISTIC = Notice(
+    "random_split", "Tiles of one slide can fall on both sides, so these scores are optimistic for new patients."
+)
 
 
 class Split(NamedTuple):
@@ -37,107 +41,88 @@ class Design:
 
     @property
     def kind(self) -> str:
-        return "supplied" if self.supplied else "random" if self.unit == "tile" else self.unit
-
-
-def linked(left: np.ndarray, right: np.ndarray, count: int) -> np.ndarray:
-    """For each of `count` nodes, the lowest node that the links between `left` and `right` join it to."""
-    graph = sparse.coo_array((np.ones(len(left), bool), (left, right)), (count, count))
-    components = sparse.csgraph.connected_components(graph, directed=False)[1] if count else np.empty(0, int)
-    return np.unique(components, return_index=True)[1][components]
-
-
-def group_rows(count: int, columns: Sequence[Column]) -> np.ndarray:
-    """Rows that share a name in any of `columns` are one group, and every other row is its own."""
-    rows, nodes, size = [np.empty(0, int)], [np.empty(0, int)], count
-    for column in columns:
-        rows.append(named := np.flatnonzero(column.codes >= 0))
-        nodes.append(size + column.codes[named])
-        size += len(column.names)
-    return np.unique(linked(np.concatenate(rows), np.concatenate(nodes), size)[:count], return_inverse=True)[1]
-
-
-def merged_patients(patients: Column, recorded: list[str | None]) -> Column:
-    """Slides are one patient's if either the tables or the store's records say so."""
-    both = Column.of([*(patients[row] for row in range(len(recorded))), *recorded])
-    stated, stored = np.split(both.codes, 2)
-    pairs = (stated >= 0) & (stored >= 0)
-    first = linked(stated[pairs], stored[pairs], len(both.names))
-    return Column(np.append(first, -1)[stated], both.names)
-
-
-def with_their_patients(rows: Mapping[str, np.ndarray], *ids: Column) -> dict[str, np.ndarray]:
-    """Each (N,) bool that marks any row, widened to the rows that share a patient or a slide with a marked one."""
-    if not (marking := {name: marked for name, marked in rows.items() if marked.any()}):
-        return {}
-    groups = group_rows(len(ids[0].codes), ids)
-    return {name: np.bincount(groups, marked)[groups] > 0 for name, marked in marking.items()}
+        """supplied, patient, slide or random."""
+        if self.supplied:
+            return "supplied"
+        return "random" if self.unit == "tile" else self.unit
 
 
 def design(dataset: Dataset, protocol: Protocol) -> Design:
-    patients, slides = dataset.patients, dataset.slides
-    known: Unit = "patient" if patients.names else "slide" if slides.names else "tile"
-    unit: Unit = known if protocol.split == "auto" else "tile" if protocol.split == "random" else protocol.split
-    if unit != "tile" and not (patients if unit == "patient" else slides).names:
-        raise SlidewiseError(f"A split by {unit} needs their ids: give a table with a column {unit}_id.")
-    groups = group_rows(len(dataset), {"patient": [patients, slides], "slide": [slides], "tile": []}[unit])
-    cautions = []
-    if unit != "tile" and (unnamed := int(((patients if unit == "patient" else slides).codes < 0).sum())):
-        cautions.append(f"{unnamed:,} tiles have no {unit} id; each of their slides or patches counts as a {unit}.")
-    if unit == "slide":
-        cautions.append("Slides are kept apart, not patients: a patient with several slides can be on both sides.")
+    """Decide what a probe keeps on one side, and check a supplied split."""
+    choices: dict[str, Unit] = {"auto": dataset.unit, "patient": "patient", "slide": "slide", "random": "tile"}
+    unit = choices[protocol.split]
+    groups = groups_of(dataset, unit)
+    cautions = _missing_ids(dataset, unit)
 
-    if protocol.split == "auto" and (supplied := _supplied(dataset, groups, protocol, cautions)):
-        if unit == "tile":
-            cautions.append("There are no patient or slide ids, so the supplied split could not be checked for leaks.")
+    if protocol.split == "auto" and dataset.splits.names:
+        supplied = _supplied(dataset, protocol, cautions)
         statement = (
             f"The supplied split: {len(supplied.train):,} train tiles, and {len(supplied.test):,} "
             f"{dataset.splits[supplied.test[0]]} tiles that are scored."
         )
+        if unit == "tile":
+            cautions.append("There are no patient or slide ids, so the supplied split could not be checked for leaks.")
+        else:
+            statement += f" No {unit} is on both sides."
         cautions += overlap_warnings(dataset, supplied.test)
-        checked = f" No {unit} is on both sides." * (unit != "tile")
-        return Design(unit, groups, supplied, statement + checked, tuple(cautions))
+        return Design(unit, groups, supplied, statement, tuple(cautions))
+
     if protocol.score_on == "val":
         raise SlidewiseError("--score-on val needs a supplied split with train and val, and --split auto.")
     cautions += overlap_warnings(dataset, np.arange(len(dataset)))
-    if protocol.split != "auto" and dataset.splits.names:
+    if dataset.splits.names:
         cautions.append(f"The supplied split is ignored, as --split {protocol.split} asks.")
     if unit == "tile":
         why = "as asked" if protocol.split == "random" else "since there are no patient or slide ids"
-        return Design(
-            unit, groups, None, f"Random patch split of {len(dataset):,} tiles, {why}.", (*cautions, OPTIMISTIC)
-        )
-    if (count := groups.max() + 1) < 2:
+        statement = f"Random patch split of {len(dataset):,} tiles, {why}."
+        return Design(unit, groups, None, statement, (*cautions, OPTIMISTIC))
+    count = groups.max() + 1
+    if count < 2:
         raise SlidewiseError(f"All tiles are from one {unit}, so none can be held out. --split random mixes them.")
     statement = f"Split by {unit}: {len(dataset):,} tiles of {count:,} {unit}s, and no {unit} is on both sides."
     return Design(unit, groups, None, statement, tuple(cautions))
 
 
-def _supplied(dataset: Dataset, groups: np.ndarray, protocol: Protocol, cautions: list[str]) -> Split | None:
-    parts = dataset.splits
-    if not parts.names:
-        return None
-    scored = "val" if "test" not in parts.names else protocol.score_on
-    if not {"train", scored} <= set(parts.names):
-        lacking = "train" if "train" not in parts.names else protocol.score_on
+def _missing_ids(cohort: Cohort, unit: Unit) -> list[str]:
+    """Warnings on what a split by `unit` cannot keep together."""
+    if unit == "tile":
+        return []
+    ids = cohort.patients if unit == "patient" else cohort.slides
+    if not ids.names:
+        raise SlidewiseError(f"A split by {unit} needs their ids: give a table with a column {unit}_id.")
+    cautions = []
+    unnamed = int((ids.codes < 0).sum())
+    if unnamed:
+        cautions.append(f"{unnamed:,} tiles have no {unit} id; each of their slides or patches counts as a {unit}.")
+    if unit == "slide":
+        cautions.append("Slides are kept apart, not patients: a patient with several slides can be on both sides.")
+    return cautions
+
+
+def _supplied(cohort: Cohort, protocol: Protocol, cautions: list[str]) -> Split:
+    splits = cohort.splits
+    scored = protocol.score_on if "test" in splits.names else "val"
+    if not {"train", scored} <= set(splits.names):
+        lacking = "train" if "train" not in splits.names else protocol.score_on
         raise SlidewiseError(
-            f"The supplied split has no labelled tile in {lacking}, only in {' and '.join(parts.names)}. Mend it, or "
+            f"The supplied split has no labelled tile in {lacking}, only in {' and '.join(splits.names)}. Mend it, or "
             "set it aside with --split patient, slide or random."
         )
-    sides = sum(np.bincount(groups[parts.rows(name)], minlength=groups.max() + 1) > 0 for name in parts.names)
-    if len(rows := np.flatnonzero(np.asarray(sides)[groups] > 1)):
-        names = dataset.patients.take(rows).names or dataset.slides.take(rows).names
-        raise SlidewiseError(f"The supplied split leaks. On more than one side of it: {some(names, 20)}.")
-    split = Split(parts.rows("train"), parts.rows(scored))
-    if unseen := sorted(set(dataset.labels.take(split.test).names) - set(dataset.labels.take(split.train).names)):
-        raise SlidewiseError(f"The supplied split has no train tile of {some(unseen)}, which {scored} holds.")
-    if untested := sorted(set(dataset.labels.take(split.train).names) - set(dataset.labels.take(split.test).names)):
+    check_no_leak(cohort, splits)
+    split = Split(splits.rows("train"), splits.rows(scored))
+    learnt = set(cohort.labels.take(split.train).names)
+    tested = set(cohort.labels.take(split.test).names)
+    if tested - learnt:
+        unlearnt = some(sorted(tested - learnt))
+        raise SlidewiseError(f"The supplied split has no train tile of {unlearnt}, which {scored} holds.")
+    if learnt - tested:
         cautions.append(
-            f"The supplied split has no {scored} tile of {some(untested)}. "
+            f"The supplied split has no {scored} tile of {some(sorted(learnt - tested))}. "
             "Means over the classes leave those out, and the others' precision is optimistic."
         )
-    if unused := len(dataset) - len(split.train) - len(split.test):
-        cautions.append(f"{unused:,} tiles are in neither train nor {scored}, and are not used.")
+    unused = len(cohort) - len(split.train) - len(split.test)
+    if unused:
+        cautions.append(Notice("unused_rows", f"{unused:,} tiles are in neither train nor {scored}, and are not used."))
     return split
 
 
@@ -151,7 +136,7 @@ def draw(labels: np.ndarray, plan: Design, fractions: Sequence[float], seed: Seq
     by_class = sorted(filter(len, (pool[labels[pool] == code] for code in range(labels.max() + 1))), key=len)
     rank = rng.permutation(plan.groups.max() + 1)[plan.groups]
     queues = [np.sort(rank[rows]) for rows in by_class]  # each class's groups in the order of taking, once a row
-    held = None if plan.supplied else _held_out(queues, plan)
+    held = None if plan.supplied else _never_trained(queues, plan)
     splits = []
     for fraction in fractions:
         shares = [max(1, round(fraction * len(rows))) for rows in by_class]
@@ -168,7 +153,7 @@ def draw(labels: np.ndarray, plan: Design, fractions: Sequence[float], seed: Seq
     return splits
 
 
-def _held_out(queues: list[np.ndarray], plan: Design) -> np.ndarray:
+def _never_trained(queues: list[np.ndarray], plan: Design) -> np.ndarray:
     """Groups that never train, so that each class is tested wherever it can be both learnt and tested."""
     held = np.zeros(plan.groups.max() + 1, bool)
     for queue in queues:
@@ -182,23 +167,70 @@ def _held_out(queues: list[np.ndarray], plan: Design) -> np.ndarray:
 
 
 def folds(labels: np.ndarray, plan: Design, count: int, seed: int) -> list[Split]:
-    """Stratified folds of whole groups: fewer than `count` if need be. A supplied split is the one fold."""
-    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
-
+    """A probe's folds: the supplied split alone, or else `stratified_folds`."""
     if plan.supplied:
         return [plan.supplied]
-    groups = np.random.default_rng(seed).permutation(plan.groups.max() + 1)[plan.groups]
-    if (count := min(count, int(groups.max()) + 1, int(np.bincount(labels).max()))) < 2:
+    return stratified_folds(labels, None if plan.unit == "tile" else plan.groups, count, seed)
+
+
+def stratified_folds(strata: np.ndarray, groups: np.ndarray | None, count: int, seed: int) -> list[Split]:
+    """Folds of whole groups with the strata in proportion; fewer than `count` if there is too little to fill them.
+
+    Args:
+        strata: (N,) numbers from 0, such as the classes.
+        groups: (N,) any numbers, such as those of `groups_of`. None if every row stands alone.
+        count: The number of folds.
+        seed: Fixes the folds.
+    """
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+
+    count = min(count, int(np.bincount(strata).max()))
+    if groups is not None:
+        groups = np.unique(groups, return_inverse=True)[1]
+        count = min(count, int(groups.max()) + 1)
+    if count < 2:
         raise SlidewiseError("Cross-validation needs a class with at least two tiles.")
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # rare classes are reported by the caller
-        if plan.unit == "tile":
-            found = list(StratifiedKFold(count, shuffle=True, random_state=seed).split(labels, labels))
+        if groups is None:
+            found = list(StratifiedKFold(count, shuffle=True, random_state=seed).split(strata, strata))
         else:
-            found = list(StratifiedGroupKFold(count).split(labels, labels, groups))
+            shuffled = np.random.default_rng(seed).permutation(groups.max() + 1)[groups]
+            found = list(StratifiedGroupKFold(count).split(strata, strata, shuffled))
     return [Split(train, test) for train, test in found if len(test)]
 
 
-def lone_classes(labels: Column, plan: Design) -> list[str]:
+def hold_out(strata: np.ndarray, groups: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """The rows of whole groups that make up about `share` of each stratum. Arguments are as for `stratified_folds`.
+
+    A share such as a fifth is one of five folds, which balances large groups best. Other shares are drawn.
+    """
+    count = round(1 / share)
+    if math.isclose(count * share, 1) and np.bincount(strata).max() > 1:
+        stand_alone = len(np.unique(groups)) == len(groups)
+        return stratified_folds(strata, None if stand_alone else groups, count, seed)[0].test
+    return np.flatnonzero(draw_share(strata, groups, share, np.random.default_rng(seed)))
+
+
+def draw_share(strata: np.ndarray, groups: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """(N,) bool: whole groups, drawn until each stratum has given `share` of its rows, but never a stratum's last."""
+    groups = np.unique(groups, return_inverse=True)[1]
+    totals = np.bincount(strata)
+    sizes = np.zeros((groups.max() + 1, len(totals)), np.int32)  # of each group, by stratum
+    np.add.at(sizes, (groups, strata), 1)
+    taken = np.zeros(len(sizes), bool)
+    given = np.zeros_like(totals)
+    for stratum in np.argsort(totals, kind="stable"):
+        wanted = max(1, round(share * totals[stratum]))
+        for group in rng.permutation(np.flatnonzero(sizes[:, stratum])):
+            if given[stratum] >= wanted:
+                break
+            if not taken[group] and (given + sizes[group] < totals)[totals > 0].all():
+                taken[group] = True
+                given += sizes[group]
+    return taken[groups]
+
+
+def lone_classes(labels: Categorical, plan: Design) -> list[str]:
     """A warning on the classes that lie within one group, and so cannot be both learnt and tested."""
     pairs = np.unique(plan.groups * len(labels.names) + labels.codes)
     counts = np.bincount(pairs % len(labels.names), minlength=len(labels.names))

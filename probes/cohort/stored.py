@@ -3,50 +3,73 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from slidewise.engine.core.paths import Paths
 from slidewise.engine.core.text import some
+from slidewise.engine.store.rows import StackedRows
 from slidewise.engine.store.store import Store, as_store
-from slidewise.probes.cohort.aligned import StoredRows, align
+from slidewise.probes.cohort.aligned import align
 from slidewise.probes.cohort.annotations import Annotations
 from slidewise.probes.cohort.dataset import Dataset, FittedOn
-from slidewise.probes.cohort.labelling import describe
-from slidewise.probes.cohort.overlap import trained_patients, trained_rows
-from slidewise.probes.cohort.splits import with_their_patients
+from slidewise.probes.cohort.label_tables import Tables
+from slidewise.probes.cohort.labelling import label_tiles
+from slidewise.probes.cohort.overlap import trained_rows, with_trained_patients
+from slidewise.probes.cohort.patch_copies import without_copied_patches
+from slidewise.probes.cohort.settings import TableOptions
 
 
 def from_store(
     store: Store | str | Path,
-    labels: Paths = (),
+    labels: Tables = (),
     annotations: Annotations | str | Path | None = None,
     *,
     encoders: str | Sequence[str] | None = None,
-    label_column: str | None = None,
     split_file: str | Path | None = None,
+    **table_options: Any,
 ) -> Dataset:
-    """The labelled tiles, or all tiles where nothing gives a label.
+    """The labelled tiles of a store, or all its tiles where nothing gives a label.
 
     Classes come from `annotations`, else from the tables in `labels`, else from the patches' folders.
+
+    Args:
+        store: The folder that `embed` wrote.
+        labels: One table or several, each a file or a pandas DataFrame.
+        annotations: A folder with an annotation file for each slide, or `Annotations` for more control.
+        encoders: The encoders to compare, by their folders in the store. By default, all.
+        split_file: A split file in CLAM's form.
+        **table_options: The fields of `TableOptions`, such as `label_column="MSI Status"` or `map={"MSI-L": "MSS"}`.
     """
+    options = TableOptions(**table_options)
     store = as_store(store)
     chosen = choose_encoders(store, encoders)
     sources, notes = align(store, chosen)
-    dataset = describe(sources, labels, annotations, label_column, split_file, notes)
-    features, made_by, trained_on = {}, {}, {}
-    for n, encoder in enumerate(chosen):
-        files, rows = [source.files[n] for source in sources], [source.rows[n] for source in sources]
-        features[encoder], made_by[encoder] = StoredRows(files, rows), FittedOn.of(*files)
-        trained_on[encoder] = np.concatenate([trained_rows(file)[own] for file, own in zip(files, rows, strict=True)])
-        trained_on[encoder] |= trained_patients(files, dataset.patients)
-    trained_on = with_their_patients(trained_on, dataset.patients, dataset.slides)
-    dataset = replace(dataset, features=features, made_by=made_by, trained_on=trained_on)
-    return _labelled(dataset) if dataset.labels.names else dataset
+    dataset = label_tiles(sources, labels, annotations, options, split_file)
+    features = {}
+    made_by = {}
+    trained_on = {}
+    for number, encoder in enumerate(chosen):
+        files = [source.files[number] for source in sources]
+        rows = [source.rows[number] for source in sources]
+        features[encoder] = StackedRows([file.rows for file in files], rows)
+        made_by[encoder] = FittedOn.of(*files)
+        trained = np.concatenate([trained_rows(file)[own] for file, own in zip(files, rows, strict=True)])
+        trained = with_trained_patients(dataset, trained, files)
+        if trained.any():
+            trained_on[encoder] = trained
+    dataset = replace(
+        dataset, features=features, made_by=made_by, trained_on=trained_on, notes=(*notes, *dataset.notes)
+    )
+    if dataset.labels.names:
+        dataset = without_copied_patches(_labelled(dataset))
+    assert dataset.places
+    used = [sources[number].origin.id for number in np.unique(dataset.places.table[:, 0])]
+    return dataset.without_unusable_path_split().noting(*store.warnings(used))
 
 
 def choose_encoders(store: Store, encoders: str | Sequence[str] | None) -> list[str]:
-    """Those asked for, or else all."""
+    """The folders in the store of the encoders that were asked for, or else of all."""
     asked = [encoders] if isinstance(encoders, str) else encoders or store.encoders or [store.choose_encoder(None)]
     return list(dict.fromkeys(store.choose_encoder(encoder) for encoder in asked))
 

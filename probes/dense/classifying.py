@@ -16,8 +16,8 @@ from slidewise.engine.core.text import some
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.inputs.splits import SPLITS
 from slidewise.engine.slides.images import read_patch
-from slidewise.probes.cohort.dataset import MAX_CLASSES, Column
-from slidewise.probes.cohort.labels import check_spelling
+from slidewise.probes.cohort.classes import check_spelling
+from slidewise.probes.cohort.table import MAX_CLASSES, Categorical
 from slidewise.probes.dense.crops import turned
 from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.model import Model
@@ -68,7 +68,7 @@ class Classifying(Task):
     def __init__(self, found: Found, settings: Classify, preset: Preset) -> None:
         self.found, self.preset = found, preset
         found.examples = [replace(example, size=_read(example).shape[1::-1]) for example in found.examples]
-        found.classes = classes = Column.of([example.label for example in found.examples]).names
+        found.classes = classes = Categorical.of([example.label for example in found.examples]).names
         check_spelling(classes)
         if not 2 <= len(classes) <= MAX_CLASSES:
             raise SlidewiseError(

@@ -16,6 +16,7 @@ from slidewise.engine.inputs.source import Source, without_suffix
 from slidewise.engine.inputs.splits import class_of, split_of
 from slidewise.engine.tissue.scale import Scale
 from slidewise.probes.cohort.names import Names
+from slidewise.probes.cohort.table import Cohort
 from slidewise.probes.dense.coco import FORMS, Listed, choose_classes, read_coco
 from slidewise.probes.dense.settings import Classify, Detect, Tuning
 
@@ -65,6 +66,7 @@ class Found:
     classes: tuple[str, ...]
     notes: list[str] = field(default_factory=list)  # how the data was read
     warnings: list[str] = field(default_factory=list)
+    cohort: Cohort | None = None  # a row for each example, once they have been divided
 
     def subset(self, name: str) -> list[Example]:
         return [example for example in self.examples if example.split == name]

@@ -70,6 +70,7 @@ def write_report(
     about = {"method": task.method, "settings": model.details["run"], "mpp": task.shape["mpp"], **verdict.details}
     about |= {"chosen": asdict(progress.chosen), "validation": model.details["history"]}
     document = {"split": {"statement": split}, "notes": found.notes, "warnings": found.warnings}
+    document |= found.cohort.summary() if found.cohort else {}
     publish(out, document | {"classes": found.classes, "probes": {model.task: about}, "rows": listed}, files)
     return result
 

@@ -6,7 +6,9 @@ from typing import Any, ClassVar, Literal
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import LABELS, MICROSCOPE_MPP, SPEED, SPLIT, TRAINING, Device
+from slidewise.engine.core.tables import DataFrame
 from slidewise.engine.core.validation import setting, settings_class
+from slidewise.probes.cohort.settings import TableOptions
 
 TaskName = Literal["classify", "detect", "segment"]
 BoxForm = Literal["auto", "corners", "coco"]
@@ -24,7 +26,7 @@ def _batch(default: int) -> Any:
 
 
 @settings_class
-class Tuning:
+class Tuning(TableOptions):
     """The settings that the three tasks share."""
 
     name: ClassVar[TaskName]
@@ -43,7 +45,7 @@ class Tuning:
     )
     seed: int = setting(0, "Seed of every random choice.", low=0, high=2**31)
 
-    labels: tuple[str | Path, ...] = setting(
+    labels: tuple[str | Path | DataFrame, ...] = setting(
         (),
         "A table that gives the images a patient_id, split, mpp or label. Repeat it to join several.",
         panel=LABELS,
@@ -80,6 +82,9 @@ class Tuning:
     device: Device = setting("auto", "Device to train on. auto takes a GPU if there is one.", panel=SPEED)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.group and self.patient_pattern:
+            raise SlidewiseError("Give group or patient_pattern, not both.")
         try:
             re.compile(self.group or "")
         except re.error as error:
@@ -93,9 +98,6 @@ class Classify(Tuning):
     name: ClassVar[TaskName] = "classify"
 
     batch: int = _batch(32)
-    label_column: str | None = setting(
-        None, "The column of the tables that holds the classes.", panel=LABELS, metavar="NAME", default_text="label"
-    )
 
 
 @settings_class

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,10 @@ from slidewise.engine.core.paths import Paths, user_path, user_paths
 from slidewise.engine.core.settings import Device
 from slidewise.engine.core.validation import check_range
 from slidewise.engine.store.store import Store, as_store
-from slidewise.probes.cohort.folds import Fold, find_split_files
+from slidewise.probes.cohort.folds import Fold
+from slidewise.probes.cohort.label_tables import Tables
+from slidewise.probes.cohort.settings import TableOptions
+from slidewise.probes.cohort.split_files import find_split_files
 from slidewise.probes.cohort.stored import choose_encoders
 from slidewise.probes.mil.bags import BagLoader
 from slidewise.probes.mil.labelled import LabelledBags, gather, make_folds
@@ -45,35 +49,36 @@ class Classification:
 
 def classify_slides(
     store: Store | str | Path,
-    labels: Paths,
+    labels: Tables,
     out: str | Path,
     settings: Mil = Mil(),
     *,
     encoders: str | Sequence[str] | None = None,
-    label_column: str | None = None,
     split_files: Paths = (),
     examples: int = HEATMAPS,
     device: Device = "auto",
     note: Note = lambda _: None,
+    **table_options: Any,
 ) -> Classification:
     """Write report.html, results.json, results.csv, predictions.csv, splits.csv, figures/ and models/ in `out`.
 
     Every encoder is trained and tested on the same folds. `note` hears of the progress.
     """
     store, out = as_store(store), user_path(out)
+    options = TableOptions(**table_options)
     check_range("examples", examples, 0, MAX_HEATMAPS)
     check_folder(out, FILES)
     check_task(out, "mil")
     chosen = choose_device(device)
     splits = find_split_files(user_paths(split_files))
-    cohort = gather(store, user_paths(labels), choose_encoders(store, encoders), settings.bag, label_column, splits)
+    cohort = gather(store, labels, choose_encoders(store, encoders), settings.bag, options, splits)
     validated = cross_validate(cohort, settings, chosen, note)
     return Classification(validated.result, write_report(validated, out, examples))
 
 
 def cross_validate(cohort: LabelledBags, settings: Mil, device: torch.device, note: Note = lambda _: None) -> Validated:
     plan, folds = make_folds(cohort, settings)
-    for text in (plan.statement, *cohort.dataset.notes):
+    for text in (*cohort.dataset.describe(), plan.statement, *cohort.dataset.notes):
         note(text)
     for text in plan.warnings:  # before the hours of training
         note(f"Warning: {text}")

@@ -1,8 +1,8 @@
-"""A store and its label tables as bags, each with a class and a patient."""
+"""The labelled slides of a store as bags, each with its row of the cohort."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -10,16 +10,24 @@ import numpy as np
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs.source import part_of
+from slidewise.engine.inputs.splits import split_of
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
-from slidewise.probes.cohort.dataset import MAX_CLASSES, Column, Dataset, FittedOn
+from slidewise.probes.cohort.dataset import Dataset, FittedOn
 from slidewise.probes.cohort.folds import Fold, nested_folds
-from slidewise.probes.cohort.labels import Facts, Labels, read_labels
-from slidewise.probes.cohort.overlap import trained_patients, trained_rows
-from slidewise.probes.cohort.splits import Design, merged_patients, with_their_patients
+from slidewise.probes.cohort.identity import Item
+from slidewise.probes.cohort.join import NO_LABEL_COLUMN, read_cohort
+from slidewise.probes.cohort.label_tables import Tables, table_sources
+from slidewise.probes.cohort.leakage import groups_of
+from slidewise.probes.cohort.overlap import trained_rows, with_trained_patients
+from slidewise.probes.cohort.settings import TableOptions
+from slidewise.probes.cohort.splits import Design
+from slidewise.probes.cohort.table import Categorical, Cohort
 from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.settings import BagKind, Mil
+
+Pieces = Mapping[str, Mapping[str, list[Piece]]]  # by encoder, then by slide
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class LabelledBags:
     dataset: Dataset
     bags: Mapping[str, Sequence[Bag]]
     kind: BagKind
-    supplied: Mapping[str, Column]  # for each supplied split, by name, the part of each bag
+    supplied: Mapping[str, Categorical]  # for each supplied split, by name, whether a bag is train, val or test
 
 
 def slides_of(file: SlideFeatures, record: Record | None) -> Iterator[tuple[str, Piece]]:
@@ -38,124 +46,157 @@ def slides_of(file: SlideFeatures, record: Record | None) -> Iterator[tuple[str,
     if not file.holds_patches:
         yield file.id, Piece(file)
         return
-    folders, top = defaultdict(list), Path(record.source).name if record else ""
+    top = Path(record.source).name if record else ""
+    folders = defaultdict(list)
     for row, path in enumerate(file.paths or ()):
         folders[str(PurePosixPath(top, path).parent)].append(row)
-    yield from ((name, Piece(file, np.array(rows))) for name, rows in folders.items())
+    for name, rows in folders.items():
+        yield name, Piece(file, np.array(rows))
 
 
 def gather(
     store: Store,
-    tables: Sequence[Path],
+    tables: Tables,
     encoders: Sequence[str],
     kind: BagKind = "slide",
-    label_column: str | None = None,
+    options: TableOptions = TableOptions(),
     split_files: Sequence[Path] = (),
 ) -> LabelledBags:
-    """The labelled slides that every encoder has. The dataset's notes say what was left out, and why."""
+    """The labelled slides that every encoder has. The dataset's notes say what was left out, and why.
+
+    Args:
+        store: The features.
+        tables: The label tables.
+        encoders: Their folders in the store.
+        kind: Whether a bag is a slide, or all of a patient's slides.
+        options: Which columns are read, and how classes are renamed.
+        split_files: Split files in CLAM's form, each of which becomes one fold.
+    """
+    tables = table_sources(tables)
     if not tables:
         raise SlidewiseError("No slide has a label: give --labels TABLE.")
     records = store.records()
-    recorded = {name: record.patient for name, record in records.items() if not part_of(name)}
-    pieces: dict[str, dict[str, list[Piece]]] = {encoder: defaultdict(list) for encoder in encoders}
-    for encoder in encoders:
-        for file in store.slides(encoder):
-            for name, piece in slides_of(file, record := records.get(file.id)):
-                recorded[name] = record.patient if record else None
-                pieces[encoder][name] += [piece] * bool(len(piece))
+    items, pieces = _slides(store, records, encoders)
+    joined = read_cohort(items, tables, options, split_files)
+    if not joined.has_label_column:
+        raise SlidewiseError(NO_LABEL_COLUMN)
+    if joined.tile_labels:
+        raise SlidewiseError("The table labels tiles, by x and y. `mil` takes one label for each slide or patient.")
 
-    read = [read_labels(tables, recorded, (), label_column, file) for file in [*split_files] or (None,)]
-    facts = {name: read[0].of(name, patient) for name, patient in sorted(recorded.items())}
-    notes = list(dict.fromkeys(note for labels in read for note in labels.notes))
-    names = _usable(read[0], facts, pieces, records, notes)
-    notes += _unfinished_patches(records)
-    patients = merged_patients(Column.of([facts[name].get("patient") for name in names]), [*map(recorded.get, names)])
-    members = _by_patient(names, patients) if kind == "patient" else {name: [n] for n, name in enumerate(names)}
+    rows, notes = _usable(joined.cohort, pieces, records)
+    slides = joined.cohort.take(rows).noting(*notes).without_unusable_path_split(scored=["test"])
+    supplied = {name: splits.take(rows) for name, splits in joined.supplied.items()}
+    if slides.split_in_paths:
+        supplied = {"the folders": slides.splits}
+    cohort = slides
+    members = [[row] for row in range(len(slides))]
+    if kind == "patient":
+        cohort, members = _by_patient(slides)
+        supplied = {name: _shared(splits, members, cohort, "split") for name, splits in supplied.items()}
+    cohort.check_class_count()
 
-    def column(labels: Labels, fact: str) -> Column:
-        stated = [labels.of(name, recorded[name]).get(fact) for name in names]
-        values = {bag: {stated[row] for row in rows} for bag, rows in members.items()}
-        if mixed := [bag for bag, found in values.items() if len(found) > 1]:
-            raise SlidewiseError(f"These patients' slides differ in their {fact}, so are not one bag: {some(mixed)}.")
-        return Column.of([found.pop() for found in values.values()])
-
-    bags = {
-        encoder: [Bag(bag, [piece for row in rows for piece in own[names[row]]]) for bag, rows in members.items()]
-        for encoder, own in pieces.items()
-    }
-    seen = {encoder: np.array([any(map(_was_seen, bag.pieces)) for bag in own]) for encoder, own in bags.items()}
-    patients = patients.take(np.array([rows[0] for rows in members.values()]))
-    for encoder, own in bags.items():
-        seen[encoder] |= trained_patients((piece.file for bag in own for piece in bag.pieces), patients)
-    dataset = Dataset(
-        dict.fromkeys(encoders, np.empty((len(members), 0))),
-        column(read[0], "label"),
-        patients,
-        Column.of(members),
-        Column(np.full(len(members), -1)),
-        notes=tuple(notes),
-        made_by={encoder: FittedOn.of(*(bag.pieces[0].file for bag in own)) for encoder, own in bags.items()},
-        trained_on=with_their_patients(seen, patients),
-    )
-    if not 2 <= len(classes := dataset.labels.names) <= MAX_CLASSES:
-        raise SlidewiseError(
-            f"The labelled slides with tiles have {len(classes):,} class{'es' * (len(classes) > 1)} "
-            f"({some(classes)}), and 2 to {MAX_CLASSES} are needed."
-        )
-    sources = [str(file) for file in split_files] or ["the column split"]
-    supplied = {name: column(each, "split") for name, each in zip(sources, read, strict=True) if each.has_split}
+    bags: dict[str, list[Bag]] = {}
+    made_by = {}
+    trained_on = {}
+    for encoder, own in pieces.items():
+        contents = [[piece for row in bag for piece in own[slides.slides[row] or ""]] for bag in members]
+        bags[encoder] = [Bag(cohort.slides[number] or "", content) for number, content in enumerate(contents)]
+        files = [piece.file for content in contents for piece in content]
+        made_by[encoder] = FittedOn.of(*files)
+        trained = np.array([any(map(_was_seen, content)) for content in contents])
+        trained = with_trained_patients(cohort, trained, files)
+        if trained.any():
+            trained_on[encoder] = trained
+    used = {piece.file.id for bag in bags[encoders[0]] for piece in bag.pieces}
+    cohort = cohort.noting(*store.warnings(used))
+    no_columns = dict.fromkeys(encoders, np.empty((len(cohort), 0)))
+    dataset = Dataset(**vars(cohort), features=no_columns, made_by=made_by, trained_on=trained_on)
     return LabelledBags(store, dataset, bags, kind, supplied)
 
 
 def make_folds(bags: LabelledBags, settings: Mil) -> tuple[Design, list[Fold]]:
-    """They depend on the labels, the patients and the seed only, so every encoder and model gets the same."""
-    return nested_folds(bags.dataset, dict(bags.supplied), bags.kind, settings.folds, settings.held_out, settings.seed)
+    """The `nested_folds` that these settings ask for."""
+    return nested_folds(
+        bags.dataset,
+        bags.supplied,
+        kind=bags.kind,
+        count=settings.folds,
+        held_out=settings.held_out,
+        seed=settings.seed,
+    )
+
+
+def _slides(store: Store, records: Mapping[str, Record], encoders: Sequence[str]) -> tuple[list[Item], Pieces]:
+    """Every slide of the store, those without features included, and the features of those that have them."""
+    patients = {name: record.patient for name, record in records.items() if not part_of(name)}
+    fingerprints = {}
+    pieces: dict[str, dict[str, list[Piece]]] = {encoder: defaultdict(list) for encoder in encoders}
+    for encoder in encoders:
+        for file in store.slides(encoder):
+            record = records.get(file.id)
+            if not file.holds_patches:
+                fingerprints[file.id] = file.provenance["fingerprint"]
+            for name, piece in slides_of(file, record):
+                patients[name] = record.patient if record else None
+                pieces[encoder][name] += [piece] if len(piece) else []
+    items = [
+        Item(name, patient=patient, split=split_of(name, is_slide=True), fingerprint=fingerprints.get(name))
+        for name, patient in sorted(patients.items())
+    ]
+    return items, pieces
 
 
 def _was_seen(piece: Piece) -> bool:
     return bool(trained_rows(piece.file)[slice(None) if piece.rows is None else piece.rows].any())
 
 
-def _usable(
-    labels: Labels,
-    facts: Mapping[str, Facts],
-    pieces: Mapping[str, Mapping[str, list[Piece]]],
-    records: Mapping[str, Record],
-    notes: list[str],
-) -> list[str]:
-    if not labels.has_labels:
-        raise SlidewiseError("No table has a column named label or class: name the one to use with --label-column.")
-    if labels.tiles:
-        raise SlidewiseError("The table labels tiles, by x and y. `mil` takes one label for each slide or patient.")
-    usable, unlabelled, empty, absent = [], [], [], []
-    for name, own in facts.items():
+def _usable(cohort: Cohort, pieces: Pieces, records: Mapping[str, Record]) -> tuple[np.ndarray, list[str]]:
+    """The rows that have both a label and tiles, and warnings that name the others."""
+    usable = []
+    left_out: dict[str, list[str]] = {"no label": [], "no tiles, so an empty bag": [], "no features": []}
+    for row in range(len(cohort)):
+        name = cohort.slides[row] or ""
         lacking = [encoder for encoder, slides in pieces.items() if not slides.get(name)]
         record = records.get(name) or Record(name, "")
-        if "label" not in own:
-            unlabelled += [name] * (not lacking)
+        if cohort.labels[row] is None:
+            if not lacking:
+                left_out["no label"].append(name)
         elif not lacking:
-            usable.append(name)
+            usable.append(row)
         elif record.status == "empty" or name in pieces[lacking[0]]:
-            empty.append(f"{name} ({record.reason})" if record.reason else name)
+            left_out["no tiles, so an empty bag"].append(f"{name} ({record.reason})" if record.reason else name)
         else:
-            absent.append(f"{name} ({record.reason or f'not embedded by {lacking[0]}'})")
-    for left_out, why in ((unlabelled, "no label"), (empty, "no tiles, so an empty bag"), (absent, "no features")):
-        if left_out:
-            notes.append(f"Left out, for having {why}: {len(left_out):,} slide(s), {some(left_out)}.")
+            left_out["no features"].append(f"{name} ({record.reason or f'not embedded by {lacking[0]}'})")
+    notes = [f"Left out, for having {why}: {len(own):,} slide(s), {some(own)}." for why, own in left_out.items() if own]
     if not usable:
-        raise SlidewiseError(" ".join(["No slide has both a label and tiles.", *notes]))
-    return usable
+        raise SlidewiseError(" ".join(["No slide has both a label and tiles.", *cohort.notes, *notes]))
+    unfinished = [name for name, record in records.items() if part_of(name) and record.status != "done"]
+    if unfinished:
+        notes.append(f"Bags may lack patches, since these parts of the store are not done: {some(unfinished)}.")
+    return np.array(usable), notes
 
 
-def _unfinished_patches(records: Mapping[str, Record]) -> list[str]:
-    parts = [name for name, record in records.items() if part_of(name) and record.status != "done"]
-    return [f"Bags may lack patches, since these parts of the store are not done: {some(parts)}."] if parts else []
-
-
-def _by_patient(names: Sequence[str], patients: Column) -> dict[str, list[int]]:
-    members = defaultdict(list)
-    for row in range(len(names)):
-        members[patients[row] or ""].append(row)
-    if unknown := [names[row] for row in members.get("", ())]:
+def _by_patient(slides: Cohort) -> tuple[Cohort, list[list[int]]]:
+    """A row for each patient, and the rows of `slides` that each has."""
+    unknown = slides.slides.take(np.flatnonzero(slides.patients.codes < 0)).names
+    if unknown:
         raise SlidewiseError(f"--bag patient needs a column patient_id, and these slides have none: {some(unknown)}.")
-    return members
+    by_patient = defaultdict(list)
+    for row, patient in enumerate(slides.patients.tolist()):
+        by_patient[patient].append(row)
+    members = list(by_patient.values())
+    first_rows = np.array([rows[0] for rows in members])
+    cohort = slides.take(first_rows)
+    # Any of a patient's slides may be a copy of another patient's, and the two must then stay together.
+    groups = groups_of(slides)[first_rows]
+    copies = Categorical.of(np.where(np.bincount(groups)[groups] > 1, groups, None))
+    cohort = replace(cohort, slides=cohort.patients, copies=copies)
+    return replace(cohort, labels=_shared(slides.labels, members, cohort, "label")), members
+
+
+def _shared(column: Categorical, members: list[list[int]], bags: Cohort, what: str) -> Categorical:
+    """The value that all the slides of each bag have."""
+    mixed = [bags.slides[number] for number, rows in enumerate(members) if len(set(column.codes[rows])) > 1]
+    if mixed:
+        raise SlidewiseError(f"These patients' slides differ in their {what}, so are not one bag: {some(mixed)}.")
+    return column.take(np.array([rows[0] for rows in members]))

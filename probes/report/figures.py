@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from slidewise.engine.core.text import printable
-from slidewise.probes.cohort.dataset import Column
+from slidewise.probes.cohort.table import Categorical
 from slidewise.probes.scoring.results import Result
 
 STYLE: dict[Any, Any] = {
@@ -93,7 +93,7 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str], title: str) -> 
     return figure
 
 
-def tsne_maps(points: np.ndarray, colourings: dict[str, Column], title: str) -> Figure:
+def tsne_maps(points: np.ndarray, colourings: dict[str, Categorical], title: str) -> Figure:
     figure = Figure((4.8 * len(colourings), 4))
     figure.subplots_adjust(wspace=0.05)
     order = np.random.default_rng(0).permutation(len(points))  # so that no class is drawn over the others

@@ -56,12 +56,14 @@ def write_report(results: Sequence[Result], out: str | Path, examples: int = EXA
 def publish_results(results: Sequence[Result], out: Path, files: dict[str, bytes], **counts: int) -> Path:
     """Write `files`, of which one is the page, with results.json, results.csv and the results' models."""
     rows = [{"probe": result.probe, **row.as_dict()} for result in results for row in result.rows]
-    splits, warnings = summary.statements(results)
+    warnings = summary.statements(results)[1]
+    splits = dict.fromkeys(result.design.statement for result in results if result.design)
     design = next((result.design for result in results if result.design), None)
     document = {
         "split": design and {"kind": design.kind, "kept_apart": design.unit, "statement": " ".join(splits)},
         "warnings": warnings,
         **counts,
+        **results[0].dataset.summary(),
         "classes": results[0].dataset.labels.names,
         "probes": {result.probe: about(result) for result in results},
         "rows": rows,

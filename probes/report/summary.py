@@ -55,8 +55,10 @@ def score_text(row: Row | None) -> str:
 
 
 def statements(results: Sequence[Result]) -> tuple[list[str], list[str]]:
-    """The splits that were used, and all that a reader must be warned of, each once."""
+    """The labels and splits that were used, and all that a reader must be warned of, each once."""
     designs = [result.design for result in results if result.design]
     warnings = [text for design in designs for text in design.warnings]
     warnings += [text for result in results for text in (*result.warnings, *result.dataset.notes)]
-    return list(dict.fromkeys(design.statement for design in designs)), list(dict.fromkeys(warnings))
+    said = [text for result in results for text in result.dataset.describe()]
+    said += [design.statement for design in designs]
+    return list(dict.fromkeys(said)), list(dict.fromkeys(warnings))

@@ -12,7 +12,7 @@ from slidewise.engine.core.validation import REQUIRED, setting, settings_class
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.training.settings import MethodName, Training
 from slidewise.probes import settings as probing
-from slidewise.probes.cohort.settings import MIN_COVER
+from slidewise.probes.cohort.settings import MIN_COVER, TableOptions
 from slidewise.probes.dense.settings import SETTINGS as TUNINGS
 from slidewise.probes.dense.settings import Tuning
 from slidewise.probes.mil.settings import Mil
@@ -27,14 +27,13 @@ MAX_ENCODERS = 200
 
 
 @settings_class
-class Data:
+class Data(TableOptions):
     """The table `[data]`: the study's slides or patches, and their labels."""
 
     inputs: tuple[str, ...] = setting((), "Slides, folders of slides or of patches, or manifest tables.")
     sample: bool = setting(False, "Use the synthetic sample and its annotations in place of inputs.")
     pretrain: tuple[str, ...] = setting((), "Other inputs to train on, in place of the training set of inputs.")
     labels: tuple[str, ...] = setting((), "Tables of labels for slides, tiles, patches or patients.")
-    label_column: str | None = setting(None, "The column of the tables that holds the classes.")
     annotations: str | None = setting(None, "A folder of GeoJSON or XML files, named by slide id.")
     min_cover: float = setting(MIN_COVER, "Share of a tile that an annotated class must cover.", low=0, high=1)
     background: str | None = setting(None, "The class of tiles outside every annotation.")
@@ -51,6 +50,7 @@ class Data:
     probe_tiles: int | None = setting(None, "Probe a random sample of this many tiles in all.", low=100)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.sample == bool(self.inputs):
             raise SlidewiseError("give either inputs or sample = true.")
 
@@ -63,16 +63,16 @@ class StartingEncoder:
 
 
 @settings_class
-class TaskData:
+class TaskData(TableOptions):
     """The keys that a table `[tasks.NAME]` has besides the task's own settings."""
 
     task: Literal["mil", "classify", "detect", "segment"] = setting(REQUIRED, "What the task learns.")
     data: str | None = setting(None, "The folder of labelled images, for every task but mil.")
     labels: tuple[str, ...] = setting((), "Tables of labels. Without them, mil takes the study's own.")
-    label_column: str | None = setting(None, "The column of the tables that holds the classes.")
     split_file: str | None = setting(None, "A split file in CLAM's form.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if (self.task == "mil") == bool(self.data):
             raise SlidewiseError("mil takes the study's own slides, and every other task needs data.")
 

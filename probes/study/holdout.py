@@ -15,18 +15,25 @@ from slidewise.engine.store.records import Record
 from slidewise.engine.training.data.corpus import Corpus, open_corpus, sample
 from slidewise.engine.training.data.members import Member
 from slidewise.engine.training.folder import ABOUT, RunFolder
-from slidewise.probes.cohort import splits
 from slidewise.probes.cohort.aligned import Tiles
 from slidewise.probes.cohort.annotations import Annotations
-from slidewise.probes.cohort.dataset import Column, Dataset, Origin, Places
-from slidewise.probes.cohort.labelling import describe
+from slidewise.probes.cohort.dataset import Dataset, Origin, Places
+from slidewise.probes.cohort.join import read_cohort
+from slidewise.probes.cohort.labelling import label_tiles
+from slidewise.probes.cohort.leakage import groups_of, rest_as_train, with_their_groups
 from slidewise.probes.cohort.settings import Protocol
+from slidewise.probes.cohort.splits import design, stratified_folds
+from slidewise.probes.cohort.table import Categorical, Cohort
 from slidewise.probes.study.config import Data, Study
-from slidewise.probes.study.leakage import Item, Known, allowed
+from slidewise.probes.study.leakage import keep_rows, sharing_with_held_out
+
+ItemKey = tuple[str, str]  # a slide's id and "", or the id of a feature file of patches and a patch's path
 
 FOLDS = 5  # val and test are one each
 UNKNOWN_SIZE = (2**31, 2**31)  # of a slide; annotations are checked against the true one once it is embedded
-RUNS, HELD, FORMAT_VERSION = "runs", "held out.json", 1  # a run's name has no space
+RUNS = "runs"
+HELD = "held out.json"  # beside the runs, whose names have no space
+FORMAT_VERSION = 1
 TOO_FEW = "A study needs labelled patients (or else slides) for each of train, val and test, and there are too few."
 UNCHECKED = (
     "Some of pretrain, val or test has no patient id. Copies of val and test were kept out of training, but other "
@@ -36,15 +43,19 @@ UNCHECKED = (
 
 @dataclass(frozen=True)
 class Holdout:
-    splits: dict[Item, str]  # of the slides and patches that have one
+    """A study's split, and what it leaves for self-supervised training."""
+
+    splits: dict[ItemKey, str]  # of the slides and patches that have a split
     corpus: Corpus  # what may be trained on
     statement: str
     warnings: tuple[str, ...] = ()
 
     def applied(self, dataset: Dataset) -> Dataset:
+        """The dataset with this split in place of its own."""
         assert dataset.places
         items, index = _items(dataset.places)
-        return replace(dataset, splits=Column.of([self.splits.get(item) for item in items]).take(index))
+        splits = Categorical.of([self.splits.get(item) for item in items]).take(index)
+        return replace(dataset, splits=splits, split_in_paths=False)
 
     def commit(self, study: Study, out: Path) -> None:
         """Refuse the runs that these tiles do not suit, before any is trained; and note val and test for later."""
@@ -60,86 +71,102 @@ class Holdout:
                     f"{out / RUNS / name} was trained on other tiles than the study now allows: the inputs, their "
                     "patients or the supplied split have changed. Restore them, or delete it to train it again."
                 ) from error
-        held = [(*item, part) for item, part in self.splits.items() if part != "train"]
+        held = [(*item, split) for item, split in self.splits.items() if split != "train"]
         with atomic_file(out / RUNS / HELD) as file:
             file.write(json.dumps({"format_version": FORMAT_VERSION, "held": held}).encode())
 
 
 def annotations_of(data: Data) -> Annotations | None:
+    """The annotations that a study's [data] names, if any."""
     return Annotations(data.annotations, data.min_cover, data.background) if data.annotations else None
 
 
 def hold_out(study: Study, out: Path, observer: Observer) -> Holdout:
+    """Split the study's labelled data, and find what is left to train on. `out` is the study's folder."""
     data = study.data
 
-    def opened(inputs: tuple[str, ...], parts: tuple[str, ...]) -> Corpus:
+    def opened(inputs: tuple[str, ...], splits: tuple[str, ...]) -> Corpus:
         options = {"slide_mpp": data.slide_mpp, "kind": data.kind, "masks": data.masks, "observer": observer}
-        return open_corpus(inputs, study.tiles, splits=parts, cache=out / "tiles", skip=[out], **options)  # type: ignore[arg-type]
+        return open_corpus(inputs, study.tiles, splits=splits, cache=out / "tiles", skip=[out], **options)  # type: ignore[arg-type]
 
     whole = opened(data.inputs, SPLITS)
-    sources = [_tiles(member) for member in whole.members]
-    tiles = describe(sources, data.labels, annotations_of(data), data.label_column, data.split_file, [])
+    tiles = label_tiles(list(map(_tiles, whole.members)), data.labels, annotations_of(data), data, data.split_file)
+    for sentence in tiles.describe():
+        observer.note(sentence)
     assert tiles.places
     items, index = _items(tiles.places)
-    earlier = _held_earlier(out / RUNS)
-    parts, how = _divide(tiles, study.seed, Column.of([earlier.get(item) for item in items]).take(index))
-    held = splits.with_their_patients({"held": parts.codes > 0}, tiles.patients, tiles.slides)["held"]
+    held_earlier = _held_earlier(out / RUNS)
+    earlier = Categorical.of([held_earlier.get(item) for item in items]).take(index)
+    splits, how = _divide(tiles, study.seed, earlier)
+
+    first_rows = np.unique(index, return_index=True)[1]
+    inputs = tiles.take(first_rows)  # a row for each slide and patch
+    held = with_their_groups(tiles, splits.codes > 0)[first_rows]
     corpus = opened(data.pretrain, SPLITS[:1]) if data.pretrain else whole
-    inputs = Known(whole, data.labels)
-    candidates = Known(corpus, data.labels) if data.pretrain else inputs
-    members, nameless = allowed(candidates, inputs, {items[number] for number in np.unique(index[held])})
+    candidates: Cohort = inputs
+    if data.pretrain:
+        listed = [item for member in corpus.members for item in _tiles(member).items()]
+        split_files = [Path(data.split_file)] if data.split_file else []
+        candidates = read_cohort(listed, data.labels, data, split_files, with_labels=False, must_match=False).cohort
+    allowed = ~sharing_with_held_out(candidates, corpus.members, inputs, whole.members, held)
+    members = keep_rows(corpus.members, candidates, allowed)
     if not members:
         raise SlidewiseError("Nothing is left to train on: it all shares a file, slide or patient with val or test.")
     if data.max_tiles:
         members = [replace(member, chosen=sample(member, data.max_tiles)) for member in members]
     kept = Corpus(members, study.tiles, whole.failed | corpus.failed, corpus.notes)
-    first = np.unique(index, return_index=True)[1]
-    named = {item: part for item, row in zip(items, first, strict=True) if (part := parts[row])}
+
+    named = {item: split for item, split in zip(items, splits.take(first_rows).tolist(), strict=True) if split}
     if not study.runs:
         return Holdout(named, kept, how)
-    unchecked = data.pretrain and (nameless or (tiles.patients.codes[held] < 0).any())
+    lacks_patients = (candidates.patients.codes[allowed] < 0).any() or (inputs.patients.codes[held] < 0).any()
     saw = f"Self-supervised training saw {len(kept):,} tiles, none from val or test."
-    return Holdout(named, kept, f"{how} {saw}", (UNCHECKED,) if unchecked else ())
+    return Holdout(named, kept, f"{how} {saw}", (UNCHECKED,) if data.pretrain and lacks_patients else ())
 
 
-def _held_earlier(runs: Path) -> dict[Item, str]:
+def _held_earlier(runs: Path) -> dict[ItemKey, str]:
     """It binds for as long as a run exists: one mended label would otherwise move the draw, and cost every run."""
     with suppress(OSError, KeyError, TypeError, ValueError):
         if any(runs.glob(f"*/{ABOUT}")):
-            return {(name, patch): part for name, patch, part in json.loads((runs / HELD).read_bytes())["held"]}
+            return {(name, patch): split for name, patch, split in json.loads((runs / HELD).read_bytes())["held"]}
     return {}
 
 
-def _divide(tiles: Dataset, seed: int, earlier: Column) -> tuple[Column, str]:
-    """A supplied split is kept. The parts that it lacks come from its train part, as they did `earlier` if they can."""
+def _divide(tiles: Dataset, seed: int, earlier: Categorical) -> tuple[Categorical, str]:
+    """A supplied split is kept. A val or test that it lacks comes from its train, as it did `earlier` if it can."""
     rows = np.flatnonzero(tiles.labels.codes >= 0)
-    labelled = replace(tiles.take(rows), splits=Column(np.full(len(rows), -1)))
+    labelled = tiles.take(rows)
     labelled.check_classes()
-    groups = splits.group_rows(len(tiles), [tiles.patients, tiles.slides])
-    codes = np.array([*map(SPLITS.index, tiles.splits.names), -1])[tiles.splits.codes]
-    how = ["supplied"] * bool(tiles.splits.names)
-    if 0 not in codes[rows]:
-        codes[(codes < 0) & ~np.isin(groups, groups[codes > 0])] = 0
-        how += ["train is what it does not name"] * bool(how)
-    lacking = [code for code in (2, 1) if code not in codes[rows]]
+    if tiles.split_in_paths and len(tiles.splits.names) == 1 and (tiles.splits.codes == 0).all():
+        tiles = tiles.without_unusable_path_split()
+    how = ["supplied"] if tiles.splits.names else []
+    if "train" not in tiles.splits.take(rows).names:
+        tiles = rest_as_train(tiles)
+        if how:
+            how.append("train is what it does not name")
+    groups = groups_of(tiles)
+    codes = np.array([*map(SPLITS.index, tiles.splits.names), -1])[tiles.splits.codes]  # 0 is train
+    lacking = [split for split in ("test", "val") if split not in tiles.splits.take(rows).names]
     pool = rows[codes[rows] == 0]
     if len(np.unique(groups[pool])) <= len(lacking):
         raise SlidewiseError(TOO_FEW)
-    plan = splits.design(labelled, Protocol())
-    drawn = [earlier.rows(SPLITS[code]) for code in lacking]
+
+    drawn = [earlier.rows(split) for split in lacking]
     if not all(np.isin(own, pool).any() for own in drawn):
-        within = replace(plan, groups=np.unique(groups[pool], return_inverse=True)[1])
-        drawn = [pool[fold.test] for fold in splits.folds(tiles.labels.codes[pool], within, FOLDS, seed)]
-    for code, own in zip(lacking, drawn, strict=False):
-        codes[np.isin(groups, groups[own]) & (codes == 0)] = code
-    parts = Column(codes, SPLITS)
-    if len(parts.take(rows).names) < len(SPLITS):
+        pool_groups = None if labelled.unit == "tile" else groups[pool]
+        drawn = [pool[fold.test] for fold in stratified_folds(tiles.labels.codes[pool], pool_groups, FOLDS, seed)]
+    for split, own in zip(lacking, drawn, strict=False):
+        codes[np.isin(groups, groups[own]) & (codes == 0)] = SPLITS.index(split)
+    splits = Categorical(codes, SPLITS)
+    if len(splits.take(rows).names) < len(SPLITS):
         raise SlidewiseError(TOO_FEW)
     for scored in ("val", "test"):  # what would stop the probes must stop the study before it trains
-        splits.design(replace(labelled, splits=parts.take(rows)), Protocol(score_on=scored))
-    counts = ", ".join(f"{len(np.unique(groups[rows][codes[rows] == n])):,} {part}" for n, part in enumerate(SPLITS))
-    how += [f"{' and '.join(SPLITS[code] for code in lacking[::-1])} drawn at random, by class"] * bool(lacking)
-    return parts, f"The labelled {plan.unit}s: {counts} ({'; '.join(how)})."
+        design(replace(labelled, splits=splits.take(rows)), Protocol(score_on=scored))
+
+    counts = [f"{len(np.unique(groups[rows][codes[rows] == code])):,} {split}" for code, split in enumerate(SPLITS)]
+    if lacking:
+        how.append(f"{' and '.join(reversed(lacking))} drawn at random, by class")
+    return splits, f"The labelled {labelled.unit}s: {', '.join(counts)} ({'; '.join(how)})."
 
 
 def _tiles(member: Member) -> Tiles:
@@ -151,13 +178,15 @@ def _tiles(member: Member) -> Tiles:
         return Tiles(Origin(source.id, record, patches=source.patches), [], [], places, UNKNOWN_SIZE)
     grid = member.tissue.lattice.grid(member.tissue.cells(member.tissue.blocks()[0]))
     width, height = map(round, grid.tile_level0)
-    return Tiles(Origin(source.id, record, (width, height)), [], [], grid.coords, UNKNOWN_SIZE)
+    return Tiles(
+        Origin(source.id, record, (width, height)), [], [], grid.coords, UNKNOWN_SIZE, member.fingerprint, source.split
+    )
 
 
-def _items(places: Places) -> tuple[list[Item], np.ndarray]:
+def _items(places: Places) -> tuple[list[ItemKey], np.ndarray]:
     """The slides and patches, and which of them each row belongs to."""
     names = [[(origin.id, name) for name in origin.patches or [""]] for origin in places.origins]
     starts = np.cumsum([0, *map(len, names)])
-    is_part = np.array([origin.patches is not None for origin in places.origins])
-    origin, number = places.table[:, 0], places.table[:, 1]
-    return [item for own in names for item in own], starts[origin] + number * is_part[origin]
+    is_patches = np.array([origin.patches is not None for origin in places.origins])
+    origin, number = places.table[:, :2].T
+    return [item for own in names for item in own], starts[origin] + number * is_patches[origin]

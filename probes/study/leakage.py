@@ -1,64 +1,61 @@
-"""Keep out of training whatever shares a file, a slide or a patient with val or test."""
+"""Keep out of self-supervised training whatever shares a file, a slide or a patient with val or test."""
 
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from slidewise.engine.core.errors import SlidewiseError
+import numpy as np
+
 from slidewise.engine.inputs.fingerprint import patch_fingerprint
-from slidewise.engine.training.data.corpus import Corpus
+from slidewise.engine.inputs.splits import SPLITS
 from slidewise.engine.training.data.members import Member
-from slidewise.probes.cohort.labels import Labels, read_labels
-
-Item = tuple[str, str]  # a slide's id and "", or a part's id and a patch's path
-Traits = set[tuple[str, str]]  # each a file's fingerprint, a slide, a patient or a split
+from slidewise.probes.cohort.leakage import with_their_groups
+from slidewise.probes.cohort.table import Cohort
 
 
-class Known:
-    """What the inputs and the tables of labels say of a corpus."""
+def sharing_with_held_out(
+    candidates: Cohort, members: Sequence[Member], inputs: Cohort, input_members: Sequence[Member], held: np.ndarray
+) -> np.ndarray:
+    """(N,) bool: the candidates that must not be trained on. Both cohorts have a row for each slide and patch.
 
-    def __init__(self, corpus: Corpus, tables: Collection[str]) -> None:
-        slides = {seen.id: seen.patient for seen in corpus.sources if not seen.patches}
-        patches = [_listed(member, name) for member in corpus.members for name in member.source.patches]
-        self.members, self.tables = corpus.members, list[Labels]()
-        for table in tables:
-            with suppress(SlidewiseError):  # it need not name anything here
-                self.tables.append(read_labels([Path(table)], slides, patches))
+    Args:
+        candidates: What could be trained on. It may be `inputs` itself.
+        members: The candidates' files.
+        inputs: What the encoders are judged on.
+        input_members: The inputs' files.
+        held: For each row of `inputs`, whether it is val or test.
+    """
+    held_files = set(_fingerprints(input_members, held)) - {None}
+    everything = np.ones(len(candidates), bool)
+    is_copy = np.array([fingerprint in held_files for fingerprint in _fingerprints(members, everything)])
+    if candidates is inputs:
+        return held | is_copy
+    held_out = inputs.take(np.flatnonzero(held))
+    shared = candidates.has_patient_among(held_out.all_patient_keys())
+    held_slides = set(held_out.slides.names)
+    shared |= np.array([slide in held_slides for slide in candidates.slides.tolist()])
+    shared |= np.array([split in SPLITS[1:] for split in candidates.splits.tolist()])
+    # A copy of a slide gives its patient away. A copy of a patch may be a blank one, which every slide has.
+    is_slide = np.array([not patch for member in members for patch in member.source.patches or [""]])
+    return with_their_groups(candidates, shared | (is_copy & is_slide)) | is_copy
 
-    def traits(self, member: Member, patch: str) -> Traits:
+
+def keep_rows(members: Sequence[Member], cohort: Cohort, kept: np.ndarray) -> list[Member]:
+    """The slides and patches of the `kept` rows. A slide takes its patient from the cohort, for the snapshots."""
+    found = []
+    start = 0
+    for member in members:
         source = member.source
-        mark = patch_fingerprint(source.path / patch) if patch else member.fingerprint
-        found = [("file", mark), ("slide", None if patch else source.id), ("patient", source.patient)]
-        for table in self.tables:
-            found += table.items.get(_listed(member, patch), {}).items()
-        return {(fact, value) for fact, value in found if value and fact != "label"}
-
-    def of(self, items: Collection[Item]) -> Iterator[Traits]:
-        for member in self.members:
-            names = member.source.patches or [""]
-            yield from (self.traits(member, name) for name in names if (member.source.id, name) in items)
+        own = kept[start : start + max(1, len(source.patches))]
+        if own.any():
+            patches = tuple(patch for patch, is_kept in zip(source.patches, own, strict=False) if is_kept)
+            patient = source.patient if patches else cohort.patients[start]
+            found.append(replace(member, source=replace(source, patches=patches, patient=patient)))
+        start += len(own)
+    return found
 
 
-def allowed(known: Known, held: Known, items: Collection[Item]) -> tuple[list[Member], int]:
-    """Less what is like the `held` items; and how many of the slides and patches that are left name no patient."""
-    barred = {trait for traits in held.of(items) for trait in traits if trait[0] != "split"}
-    barred |= {("split", "val"), ("split", "test")}
-    members, nameless = [], 0
-    for member in known.members:
-        source, patients = member.source, {}
-        for name in source.patches or [""]:
-            if not (known is held and (source.id, name) in items) and barred.isdisjoint(
-                own := known.traits(member, name)
-            ):
-                patients[name] = min((value for fact, value in own if fact == "patient"), default=None)
-        if patients:
-            nameless += sum(patient is None for patient in patients.values())
-            source = replace(source, patches=tuple(filter(None, patients)), patient=source.patient or patients.get(""))
-            members.append(replace(member, source=source))
-    return members, nameless
-
-
-def _listed(member: Member, patch: str) -> str:
-    """As the tables are matched."""
-    return f"{member.source.path.name}/{patch}" if patch else member.source.id
+def _fingerprints(members: Sequence[Member], wanted: np.ndarray) -> Iterator[str | None]:
+    listed = ((member, patch) for member in members for patch in member.source.patches or [""])
+    for (member, patch), is_wanted in zip(listed, wanted, strict=True):
+        if is_wanted:
+            yield patch_fingerprint(member.source.path / patch) if patch else member.fingerprint

@@ -95,7 +95,7 @@ def _judge(
             observer=observer,
             skip=[out],
         )
-    options = {"encoders": folders, "label_column": data.label_column, "split_file": data.split_file}
+    options = {"encoders": folders, "split_file": data.split_file, **data.table_options()}
     stored = from_store(embedded.store, data.labels, annotations_of(data), **options)  # type: ignore[arg-type]
     dataset = holdout.applied(stored).sample(data.probe_tiles, study.seed).noting(*study.notes)
     if lost := [part for part in SPLITS if part not in dataset.splits.names]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from slidewise.engine.core.atomic import write_atomically
 from slidewise.engine.core.errors import SlidewiseError, reading
@@ -18,7 +19,7 @@ from slidewise.probes.mil.settings import Mil
 from slidewise.probes.report import summary
 from slidewise.probes.scoring.intervals import Estimate
 from slidewise.probes.scoring.results import Row
-from slidewise.probes.study.config import Study, TaskData
+from slidewise.probes.study.config import Data, Study, TaskData
 from slidewise.probes.study.findings import Entry, TaskScores
 
 FINISHED = "finished.json"
@@ -47,10 +48,7 @@ def run_task(
     data, settings = study.tasks[name]
     folders = {entry.folder: entry.spec for entry in entries}
     if isinstance(settings, Mil):
-        if not data.labels:
-            tables = study.data.labels or study.data.inputs  # the sample's manifest has its labels
-            data = replace(data, labels=tables, label_column=data.label_column or study.data.label_column)
-        scores = _mil(data, settings, list(folders), embedded, out, device, note)
+        scores = _mil(_with_the_studys_tables(data, study.data), settings, list(folders), embedded, out, device, note)
     else:
         assert data.data and data.task != "mil"
         settings = replace(settings, device=device)
@@ -59,6 +57,16 @@ def run_task(
         scores = TaskScores(data.task, [row for each in done for row in each.rows], [done[0].split], warnings)
     rows = [replace(row, encoder=entry.name) for entry in entries for row in scores.rows if row.encoder == entry.folder]
     return replace(scores, rows=rows)
+
+
+def _with_the_studys_tables(task: TaskData, study: Data) -> TaskData:
+    """A task without tables takes the study's, and its options for them unless it has its own."""
+    inherited: dict[str, Any] = {"patient_pattern": study.patient_pattern}
+    if not task.labels:
+        inherited = study.table_options() | {"labels": study.labels or study.inputs}  # the sample's manifest has labels
+        if task.label_column or study.annotations:  # the study's --map and --drop are then about other classes
+            del inherited["map"], inherited["drop"]
+    return replace(task, **{name: getattr(task, name) or value for name, value in inherited.items()})
 
 
 def _mil(
@@ -70,6 +78,9 @@ def _mil(
     data_text = hashed_text("TaskData", stored_settings(data, HASHED_DATA))
     settings_text = hashed_text("Mil", stored_settings(settings, HASHED_SETTINGS))
     digest = hashlib.sha256(f"({data_text}, {settings_text}, {encoders!r}, {slides!r})".encode())
+    for name, value in data.table_options().items():
+        if value and name not in HASHED_DATA:
+            digest.update(json.dumps([name, value], sort_keys=True).encode())
     for given in map(Path, (*data.labels, *splits)):
         with reading(given):
             for path in sorted(given.glob("*.csv")) if given.is_dir() else [given]:
@@ -81,10 +92,10 @@ def _mil(
     result = classify_slides(
         *(embedded.store, data.labels, out, settings),
         encoders=encoders,
-        label_column=data.label_column,
         split_files=splits,
         device=device,
         note=note,
+        **data.table_options(),
     ).result
     scores = TaskScores(data.task, result.rows, *summary.statements([result]))
     write_atomically(out / FINISHED, json.dumps(asdict(scores) | {"digest": digest.hexdigest()}).encode())

@@ -178,9 +178,9 @@ def test_doctor_tries_the_probes_back_ends(monkeypatch, capsys):
     assert "FAISS on the CPU" in capsys.readouterr().out
 
 
-def test_options_of_annotations_are_not_ignored_without_them(tmp_path):
+def test_options_of_annotations_are_not_ignored_without_them():
     with pytest.raises(SlidewiseError, match="need --annotations"):
-        probe.run([Svm()], tmp_path, tmp_path, background="stroma")
+        probe.ProbedTiles(background="stroma")
 
 
 def test_help_imports_nothing_heavy():

@@ -16,7 +16,8 @@ from slidewise.cli.mil import mil
 from slidewise.engine import SlidewiseError, Store
 from slidewise.engine.store.records import Record, write_record
 from slidewise.probes.cohort.dataset import from_arrays
-from slidewise.probes.cohort.folds import find_split_files
+from slidewise.probes.cohort.settings import TableOptions
+from slidewise.probes.cohort.split_files import find_split_files
 from slidewise.probes.mil import Mil, classify_slides
 from slidewise.probes.mil.bags import BagLoader
 from slidewise.probes.mil.evaluation import cross_validate
@@ -30,7 +31,7 @@ QUICK = Mil(folds=2, epochs=3, lr=1e-3)
 
 
 def gathered(root, *split_files, kind="slide", encoders=("enc",)):
-    return gather(Store(root / "store"), [root / "labels.csv"], encoders, kind, None, split_files)
+    return gather(Store(root / "store"), [root / "labels.csv"], encoders, kind, TableOptions(), split_files)
 
 
 def add_rows(root, *rows):
@@ -196,7 +197,11 @@ def test_stamps_two_tables_and_the_stores_own_patients_are_joined(tmp_path):
     (tmp_path / "slides.csv").write_text("FILENAME;PATIENT\n007.h5;A\n07.svs;X\nNA;C\n")
     (tmp_path / "clini.csv").write_text("PATIENT,isMSIH\nA,yes\nB,no\nC,yes\n")
     data = gather(
-        Store(tmp_path / "store"), [tmp_path / "clini.csv", tmp_path / "slides.csv"], ["enc"], "slide", "isMSIH"
+        Store(tmp_path / "store"),
+        [tmp_path / "clini.csv", tmp_path / "slides.csv"],
+        ["enc"],
+        "slide",
+        TableOptions(label_column="isMSIH"),
     ).dataset
     found = [(data.slides[n], data.patients[n], data.labels[n]) for n in range(4)]
     assert found == [("007", "A", "yes"), ("07", "B", "no"), ("7", "B", "no"), ("NA", "C", "yes")]
