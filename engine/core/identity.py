@@ -6,7 +6,7 @@ nor a new setting changes the identity of what users have already stored.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from typing import Any
 
 
@@ -24,7 +24,8 @@ def stored_settings(settings: Any, always: Sequence[str], never: Collection[str]
     stored = {name: getattr(settings, name) for name in always}
     for field in fields(settings):
         value = getattr(settings, field.name)
-        if field.name not in always and field.name not in never and value != field.default:
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        if field.name not in always and field.name not in never and value != default:
             stored[field.name] = value
     return stored
 

@@ -74,7 +74,7 @@ def finetune(
     preset = replace(start.preset, width=start.width)
     found.warnings += _overlap(found, start.seen, start.name)
     job = _prepare(found, settings, preset)
-    run = stored_settings(settings, STORED_SETTINGS[task], never=INCIDENTAL)
+    run = stored_settings(settings, STORED_SETTINGS[task], never=(*INCIDENTAL, *settings.table_options()))
     run |= {"task": task, "encoder": start.name, "data": _digest(found)}
     checkpoint = Checkpoint(out / CHECKPOINT, json.loads(json.dumps(run)))
     check_folder(out, [SavedModel(task, start.name, (), {}).file])

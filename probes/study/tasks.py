@@ -78,9 +78,6 @@ def _mil(
     data_text = hashed_text("TaskData", stored_settings(data, HASHED_DATA))
     settings_text = hashed_text("Mil", stored_settings(settings, HASHED_SETTINGS))
     digest = hashlib.sha256(f"({data_text}, {settings_text}, {encoders!r}, {slides!r})".encode())
-    for name, value in data.table_options().items():
-        if value and name not in HASHED_DATA:
-            digest.update(json.dumps([name, value], sort_keys=True).encode())
     for given in map(Path, (*data.labels, *splits)):
         with reading(given):
             for path in sorted(given.glob("*.csv")) if given.is_dir() else [given]:
