@@ -105,7 +105,10 @@ def search(
     else:
         _print_hits(hits)
 
-    warn(*patient_doubts(hits, exclude))
+    used = {hit.slide for hit in hits}
+    if slide is not None:
+        used.add(slide)
+    warn(*archive.store.warnings(used), *patient_doubts(hits, exclude))
     out_of_reach = {hit.slide for hit in hits if not hit.source and not hit.path}
     if out_of_reach and not unchecked:
         warn(f"The files of {len(out_of_reach):,} slide(s) among the hits are out of reach, so they were not checked.")

@@ -31,6 +31,7 @@ from slidewise.engine.training.data.augmenters import (
     view_mismatch,
 )
 from slidewise.engine.training.data.recipes import recipe
+from slidewise.kernels import onednn
 from slidewise.kernels.filters import InputFormat
 
 ENCODERS = ("resnet50@random", "ctranspath@random")
@@ -49,6 +50,8 @@ def run_checks() -> Iterator[Check]:
     device = torch.device("cuda:0" if gpus else "cpu")
     found = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else "none found"
     yield Check("GPU", "ok" if gpus else "absent", f"{found} (torch {torch.__version__})")
+    problem = onednn.int8_problem()
+    yield Check("oneDNN's operators", "unused" if problem else "ok", problem or "they match torch's public ones")
     with TemporaryDirectory() as folder:
         pixels = draw_kidney(SIDE_PX, SIDE_PX, MPP, seed=0).pixels
         slides = {codec: write_svs(Path(folder, f"{codec}.svs"), pixels, MPP, codec) for codec in CODECS}

@@ -3,11 +3,11 @@
 They let weights be laid out once and activations be fused, which torch's public operators do not. But torch may
 rename or change them in any release. So, once in each process, `is_usable` and `int8_problem` try them on small
 inputs and compare them with the public operators. Call one of the two before anything else in this module. Where the
-trial fails, float32 work falls back to the public operators with a logged warning, and the lossy precisions, which
+trial fails, float32 work falls back to the public operators with a warning, and the lossy precisions, which
 have no public equivalent, are refused.
 """
 
-import logging
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Literal, NamedTuple
@@ -15,8 +15,6 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-
-logger = logging.getLogger(__name__)
 
 Activation = Literal["none", "relu", "gelu"]
 Comparisons = Iterator[tuple[Tensor, Tensor]]  # a private operator's result, and the public operators'
@@ -133,7 +131,8 @@ def is_usable() -> bool:
     """Whether the float operators may be called. If torch has oneDNN and they may not, a warning says why."""
     problem = float_problem()
     if problem and torch.backends.mkldnn.is_available():
-        logger.warning("Slidewise is using torch's public operators, which are as exact but slower: %s.", problem)
+        message = f"Slidewise is using torch's public operators, which are as exact but slower: {problem}."
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     return problem is None
 
 

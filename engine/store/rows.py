@@ -16,6 +16,7 @@ import numpy as np
 from slidewise.engine.core.errors import SlidewiseError, reading
 
 Rows = slice | Sequence[int] | np.ndarray
+FEW_ROWS = 16  # reading so many one by one is quicker than finding their runs; a search reads a few of many files
 
 
 def file_stamp(file: str | Path | int) -> str:
@@ -47,27 +48,27 @@ class FeatureRows:
 
     def __getitem__(self, rows: Rows) -> np.ndarray:
         """(n, D) float32, in the order asked for. Only these rows are read, and no page stays resident."""
-        numbers = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else np.asarray(rows, np.int64)
-        if not len(numbers):
+        runs = _runs(rows, len(self))
+        if not runs:
             return np.empty((0, self.shape[1]), np.float32)
-        if numbers.min() < 0 or numbers.max() >= len(self):
+        if any(first < 0 or first + count > self.shape[0] for first, count in runs):
             raise IndexError(f"{self.path} has only {len(self)} rows.")
         if self.offset is None:
-            return self._decompressed(numbers).astype(np.float32, copy=False)
-        found = np.empty((len(numbers), self.shape[1]), self.dtype)
+            return self._decompressed(np.arange(len(self))[rows]).astype(np.float32, copy=False)
+        found = np.empty((sum(count for _, count in runs), self.shape[1]), self.dtype)
         row_bytes = found.strides[0]
         buffer = found.data.cast("B")
-        run_starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
-        positions = (self.offset + numbers[run_starts] * row_bytes).tolist()
-        edges = [*(run_starts * row_bytes).tolist(), found.nbytes]
+        filled = 0
         with self._opened() as file:
-            for position, (start, stop) in zip(positions, pairwise(edges), strict=True):
-                while start < stop:  # one call reads at most 2 GiB
-                    count = os.preadv(file, [buffer[start:stop]], position)
-                    if not count:
+            for first, count in runs:
+                position = self.offset + first * row_bytes
+                stop = filled + count * row_bytes
+                while filled < stop:  # one call reads at most 2 GiB
+                    size = os.preadv(file, [buffer[filled:stop]], position)
+                    if not size:
                         raise SlidewiseError(f"{self.path} ends before its features do.")
-                    start += count
-                    position += count
+                    filled += size
+                    position += size
         return found.astype(np.float32, copy=False)
 
     def mapped(self, writable: bool = False) -> np.ndarray:
@@ -100,6 +101,20 @@ class FeatureRows:
                 return file["features"][:0]
             first = numbers.min()
             return file["features"][first : numbers.max() + 1][numbers - first]
+
+
+def _runs(rows: Rows, length: int) -> list[tuple[int, int]]:
+    """The rows in order, as runs of consecutive ones, each (first, count). A slice is of `length` rows."""
+    if isinstance(rows, slice):
+        start, stop, step = rows.indices(length)
+        if step == 1:
+            return [(start, stop - start)] if start < stop else []
+        rows = range(start, stop, step)
+    numbers = np.asarray(rows, np.int64)
+    if len(numbers) <= FEW_ROWS:
+        return [(number, 1) for number in numbers.tolist()]
+    starts = np.flatnonzero(np.diff(numbers, prepend=numbers[0]) != 1)
+    return list(zip(numbers[starts].tolist(), np.diff(starts, append=len(numbers)).tolist(), strict=True))
 
 
 def gather_rows(files: Sequence[FeatureRows], file_numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from slidewise.engine.core.atomic import remove, remove_abandoned, temporary_bes
 from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.progress import Notice, Observer, as_observer
+from slidewise.engine.store import notices
 from slidewise.engine.store.store import Store, as_store
 from slidewise.probes.search.catalogue import Catalogue
 from slidewise.probes.search.contents import add_slides, drop_stale, new_index
@@ -72,7 +73,8 @@ def build_index(
         store: The store, or its folder.
         encoder: The encoder's folder in the store. It may be left out where there is only one.
         settings: The kind of index, and the recall that it must reach.
-        observer: Hears of the progress, and is warned (`low-recall`) if the recall falls short.
+        observer: Hears of the progress. It is warned of doubtful slides, of inputs that are left out, and of a recall
+            that falls short (`low-recall`).
     """
     began = time.perf_counter()
     store = as_store(store)
@@ -96,10 +98,25 @@ def build_index(
         device=builder.device.type,
         seconds=time.perf_counter() - began,
     )
+    for warning in _store_warnings(builder.catalogue):
+        observer.warn(warning)
     if report.recall < report.asked_recall:
         advice = "A higher --recall makes queries look further; --kind exact misses nothing."
         observer.warn(Notice("low-recall", f"Recall is below the {report.asked_recall:g} asked for. {advice}"))
     return report
+
+
+def _store_warnings(catalogue: Catalogue) -> list[Notice]:
+    """The warnings of the indexed slides, and one that names the inputs which have no usable features."""
+    store = catalogue.store
+    warnings = store.warnings(catalogue.entries)
+    reasons = {}
+    for slide_id in catalogue.left_out:
+        record = store.record(slide_id)
+        reasons[slide_id] = (record and record.reason) or "not embedded yet, or out of date"
+    if reasons:
+        warnings.append(notices.left_out(reasons, catalogue.encoder))
+    return warnings
 
 
 class IndexBuilder:

@@ -86,6 +86,8 @@ class Catalogue:
                 continue
             if entry:
                 self.entries[slide_id] = entry
+        # The store's other inputs, which are empty, failed, unfinished or out of date.
+        self.left_out = sorted(records.keys() - self.entries.keys() - self.unreadable.keys())
         self._refuse_mixed_settings()
 
     def path(self, entry: CatalogueEntry) -> str:

@@ -28,13 +28,13 @@ def fresh_trials():
     forget()
 
 
-def test_this_torchs_operators_pass_whatever_the_callers_state(caplog):
+def test_this_torchs_operators_pass_whatever_the_callers_state(recwarn):
     random_state = torch.get_rng_state()
     with torch.autocast("cpu"), torch.inference_mode():
         assert onednn.is_usable()
         assert onednn.int8_problem() is None
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert not caplog.records
+    assert not recwarn.list
 
 
 def gone(*arguments):
@@ -50,15 +50,15 @@ def without_its_bias(x, weight, bias, *rest):
 
 
 @pytest.mark.parametrize("operator", [gone, with_fewer_arguments, without_its_bias])
-def test_a_changed_operator_gives_way_to_the_public_ones_with_one_warning(operator, monkeypatch, caplog):
+def test_a_changed_operator_gives_way_to_the_public_ones_with_one_warning(operator, monkeypatch, recwarn):
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", operator)
     left, right = torch.randn(2, 5, 7, generator=torch.Generator().manual_seed(0))
     assert torch.equal(products(left, right), left @ right.T)
     encoder = load_encoder(VIT)
     assert tune_for_cpu(encoder, batch=8) is encoder.module
-    [warning] = caplog.records
-    assert "public operators" in warning.message
-    assert torch.__version__ in warning.message
+    [warning] = [str(each.message) for each in recwarn if each.category is RuntimeWarning]
+    assert "public operators" in warning
+    assert torch.__version__ in warning
     for precision in ("int8", "bfloat16"):
         with pytest.raises(SlidewiseError, match=f"{precision} cannot be used: the private oneDNN operators"):
             approximate(encoder, precision, 8)

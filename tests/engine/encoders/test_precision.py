@@ -1,6 +1,7 @@
 """The lossy precisions: close to float32, measured truthfully, and never mixed with it."""
 
 import copy
+import hashlib
 import os
 import subprocess
 import sys
@@ -131,6 +132,11 @@ def test_a_folder_holds_one_precision_and_float32s_setting_is_as_it_was(run, tmp
     with pytest.raises(SlidewiseError, match=r"\(precision is int8, not float32\)"):
         run(tmp_path / "lossy", "float32", overwrite=True)
     assert run(tmp_path / "lossy", "int8").already_done == 1
+
+
+def test_the_calibration_tiles_are_those_that_existing_stores_were_made_with():
+    pixels = b"".join(tile.tobytes() for tile in calibration_tiles())
+    assert hashlib.sha256(pixels).hexdigest().startswith("96bd60b40e11214b")
 
 
 def test_calibrating_again_gives_the_same_features():

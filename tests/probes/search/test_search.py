@@ -195,6 +195,16 @@ def test_a_small_addition_that_the_index_serves_badly_is_measured(tmp_path):
     assert (report.unmeasured, report.recall >= 0.9) == (0, True)
 
 
+def test_the_inputs_that_an_index_lacks_are_named(tmp_path):
+    make(tmp_path, "none", 2)
+    Store(tmp_path).features_path(ENCODER, "site/s1").unlink()
+    said = []
+    build_index(tmp_path, observer=said.append)
+    [warning] = [message for message in said if has_code([message], "left-out")]
+    assert "site/s1" in warning
+    assert "site/s0" not in warning
+
+
 def test_the_recall_can_be_measured_on_request(tmp_path):
     make(tmp_path, "exact")
     put_slide(tmp_path, "more", features(7, 5))
