@@ -6,8 +6,11 @@ import imagecodecs
 import numpy as np
 import simplejpeg
 
-SOI, EOI = b"\xff\xd8", b"\xff\xd9"
-JFIF, ADOBE, SCAN = 0xE0, 0xEE, 0xDA
+SOI = b"\xff\xd8"  # start of image
+EOI = b"\xff\xd9"  # end of image
+JFIF = 0xE0
+ADOBE = 0xEE
+SCAN = 0xDA
 FRAMES = (0xC0, 0xC1, 0xC2)
 ADOBE_HEADER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"
 
@@ -34,10 +37,14 @@ def sampling(stream: bytes) -> bytes:
     return frame(stream)[11::3]
 
 
-def declares_ycbcr(stream: bytes) -> bool:
-    return any(
-        marker == JFIF or (marker == ADOBE and stream[end - 1 : end] == b"\x01") for marker, _, end in segments(stream)
-    )
+def declares_ycbcr(stream: bytes) -> bool | None:
+    """Whether the stream's own markers say YCbCr or RGB. None where they say nothing, as in Aperio's tiles."""
+    markers = {marker: stream[start:end] for marker, start, end in segments(stream)}
+    if ADOBE in markers:
+        return markers[ADOBE].endswith(b"\x01")
+    if frame(stream)[10::3] == b"RGB":  # the names of its components
+        return False
+    return True if JFIF in markers else None
 
 
 def header(tables: bytes | None, ycbcr: bool) -> bytes:
@@ -49,7 +56,8 @@ def body(stream: bytes) -> bytes:
     """What follows a `header`: the stream less its start marker and its own claims about colour."""
     if not stream.startswith(SOI):
         raise ValueError("not a JPEG stream")
-    kept, position = [], len(SOI)
+    kept = []
+    position = len(SOI)
     for marker, start, end in segments(stream):
         if marker in (JFIF, ADOBE):
             kept.append(stream[position:start])
@@ -71,7 +79,8 @@ def decode(stream: bytes, limit_px: int) -> np.ndarray:
 def check_frame(stream: bytes, limit_px: int) -> None:
     """What can be told without decoding: that the image has an end, and will fit."""
     found = frame(stream)
-    height, width = int.from_bytes(found[5:7]), int.from_bytes(found[7:9])
+    height = int.from_bytes(found[5:7])
+    width = int.from_bytes(found[7:9])
     if not 0 < width * height <= limit_px:
         raise ValueError(f"a JPEG stream claims {width:,} x {height:,} px")
     if not stream.rstrip(b"\0").endswith(EOI):

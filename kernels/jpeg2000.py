@@ -10,7 +10,6 @@ from slidewise.kernels import jpeg
 
 CODESTREAM = b"\xff\x4f\xff\x51"
 SIZES = struct.Struct(">8x8IH")  # the image's far corner and origin, its own tiles' size and origin, its components
-CODING_STYLE = 0x52
 MAX_OWN_TILES = 1024  # OpenJPEG sets aside memory for each before it reads any
 LOST_SECTOR = bytes(512)  # the format has no checksum, and OpenJPEG decodes zeros into made-up pixels
 HALVED = (b"\x02\x01", b"\x02\x02")
@@ -18,7 +17,7 @@ WIDE_STEP, WIDE_MIDDLE = 32, 2**15  # where a palette puts 8-bit samples among 1
 
 
 def codestream(stream: bytes) -> bytes:
-    """Less any JP2 wrapper."""
+    """The stream without its JP2 wrapper, if it has one."""
     return stream[max(0, stream.find(CODESTREAM)) :]
 
 
@@ -27,18 +26,13 @@ def sampling(stream: bytes) -> bytes:
     return codestream(stream)[SIZES.size + 4 : SIZES.size + 6]
 
 
-def transforms_colour(stream: bytes) -> bool:
-    """Whether the stream has a colour transform of its own, which the decoder undoes to give RGB."""
-    stream = codestream(stream)
-    styles = (stream[start:end] for marker, start, end in jpeg.segments(stream) if marker == CODING_STYLE)
-    return next(styles, b"")[8:9] == b"\x01"
-
-
 def check_header(stream: bytes, limit_px: int) -> None:
+    """Raise ValueError for what can be told without decoding: a stream that will not fit, or has a zeroed part."""
     if not stream.startswith(CODESTREAM) or len(stream) < SIZES.size:
         raise ValueError("not a JPEG 2000 stream")
     right, bottom, left, top, step_x, step_y, _, _, components = SIZES.unpack_from(stream)
-    width, height = right - left, bottom - top
+    width = right - left
+    height = bottom - top
     if not 0 < width * height <= limit_px or components > 4 or width * height > MAX_OWN_TILES * step_x * step_y:
         raise ValueError(f"a JPEG 2000 stream claims {width:,} x {height:,} px in {components} components")
     if LOST_SECTOR in stream[: stream.rfind(jpeg.EOI)]:
@@ -47,7 +41,8 @@ def check_header(stream: bytes, limit_px: int) -> None:
 
 def decode(stream: bytes, ycbcr: bool, limit_px: int) -> np.ndarray:
     """(H, W, 3) uint8 RGB, or as many channels as the stream has."""
-    check_header(bare := codestream(stream), limit_px)
+    bare = codestream(stream)
+    check_header(bare, limit_px)
     if sampling(bare) in HALVED:
         return ycbcr_to_rgb(*subsampled_planes(bare))
     pixels = imagecodecs.jpeg2k_decode(stream, numthreads=1)
@@ -74,6 +69,7 @@ def subsampled_planes(stream: bytes) -> list[np.ndarray]:
 
 
 def box(kind: bytes, content: bytes) -> bytes:
+    """One box of a JP2 wrapper."""
     return struct.pack(">I4s", 8 + len(content), kind) + content
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from slidewise.engine.core.errors import BrokenChunkError, SlideError, cause
+from slidewise.engine.core.errors import BrokenChunkError, SlideError, cause, missing_extra
 from slidewise.engine.core.settings import MICROSCOPE_MPP
 
 if TYPE_CHECKING:
@@ -180,6 +180,12 @@ class Slide:
                 return number
         return 0
 
+    def exact_level(self, number: int) -> int:
+        """That level, or else the nearest finer one whose pixels are read without interpolation, as tiles must be."""
+        while number > 0 and self.levels[number].interpolated:
+            number -= 1
+        return number
+
     def read_region(
         self,
         x: float,
@@ -291,6 +297,11 @@ def number(text: str | None) -> float:
         return math.nan
 
 
+def have_same_shape(size: tuple[int, int], full_size: tuple[int, int]) -> bool:
+    """Whether one factor reduces both sides of `full_size` to those of `size`, to within rounding."""
+    return abs(size[0] * full_size[1] - size[1] * full_size[0]) <= 1.5 * max(full_size)
+
+
 def check_size(width: int, height: int) -> None:
     if not (0 < width <= MAX_SIDE_PX and 0 < height <= MAX_SIDE_PX and width * height <= MAX_AREA_PX):
         raise SlideError(
@@ -332,6 +343,12 @@ def not_brightfield(what: str) -> SlideError:
     return SlideError(f"it is not brightfield RGB: {what}")
 
 
+def needs_extra(package: str, extra: str) -> SlideError:
+    """A missing reader fails the slides of its format, and no others."""
+    return SlideError(f"its reader is missing: {missing_extra(package, extra)}".removesuffix("."))
+
+
 def is_dicom(path: Path) -> bool:
+    """Whether the file starts as DICOM does, whatever its name."""
     with path.open("rb") as file:
         return file.read(132)[128:] == b"DICM"

@@ -1,10 +1,12 @@
-"""DICOM series: OpenSlide finds the levels, and their frames are read as stored tiles."""
+"""DICOM series. Common frames are read as stored tiles, and wsidicom reads the rest."""
 
 import struct
-from contextlib import ExitStack
+from collections import defaultdict
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import numpy as np
 import pydicom
@@ -12,20 +14,90 @@ from pydicom import uid
 from pydicom.encaps import parse_fragments
 
 from slidewise.engine.core.errors import SlideError
-from slidewise.engine.slides.base import Level, Slide, check_chunk, check_count, check_size, not_brightfield
+from slidewise.engine.core.progress import Notice
+from slidewise.engine.slides.base import (
+    XY,
+    Level,
+    Slide,
+    StatedScale,
+    check_chunk,
+    check_count,
+    check_size,
+    have_same_shape,
+    is_dicom,
+    not_brightfield,
+    stated,
+)
 from slidewise.engine.slides.libraries import quiet_parsers
-from slidewise.engine.slides.stored import CodedLevel, Extents, StoredLevel, jpeg2000_is_ycbcr, jpeg_is_ycbcr
-from slidewise.engine.slides.vendors import open_vendor
+from slidewise.engine.slides.planes import plane_warnings
+from slidewise.engine.slides.stored import CodedLevel, Extents, StoredLevel
 
 PIXEL_DATA = b"\xe0\x7f\x10\x00"
-ELEMENT_HEADER, ITEM_HEADER = 12, 8
-JPEG2000 = (uid.JPEG2000, uid.JPEG2000Lossless)
+ELEMENT_HEADER = 12
+ITEM_HEADER = 8
+JPEG2000 = (uid.JPEG2000, uid.JPEG2000Lossless, uid.HTJ2K, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL)
+CODECS: dict[str, Literal["jpeg", "jpeg2000"]] = {uid.JPEGBaseline8Bit: "jpeg", **dict.fromkeys(JPEG2000, "jpeg2000")}
+NEEDED = (
+    *("TotalPixelMatrixColumns", "TotalPixelMatrixRows", "Columns", "Rows"),
+    *("SamplesPerPixel", "BitsAllocated", "PhotometricInterpretation"),
+)
+
+
+class IrregularFramesError(Exception):
+    """Frames lie off the grid or are split into fragments, which wsidicom would misread."""
 
 
 @dataclass(eq=False)
 class UncompressedLevel(StoredLevel):
+    """Frames of plain RGB bytes."""
+
     def decode(self, index: int) -> np.ndarray:
         return np.frombuffer(self.extents[index], np.uint8).reshape(self.chunk_height, self.chunk_width, 3).copy()
+
+
+@dataclass(frozen=True)
+class Instance:
+    """One file of a series. It is open, and positioned at its pixels."""
+
+    path: Path
+    file: BinaryIO
+    header: pydicom.Dataset
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.header.TotalPixelMatrixColumns, self.header.TotalPixelMatrixRows
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The columns and rows of frames that cover the image."""
+        return -(-self.size[0] // self.header.Columns), -(-self.size[1] // self.header.Rows)
+
+    @property
+    def frames(self) -> int:
+        return int(self.header.get("NumberOfFrames") or 1)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the frames cover the image row by row, so that they need not state their positions."""
+        if self.header.get("DimensionOrganizationType") == "TILED_FULL":
+            return True
+        return self.grid == (1, 1) and "PerFrameFunctionalGroupsSequence" not in self.header
+
+    @property
+    def scale(self) -> StatedScale:
+        for name in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
+            measures = first_item(first_item(self.header, name), "PixelMeasuresSequence")
+            spacing = np.ravel(measures.get("PixelSpacing") or [])
+            if len(spacing) == 2:
+                between_rows, between_columns = map(float, spacing)
+                raw = f"PixelSpacing = {between_rows:g} x {between_columns:g} mm"
+                return stated(1000 * between_columns, 1000 * between_rows, raw)
+        return StatedScale(None, "no PixelSpacing")
+
+
+def first_item(dataset: pydicom.Dataset, sequence: str) -> pydicom.Dataset:
+    """The first item of a sequence, or an empty one."""
+    return (dataset.get(sequence) or [pydicom.Dataset()])[0]
 
 
 def series_of(path: Path) -> str:
@@ -38,8 +110,52 @@ def series_of(path: Path) -> str:
         return str(path)
 
 
+def series_in(folder: Path) -> dict[str, list[Path]]:
+    """The DICOM files in a folder, by series."""
+    return _series_in(folder, folder.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=8)
+def _series_in(folder: Path, changed_ns: int) -> dict[str, list[Path]]:
+    series = defaultdict(list)
+    for path in sorted(folder.iterdir()):
+        with suppress(OSError):
+            if not path.name.startswith(".") and path.name != "DICOMDIR" and path.is_file() and is_dicom(path):
+                series[series_of(path)].append(path)
+    return dict(series)
+
+
 def open_dicom(files: tuple[Path, ...], resources: ExitStack) -> Slide:
-    stored = {}
+    """Open a series from all of its files, or from one, whose fellows are then looked for beside it."""
+    path = files[0]
+    if len(files) == 1:
+        files = tuple(series_in(path.absolute().parent).get(series_of(path), files))
+    by_size = pyramid_files(files, resources)
+    base = by_size[0][0]
+    levels: list[Level] = []
+    doubts: list[str] = []
+    for instances in by_size:
+        downsample = level_factor(instances[0], base)
+        if downsample is None:
+            doubts.append(Notice("unused-images", f"{instances[0].path.name} shows another area, and was not used"))
+            continue
+        try:
+            level, notices = open_level(instances, resources)
+        except IrregularFramesError:
+            from slidewise.engine.slides.vendors import open_vendor
+
+            planes = base.header.get("TotalPixelMatrixFocalPlanes") or 1
+            return replace(open_vendor(path, resources), doubts=plane_warnings(planes, None))
+        if not levels:
+            doubts += notices
+        levels.append(replace(level, downsample=downsample))
+    profile = first_item(base.header, "OpticalPathSequence").get("ICCProfile") or None
+    return Slide(path, "dicom", levels, base.scale, profile, doubts)
+
+
+def pyramid_files(files: tuple[Path, ...], resources: ExitStack) -> list[list[Instance]]:
+    """The files of each level, finest first. Labels, overviews, thumbnails and second copies are left out."""
+    by_size: dict[tuple[int, int], dict[str, Instance]] = defaultdict(dict)
     for path in files:
         file = resources.enter_context(path.open("rb"))
         header = pydicom.dcmread(file, stop_before_pixels=True)
@@ -47,51 +163,102 @@ def open_dicom(files: tuple[Path, ...], resources: ExitStack) -> Slide:
             raise SlideError(f"it is truncated, or DICOM without an image: {path.name} has no pixels")
         if header.get("SOPClassUID") != uid.VLWholeSlideMicroscopyImageStorage:
             raise SlideError("it is DICOM, but not a whole-slide image")
+        if not header.get("ImageType"):
+            raise SlideError(
+                f"{path.name} has no ImageType, which tells the specimen from its label. "
+                "If it was removed to anonymise the slide, export the slide again and keep that attribute"
+            )
         if "VOLUME" in header.ImageType:
-            if header.SamplesPerPixel != 3 or header.BitsAllocated != 8:
-                raise not_brightfield(f"it has {header.SamplesPerPixel} channel(s) of {header.BitsAllocated} bits")
-            check_size(header.TotalPixelMatrixColumns, header.TotalPixelMatrixRows)
-            check_chunk(header.Columns, header.Rows)
-            if level := stored_level(file, header):
-                stored[level.width, level.height] = level
-
-    slide = open_vendor(files[0], resources)
-    base, levels = slide.levels[0], []
-    for level in slide.levels:
-        if frames := stored.get((level.width, level.height)):
-            level = replace(frames, downsample=(base.width / level.width, base.height / level.height))
-        levels.append(level)
-    return replace(slide, levels=levels)
+            instance = Instance(path, file, header)
+            check_instance(instance)
+            by_size[instance.size].setdefault(header.get("SOPInstanceUID") or str(path), instance)
+    if not by_size:
+        raise SlideError("it holds only a label, overview or thumbnail: no file of the series has ImageType VOLUME")
+    return [list(by_size[size].values()) for size in sorted(by_size, reverse=True)]
 
 
-def stored_level(file: BinaryIO, header: pydicom.Dataset) -> Level | None:
-    """The frames of a file that is positioned at its pixels, or None where only OpenSlide can place them."""
-    syntax, colours = header.file_meta.TransferSyntaxUID, header.PhotometricInterpretation
-    plain = syntax == uid.ExplicitVRLittleEndian and colours == "RGB" and not header.get("PlanarConfiguration")
-    if not plain and syntax not in (uid.JPEGBaseline8Bit, *JPEG2000):
+def check_instance(instance: Instance) -> None:
+    """Refuse a level's file if it lacks what is needed to read it, is not 8-bit colour, or is absurdly large."""
+    header = instance.header
+    missing = [name for name in NEEDED if header.get(name) in (None, "")]
+    if not header.file_meta.get("TransferSyntaxUID"):
+        missing.append("TransferSyntaxUID")
+    if missing:
+        raise SlideError(f"{instance.path.name} lacks the DICOM attribute(s) {', '.join(missing)}")
+    if header.SamplesPerPixel != 3 or header.BitsAllocated != 8:
+        raise not_brightfield(f"it has {header.SamplesPerPixel} channel(s) of {header.BitsAllocated} bits")
+    check_size(*instance.size)
+    check_chunk(header.Columns, header.Rows)
+    check_count(max(instance.grid[0] * instance.grid[1], instance.frames))
+
+
+def level_factor(instance: Instance, base: Instance) -> XY | None:
+    """Level-0 pixels per pixel. None where the file does not show the area that level 0 does."""
+    by_size = (base.size[0] / instance.size[0], base.size[1] / instance.size[1])
+    own_mpp = instance.scale.mpp
+    base_mpp = base.scale.mpp
+    if own_mpp is None or base_mpp is None or (own_mpp == base_mpp and instance is not base):
+        return by_size if have_same_shape(instance.size, base.size) else None  # the spacing says nothing of the level
+    by_spacing = np.divide(own_mpp, base_mpp)
+    excess_px = np.array(instance.size) - base.size / by_spacing
+    if have_same_shape(instance.size, base.size) and (abs(excess_px) <= 1 + 0.005 * np.array(instance.size)).all():
+        return by_size
+    is_padded = (excess_px > -1).all() and (excess_px < 2 * max(instance.header.Columns, instance.header.Rows)).all()
+    return (round(by_spacing.item(0), 4), round(by_spacing.item(1), 4)) if is_padded else None
+
+
+def open_level(instances: list[Instance], resources: ExitStack) -> tuple[Level, list[str]]:
+    """The level that the files hold, and what the user should know of it."""
+    first = instances[0]
+    places = [frame_places(instance) for instance in instances]
+    listed = sum(instance.frames for instance in instances)
+    needed = first.grid[0] * first.grid[1] if first.is_full else 1
+    if listed < needed or len(instances) < (first.header.get("InConcatenationTotalNumber") or 1):
+        raise SlideError(f"it is incomplete: a file that continues {first.path.name} is missing")
+    extents = [frame_extents(instance) for instance in instances]
+
+    header = first.header
+    codec = CODECS.get(header.file_meta.TransferSyntaxUID)
+    colours = header.PhotometricInterpretation
+    is_one_plane = len(instances) == 1 and len(np.unique(places[0])) == first.frames
+    if not is_one_plane or extents[0] is None or (codec is None and not is_plain_rgb(header)):
+        from slidewise.engine.slides.dicom_frames import open_frames  # wsidicom takes half a second
+
+        return open_frames([instance.path for instance in instances], codec, resources)
+
+    table = np.zeros((2, first.grid[0] * first.grid[1]), np.int64)
+    table[:, places[0]] = extents[0].offsets, extents[0].lengths
+    geometry = (*first.size, header.Columns, header.Rows, (1.0, 1.0))
+    stored = Extents(first.file.fileno(), table[0], table[1])
+    if codec is None:
+        return UncompressedLevel(*geometry, stored), []
+    level = CodedLevel(*geometry, stored, codec, colours.startswith("YBR"))
+    return (level.with_true_colours() if codec == "jpeg" or level.ycbcr else level), []
+
+
+def is_plain_rgb(header: pydicom.Dataset) -> bool:
+    is_uncompressed = header.file_meta.TransferSyntaxUID == uid.ExplicitVRLittleEndian
+    return is_uncompressed and header.PhotometricInterpretation == "RGB" and not header.get("PlanarConfiguration")
+
+
+def frame_extents(instance: Instance) -> Extents | None:
+    """Where each frame lies, in the file's own order. None for uncompressed frames of an old or rare kind."""
+    header = instance.header
+    file = instance.file
+    syntax = header.file_meta.TransferSyntaxUID
+    if syntax in uid.UncompressedTransferSyntaxes and not is_plain_rgb(header):
+        if header.PhotometricInterpretation != "RGB" or header.get("PlanarConfiguration"):
+            raise SlideError("its frames are uncompressed but not interleaved RGB, which is not supported")
         return None
     if not file.read(ELEMENT_HEADER).startswith(PIXEL_DATA):
         raise SlideError("it is truncated: its pixels are missing")
-    shape = (header.TotalPixelMatrixColumns, header.TotalPixelMatrixRows, header.Columns, header.Rows)
-    columns, rows, frames = -(-shape[0] // shape[2]), -(-shape[1] // shape[3]), int(header.NumberOfFrames)
-    check_count(max(columns * rows, frames))
-    if plain:
-        lengths = np.full(frames, header.Columns * header.Rows * 3)
-        offsets = file.tell() + lengths.cumsum() - lengths
-    else:
-        offsets, lengths = fragments(file, frames)
-    if len(offsets) != frames or (places := frame_places(header, columns, rows)) is None:
-        return None
-
-    extents = np.zeros((2, columns * rows), np.int64)
-    extents[:, places] = offsets, lengths
-    stored = Extents(file.fileno(), extents[0], extents[1])
-    if plain:
-        return UncompressedLevel(*shape, (1.0, 1.0), stored)
-    ycbcr = colours.startswith("YBR")
-    if syntax in JPEG2000:
-        return CodedLevel(*shape, (1.0, 1.0), stored, "jpeg2000", jpeg2000_is_ycbcr(stored, ycbcr))
-    return CodedLevel(*shape, (1.0, 1.0), stored, "jpeg", jpeg_is_ycbcr(stored, ycbcr, trust_markers=False))
+    if is_plain_rgb(header):
+        lengths = np.full(instance.frames, header.Columns * header.Rows * 3)
+        return Extents(file.fileno(), file.tell() + lengths.cumsum() - lengths, lengths)
+    offsets, lengths = fragments(file, instance.frames)
+    if len(offsets) != instance.frames:
+        raise IrregularFramesError
+    return Extents(file.fileno(), offsets, lengths)
 
 
 def fragments(file: BinaryIO, frames: int) -> tuple[np.ndarray, np.ndarray]:
@@ -106,16 +273,21 @@ def fragments(file: BinaryIO, frames: int) -> tuple[np.ndarray, np.ndarray]:
     return items + ITEM_HEADER, np.append(np.diff(items) - ITEM_HEADER, struct.unpack("<I", file.read(4)))
 
 
-def frame_places(header: pydicom.Dataset, columns: int, rows: int) -> np.ndarray | None:
-    """Each frame's number in the grid. None where frames are off it, or share places as focal planes do."""
-    frames = int(header.NumberOfFrames)
-    if header.get("DimensionOrganizationType") == "TILED_FULL":
-        return np.arange(frames) if frames == columns * rows else None
-    groups = header.get("PerFrameFunctionalGroupsSequence", [])
-    positions = [group.PlanePositionSlideSequence[0] for group in groups if "PlanePositionSlideSequence" in group]
-    corners = [(at.ColumnPositionInTotalImagePixelMatrix, at.RowPositionInTotalImagePixelMatrix) for at in positions]
-    cells, off_grid = np.divmod(np.array(corners, int).reshape(-1, 2) - 1, (header.Columns, header.Rows))
+def frame_places(instance: Instance) -> np.ndarray:
+    """Each frame's number in the grid. Those of different focal planes share their numbers."""
+    header = instance.header
+    columns, rows = instance.grid
+    if instance.is_full:
+        return np.arange(instance.frames) % (columns * rows)
+    corners = []
+    for group in header.get("PerFrameFunctionalGroupsSequence", []):
+        position = first_item(group, "PlanePositionSlideSequence")
+        corner = [position.get(f"{axis}PositionInTotalImagePixelMatrix") for axis in ("Column", "Row")]
+        if None not in corner:
+            corners.append(corner)
+    if len(corners) != instance.frames:
+        raise SlideError(f"{instance.path.name} does not say where its frames lie, and is not marked TILED_FULL")
+    cells, off_grid = np.divmod(np.array(corners, int) - 1, (header.Columns, header.Rows))
     if off_grid.any() or (cells < 0).any() or (cells >= (columns, rows)).any():
-        return None
-    places = cells[:, 1] * columns + cells[:, 0]
-    return places if len(places) == len(np.unique(places)) == frames else None
+        raise IrregularFramesError
+    return cells[:, 1] * columns + cells[:, 0]

@@ -1,8 +1,8 @@
 """Levels whose tiles are read straight from the file, so that each is decoded once and any decoder can take them."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import mode
 from typing import Literal, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import Level, unreadable
+from slidewise.engine.slides.colours import holds_ycbcr
 from slidewise.kernels import jpeg, jpeg2000
 
 T = TypeVar("T")
@@ -32,7 +33,9 @@ class Extents:
         size = os.fstat(self.descriptor).st_size
         if len(self.offsets) != len(self.lengths):
             raise SlideError("its table of stored tiles is damaged")
-        if (end := (self.offsets.astype(float) + self.lengths)[self.lengths > 0].max(initial=0)) > size:
+        ends = self.offsets.astype(float) + self.lengths
+        end = ends[self.lengths > 0].max(initial=0)
+        if end > size:
             raise SlideError(f"it is truncated: its pixels run to byte {end:,.0f}, but it has {size:,} bytes")
 
     def __getitem__(self, index: int) -> bytes:
@@ -49,7 +52,7 @@ class Extents:
         return data
 
     def reread(self, descriptor: int) -> "Extents":
-        """From the `tables` of the same file, opened again."""
+        """The same extents, from the `tables` of the same file, opened again."""
         blank = Extents(descriptor, self.offsets[:0], self.lengths[:0])
         offsets, lengths = (
             np.frombuffer(blank.read(at, count * kind.itemsize), kind).astype(np.uint64)
@@ -57,16 +60,20 @@ class Extents:
         )
         return Extents(descriptor, offsets, lengths, self.tables)
 
-    def usual(self, fact: Callable[[bytes], T]) -> T:
-        """What the headers of most of a few pieces say, so that a damaged one does not speak for the level."""
+    def witnesses(self) -> list[int]:
+        """A few pieces that can speak for all: some from all over the level, and the largest, which has tissue."""
         present = np.flatnonzero(self.lengths)
-        pieces = present[:: max(1, len(present) // WITNESSES)][:WITNESSES]
-        heads = [self.read(self.offsets.item(i), min(self.lengths.item(i), HEADER_BYTES)) for i in pieces]
-        return mode(fact(head) for head in heads or [b""])
+        return sorted({*spread(present), int(self.lengths.argmax())}) if len(present) else []
+
+    def head(self, index: int) -> bytes:
+        """The start of a piece, which is all of it unless it is very large."""
+        return self.read(self.offsets.item(index), min(self.lengths.item(index), HEADER_BYTES))
 
 
 @dataclass(eq=False)
 class StoredLevel(Level):
+    """A level whose chunks are pieces of one open file."""
+
     extents: Extents
     lost: frozenset[int] = field(default=frozenset(), kw_only=True)  # chunks without bytes that were scanned
 
@@ -84,7 +91,8 @@ class StoredLevel(Level):
 
     def find_lost(self, base: "StoredLevel") -> None:
         """Aperio's encoder sometimes leaves out a tile of a lower level, where level 0 has tissue."""
-        if (missing := self.extents.lengths[: self.chunks] == 0).any():
+        missing = self.extents.lengths[: self.chunks] == 0
+        if missing.any():
             rows, columns = np.divmod(np.flatnonzero(base.extents.lengths[: base.chunks]), base.columns)
             x = ((columns + 0.5) * base.chunk_width / self.downsample[0]).clip(0, self.width - 1).astype(int)
             y = ((rows + 0.5) * base.chunk_height / self.downsample[1]).clip(0, self.height - 1).astype(int)
@@ -107,13 +115,25 @@ class CodedLevel(StoredLevel):
     @property
     def kind(self) -> str:
         """Levels of one kind look the same to a decoder."""
-        sampling = self.extents.usual(jpeg.sampling if self.codec == "jpeg" else jpeg2000.sampling)
-        colours, tables = "ycbcr" if self.ycbcr else "rgb", "shared" if self.jpeg_tables else "own"
+        heads = [self.extents.head(index) for index in self.extents.witnesses()]
+        sampling = most(heads, jpeg.sampling if self.codec == "jpeg" else jpeg2000.sampling)
+        colours = "ycbcr" if self.ycbcr else "rgb"
+        tables = "shared" if self.jpeg_tables else "own"
         return f"{self.codec} {colours} {sampling.hex()} {tables} {self.chunk_width}x{self.chunk_height}"
+
+    def with_true_colours(self) -> "CodedLevel":
+        """The same level, with `ycbcr` checked against its tiles. For JPEG 2000, this decodes a few of them."""
+        stream = self.extents.__getitem__
+        witnesses = self.extents.witnesses()
+        if self.codec == "jpeg":
+            return replace(self, ycbcr=jpeg_is_ycbcr(stream, witnesses, self.ycbcr, self.chunk_px, self.jpeg_tables))
+        return replace(self, ycbcr=jpeg2000_is_ycbcr(stream, witnesses, self.chunk_px))
 
     def stream(self, index: int) -> bytes:
         """A tile as a file that stands alone."""
-        return self._header + jpeg.body(self.extents[index]) if self.codec == "jpeg" else self.extents[index]
+        if self.codec == "jpeg":
+            return self._header + jpeg.body(self.extents[index])
+        return self.extents[index]
 
     def decode(self, index: int) -> np.ndarray:
         if self.codec == "jpeg":
@@ -121,13 +141,44 @@ class CodedLevel(StoredLevel):
         return jpeg2000.decode(self.stream(index), self.ycbcr, self.chunk_px)
 
 
-def jpeg_is_ycbcr(extents: Extents, tagged_ycbcr: bool, trust_markers: bool) -> bool:
-    """The container's tag decides, as in OpenSlide, unless the tiles have subsampled chroma, which RGB never has."""
-    return tagged_ycbcr or extents.usual(
-        lambda head: len(set(jpeg.sampling(head))) > 1 or (trust_markers and jpeg.declares_ycbcr(head))
-    )
+def jpeg_is_ycbcr(
+    stream: Callable[[int], bytes], witnesses: list[int], tagged_ycbcr: bool, limit_px: int, tables: bytes | None = None
+) -> bool:
+    """Whether JPEG tiles hold YCbCr. Where the container's tag and the tiles' own markers disagree, the pixels decide.
+
+    Args:
+        stream: Gives a stored tile by its number.
+        witnesses: The numbers of a few tiles to look at.
+        tagged_ycbcr: What the container says.
+        limit_px: The pixels in a tile.
+        tables: The JPEG tables that the tiles share, if any.
+    """
+    streams = [stream(index) for index in witnesses]
+    if most(streams, lambda tile: len(set(jpeg.sampling(tile))) > 1):  # RGB is never subsampled
+        return True
+    if most(streams, jpeg.declares_ycbcr) in (None, tagged_ycbcr):
+        return tagged_ycbcr
+    as_stored = jpeg.header(tables, ycbcr=False)
+    return holds_ycbcr(lambda n: jpeg.decode(as_stored + jpeg.body(streams[n]), limit_px), range(len(streams)))
 
 
-def jpeg2000_is_ycbcr(extents: Extents, tagged_ycbcr: bool) -> bool:
-    """Writers also give that tag to RGB that the stream itself transforms, and the decoder restores."""
-    return tagged_ycbcr and not extents.usual(jpeg2000.transforms_colour)
+def jpeg2000_is_ycbcr(stream: Callable[[int], bytes], witnesses: list[int], limit_px: int) -> bool:
+    """Whether JPEG 2000 tiles decode to YCbCr, under a tag that writers use for both that and RGB.
+
+    The streams cannot say. Even one with a colour transform of its own may have been given YCbCr, as by libvips.
+    """
+    streams = [stream(index) for index in witnesses]
+    if most(streams, lambda tile: jpeg2000.sampling(tile) in jpeg2000.HALVED):
+        return True
+    return holds_ycbcr(lambda n: jpeg2000.decode(streams[n], False, limit_px), range(len(streams)))
+
+
+def most(streams: list[bytes], fact: Callable[[bytes], T]) -> T:
+    """What is true of most of a few tiles, so that a damaged one does not speak for the level."""
+    return mode(fact(stream) for stream in streams or [b""])
+
+
+def spread(numbers: Sequence[int] | np.ndarray) -> list[int]:
+    """A few of the numbers, evenly spaced."""
+    places = np.linspace(0, len(numbers), min(WITNESSES, len(numbers)), endpoint=False)
+    return [int(numbers[int(place)]) for place in places]

@@ -1,18 +1,23 @@
 """Every other scanner's format, through OpenSlide."""
 
 import math
-from contextlib import ExitStack
+import re
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from openslide import OpenSlide, OpenSlideError
+from tifffile import TiffFile
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import Level, Slide, StatedScale, not_brightfield, number, stated, unreadable
+from slidewise.engine.slides.planes import plane_warnings
 
 CHUNK_PX = 256  # where OpenSlide names no tile size; a chunk is what one corrupt tile costs at least
 MAX_BROKEN_CHUNKS = 500  # each costs a reopening, so a wholly damaged slide would take hours to fail
+NDPI_MAGNIFICATION = 65421  # a TIFF tag, negative for the macro image
+NDPI_Z_OFFSET = 65424
 
 
 class Handle:
@@ -24,6 +29,7 @@ class Handle:
         self.broken: set[tuple[tuple[int, int], int]] = set()
 
     def read(self, location: tuple[int, int], level: int, size: tuple[int, int]) -> np.ndarray:
+        """(h, w, 4) uint8, with the arguments of OpenSlide's `read_region`."""
         try:
             return np.asarray(self.slide.read_region(location, level, size))
         except OpenSlideError:
@@ -50,6 +56,8 @@ class Handle:
 
 @dataclass(eq=False)
 class OpenSlideLevel(Level):
+    """A level that OpenSlide paints."""
+
     handle: Handle
     number: int
 
@@ -64,11 +72,14 @@ class OpenSlideLevel(Level):
 
 @dataclass(eq=False)
 class LeicaLevel(OpenSlideLevel):
+    """A level of an SCN file, where OpenSlide never interpolates."""
+
     regions: list[list[int]]  # the level-0 x, y, width and height of each scanned area
 
     def locate(self, x: float, y: float) -> tuple[int, int]:
         """Here it truncates towards the area's corner, so rounding towards that would shift a chunk by a pixel."""
-        right, bottom = x + self.chunk_width * self.downsample[0], y + self.chunk_height * self.downsample[1]
+        right = x + self.chunk_width * self.downsample[0]
+        bottom = y + self.chunk_height * self.downsample[1]
         for left, top, width, height in self.regions:
             if left < right and x < left + width and top < bottom and y < top + height:
                 return math.floor(x) if x < left else math.ceil(x), math.floor(y) if y < top else math.ceil(y)
@@ -76,6 +87,7 @@ class LeicaLevel(OpenSlideLevel):
 
 
 def scanned_regions(properties: dict[str, str]) -> list[list[int]]:
+    """The level-0 x, y, width and height of each scanned area."""
     names = [key.removesuffix("x") for key in properties if key.startswith("openslide.region[") and key.endswith(".x")]
     return [[int(properties[name + side]) for side in ("x", "y", "width", "height")] for name in names]
 
@@ -90,30 +102,49 @@ def scanned_bounds(properties: dict[str, str]) -> tuple[int, int, int, int] | No
 
 
 def open_vendor(path: Path, resources: ExitStack) -> Slide:
+    """Open a slide with OpenSlide. `resources` takes the handle."""
     handle = Handle(path)
     resources.callback(handle.close)
-    slide, properties = handle.slide, dict(handle.slide.properties)
+    properties = dict(handle.slide.properties)
     if "FLUORESCENCE" in properties.get("mirax.GENERAL.SLIDE_TYPE", ""):
         raise not_brightfield("its metadata says fluorescence")
-
-    vendor = properties["openslide.vendor"]
-    levels: list[Level] = []
-    for index, (size, factor) in enumerate(zip(slide.level_dimensions, slide.level_downsamples, strict=True)):
-        width, height = (
-            int(properties.get(f"openslide.level[{index}].tile-{side}", 0)) for side in ("width", "height")
-        )
-        if not (128 <= width <= 2048 and 128 <= height <= 2048):
-            width = height = CHUNK_PX
-        layout = (size[0], size[1], width, height, (factor, factor), handle, index)
-        levels.append(
-            LeicaLevel(*layout, scanned_regions(properties)) if vendor == "leica" else OpenSlideLevel(*layout)
-        )
+    levels = [vendor_level(handle, index, properties) for index in range(handle.slide.level_count)]
     if not levels:
         raise SlideError("it holds no image")
 
-    x, y = (properties.get(f"openslide.mpp-{axis}") for axis in "xy")
     scale = StatedScale(None, "no resolution")
-    if x is not None:
-        scale = stated(number(x), number(y), f"openslide.mpp = {number(x):.6g} x {number(y):.6g}")
-    profile = slide.read_region((0, 0), 0, (0, 0)).info.get("icc_profile")  # unparsed, as it may not be wanted
-    return Slide(path, vendor, levels, scale, profile, bounds=scanned_bounds(properties))
+    if "openslide.mpp-x" in properties:
+        x, y = (number(properties.get(f"openslide.mpp-{axis}")) for axis in "xy")
+        scale = stated(x, y, f"openslide.mpp = {x:.6g} x {y:.6g}")
+    profile = handle.slide.read_region((0, 0), 0, (0, 0)).info.get("icc_profile")  # unparsed: it may not be wanted
+    doubts = plane_warnings(focal_planes(path, properties), None)
+    return Slide(path, properties["openslide.vendor"], levels, scale, profile, doubts, scanned_bounds(properties))
+
+
+def vendor_level(handle: Handle, index: int, properties: dict[str, str]) -> Level:
+    """One of OpenSlide's levels, in chunks of its own tiles where those have a usual size."""
+    chunk = [int(properties.get(f"openslide.level[{index}].tile-{side}", 0)) for side in ("width", "height")]
+    if not all(128 <= side <= 2048 for side in chunk):
+        chunk = [CHUNK_PX, CHUNK_PX]
+    width, height = handle.slide.level_dimensions[index]
+    factor = handle.slide.level_downsamples[index]
+    layout = (width, height, chunk[0], chunk[1], (factor, factor), handle, index)
+    if properties["openslide.vendor"] == "leica":
+        return LeicaLevel(*layout, scanned_regions(properties))
+    return OpenSlideLevel(*layout, interpolated=not factor.is_integer())
+
+
+def focal_planes(path: Path, properties: dict[str, str]) -> int:
+    """How many the file holds. OpenSlide reads the default one, and does not mention the others."""
+    vendor = properties["openslide.vendor"]
+    if vendor == "leica" or (vendor == "hamamatsu" and "hamamatsu.NoLayers" not in properties):
+        with suppress(Exception), TiffFile(path) as file:  # OpenSlide can read the slide, whatever tifffile makes of it
+            if vendor == "leica":
+                return len({"0", *re.findall(r'<dimension [^>]*\bz="(-?\d+)"', file.pages.first.description)})
+            tags = [page.aspage().tags for page in file.pages]
+            return len({own.valueof(NDPI_Z_OFFSET, 0) for own in tags if own.valueof(NDPI_MAGNIFICATION, 0) > 0})
+    names = ["hamamatsu.NoLayers", "ventana.Z-layers"]
+    for name, value in properties.items():
+        if name.startswith("mirax.HIERARCHICAL.HIER_") and value == "Microscope focus level":
+            names.append(name.replace("_NAME", "_COUNT"))
+    return max((int(properties[name]) for name in names if properties.get(name, "").isdecimal()), default=1)

@@ -120,6 +120,13 @@ def write_scn(path, pixels, canvas, corner, mpp=0.5, factors=(1, 4), compression
     return write_pages(path, *((level, options) for level in levels), bigtiff=True)
 
 
+def write_trestle(path, pixels, factor, mpp=0.25):
+    """A format that OpenSlide reads and interpolates in. Its second level has a broken factor if the sizes give one."""
+    options = {"tile": (CHUNK, CHUNK), "compression": "zlib", "software": "MedScan", "resolution": (mpp, mpp)}
+    options["description"] = "OverlapsXY= 0 0 0 0;Objective Power=20"
+    return write_pages(path, (pixels, options), (reduced(pixels, factor), options))
+
+
 def write_mrxs(path, pixels, mpp=0.5, absent=()):
     """3DHistech's format at its simplest: one level of JPEG fields that do not overlap."""
     folder, slide_id = path.with_suffix(""), "0" * 32
@@ -161,6 +168,13 @@ DICOM_CODECS = {
     "jpeg2000-rct": (uid.JPEG2000Lossless, "YBR_RCT", j2k),
     "jpeg2000-ict": (uid.JPEG2000, "YBR_ICT", lambda p: imagecodecs.jpeg2k_encode(p, 45, codecformat="j2k")),
     "jpeg2000-ict-untransformed": (uid.JPEG2000, "YBR_ICT", lambda p: j2k(to_ycbcr(p), mct=False)),
+    "jpeg2000-ybr": (uid.JPEG2000, "YBR_FULL_422", lambda p: j2k(to_ycbcr(p), mct=False)),
+    "jpeg2000-ybr-transformed": (uid.JPEG2000, "YBR_FULL_422", j2k),
+    "jpeg-ybr-full": (uid.JPEGBaseline8Bit, "YBR_FULL", lambda p: imagecodecs.jpeg8_encode(p, 90, subsampling="444")),
+    "jpeg-rgb-tagged-ybr": (uid.JPEGBaseline8Bit, "YBR_FULL", rgb_jpeg),
+    "jpeg-jfif-tagged-rgb": (uid.JPEGBaseline8Bit, "RGB", lambda p: imagecodecs.jpeg8_encode(p, 90, subsampling="444")),
+    "htj2k": (uid.HTJ2KLossless, "YBR_RCT", lambda p: imagecodecs.htj2k_encode(p, reversible=True)),
+    "jpeg-ls": (uid.JPEGLSLossless, "RGB", imagecodecs.jpegls_encode),
     "raw": (uid.ExplicitVRLittleEndian, "RGB", np.ndarray.tobytes),
 }
 
@@ -187,6 +201,7 @@ def write_dicom(folder, pixels, codec="jpeg-ybr", mpp=0.5, factors=(1, 4), place
         image = dataset(
             SOPClassUID=uid.VLWholeSlideMicroscopyImageStorage,
             SOPInstanceUID=f"2.25.1.{factor}",
+            StudyInstanceUID="2.25.2",
             SeriesInstanceUID="2.25.1",
             ImageType=["DERIVED", "PRIMARY", "VOLUME", "RESAMPLED" if factor > 1 else "NONE"],
             DimensionOrganizationType="TILED_FULL",

@@ -7,7 +7,6 @@ from openslide import OpenSlide
 from PIL import Image
 from slide_files import (
     CHUNK,
-    DICOM_CODECS,
     assemble,
     difference,
     openslide_levels,
@@ -15,7 +14,6 @@ from slide_files import (
     quick_encoder,
     read_levels,
     reduced,
-    write_dicom,
     write_mrxs,
     write_ome,
     write_pages,
@@ -187,10 +185,10 @@ def test_a_smaller_ome_scene_is_reported_and_lends_no_level(tmp_path, pixels):
     assert opened(path).doubts
 
 
-@pytest.mark.parametrize("shapes", [[(64, 64), (64, 64)], [(64, 5000), (64, 4500)], [(3, 64, 64)]], ids=str)
-def test_scenes_and_focal_planes_are_refused(tmp_path, shapes):
+@pytest.mark.parametrize("shapes", [[(64, 64), (64, 64)], [(64, 5000), (64, 4500)]], ids=str)
+def test_scenes_are_refused(tmp_path, shapes):
     path = write_ome(tmp_path / "a.ome.tif", *(([np.zeros((*shape, 3), np.uint8)], SIZE) for shape in shapes))
-    with pytest.raises(SlideError, match="scenes or focal planes"):
+    with pytest.raises(SlideError, match="2 scenes"):
         opened(path)
 
 
@@ -207,23 +205,6 @@ def test_philips_levels_lose_their_padding(tmp_path, pixels):
     assert (slide.format, slide.scale.mpp) == ("philips", (0.25, 0.25))
     assert [level.downsample for level in slide.levels] == [(1, 1), (2, 2), (4, 4)]
     assert all(isinstance(level, StoredLevel) for level in slide.levels)
-
-
-@pytest.mark.parametrize("codec", DICOM_CODECS)
-def test_dicom_frames_are_stored_tiles_that_equal_openslide(tmp_path, pixels, codec):
-    files = write_dicom(tmp_path / "a", pixels, codec, 0.25, factors=(1, 2))
-    levels, slide = read_levels(*files), opened(*files)
-    assert difference(levels[0], pixels).mean() < 4
-    if codec != "jpeg2000-ict-untransformed":
-        assert_levels(levels, openslide_levels(files[0]))
-    assert (slide.format, slide.scale.mpp) == ("dicom", (0.25, 0.25))
-    assert all(isinstance(level, StoredLevel) for level in slide.levels)
-
-
-def test_sparse_dicom_frames_go_to_their_places(tmp_path, pixels):
-    files = write_dicom(tmp_path / "a", pixels, factors=(1,), places=[9, 0, 6, 3])
-    assert_levels(read_levels(*files), openslide_levels(files[0]))
-    assert isinstance(opened(*files).levels[0], StoredLevel)
 
 
 @pytest.mark.parametrize("corner", [(0, 0), (300, 420), (1100, 700)])
@@ -256,6 +237,8 @@ def test_plain_images_equal_pillow(tmp_path, kidney, suffix):
     [
         ("a.svs", b"", "empty"),
         ("a.isyntax", b"<DataObject>" * 20, "not supported"),
+        ("a.vsi", b"II*\0" + bytes(200), "Olympus VSI .* Convert it to OME-TIFF"),
+        ("a.czi", b"ZISRAWFILE" + bytes(200), "damaged CZI"),
         ("a.mrxs", b"\xff\xd8 a preview", "needs its folder a/"),
     ],
 )

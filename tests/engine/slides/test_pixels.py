@@ -22,6 +22,7 @@ from slide_files import (
     reduced,
     remove_chunks,
     rgb_jpeg,
+    set_tag,
     squares,
     to_ycbcr,
     write_dicom,
@@ -33,6 +34,7 @@ from slide_files import (
 )
 
 from slidewise.engine import Settings
+from slidewise.engine.slides.colours import holds_ycbcr
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.tissue.overview import read_overview
 from slidewise.engine.tissue.scale import Scale
@@ -94,6 +96,58 @@ def test_subsampled_jpeg_tagged_rgb_is_ycbcr_though_its_first_tile_is_damaged(tm
     streams = [imagecodecs.jpeg8_encode(chunk, 90, subsampling="420") for chunk in chunks_of(pixels)]
     with open_slide(write_streams(tmp_path / "a.tif", [bytes(500), *streams[1:]], pixels.shape, 7)) as slide:
         assert difference(slide.levels[0].read(5), np.array(Image.open(io.BytesIO(streams[5])))).max() == 0
+
+
+def jfif_444(chunk):
+    return imagecodecs.jpeg8_encode(chunk, 90, subsampling="444")
+
+
+def rgb_marked_jfif(chunk):
+    return jpeg.SOI + b"\xff\xe0\x00\x10JFIF\0\1\1\0\0\1\0\1\0\0" + unmarked_rgb(chunk)[2:]
+
+
+MISLEADING = {
+    "JFIF tagged RGB": (jfif_444, 7, "rgb"),
+    "RGB marked JFIF": (rgb_marked_jfif, 7, "rgb"),
+    "Adobe RGB tagged YCbCr": (rgb_jpeg, 7, "ycbcr"),
+    "33004 as libvips writes it": (lambda chunk: j2k(to_ycbcr(chunk)), 33004, "rgb"),
+    "33004 with RGB": (j2k, 33004, "rgb"),
+    "33004 with RGB, untransformed": (lambda chunk: j2k(chunk, mct=False), 33004, "rgb"),
+    "33003 with YCbCr": (lambda chunk: j2k(to_ycbcr(chunk), mct=False), 33003, "rgb"),
+}
+
+
+@pytest.mark.parametrize("part", ["tissue", "glass"])
+@pytest.mark.parametrize("name", MISLEADING)
+def test_tags_that_mislead_do_not_give_false_colours(tmp_path, kidney, pixels, name, part):
+    encode, code, tag = MISLEADING[name]
+    source = pixels[128:384, 128:384] if part == "tissue" else kidney[:CHUNK, :CHUNK]
+    path = write_streams(tmp_path / "a.tif", map(encode, chunks_of(source)), source.shape, code, tag, description="")
+    assert difference(read_levels(path)[0], source).mean() < 4
+
+
+def test_ycbcr_is_told_from_rgb_on_real_patches_of_every_stain(real_data):
+    for path in sorted(real_data.glob("kidney/*/*")) + sorted(real_data.glob("colon/test/*/*"))[5::10]:
+        patch = np.array(Image.open(path).convert("RGB"))[:256, :256]
+        channels = [patch, to_ycbcr(patch)]
+        assert [holds_ycbcr(channels.__getitem__, [n]) for n in (0, 1)] == [False, True], path
+
+
+@pytest.mark.parametrize("stored", [np.asarray, to_ycbcr], ids=["rgb", "ycbcr"])
+def test_planar_jpeg_tagged_ycbcr(tmp_path, pixels, stored):
+    options = {"tile": (CHUNK, CHUNK), "planarconfig": "separate", "compression": "jpeg"}
+    path = write_pages(tmp_path / "a.tif", (np.moveaxis(stored(pixels), -1, 0), options))
+    assert difference(read_levels(set_tag(path, "PhotometricInterpretation", 6))[0], pixels).mean() < 4
+
+
+@pytest.mark.parametrize("conversions", [1, 2])
+def test_a_level_converted_to_ycbcr_twice_is_not_used(tmp_path, pixels, conversions):
+    lower = to_ycbcr(reduced(pixels, 2))
+    options = {"tile": (CHUNK, CHUNK), "compression": 33004, "compressionargs": {"codecformat": "j2k"}}
+    pages = (to_ycbcr(pixels), options), (to_ycbcr(lower) if conversions == 2 else lower, options | {"subfiletype": 1})
+    with open_slide(write_pages(tmp_path / "a.tif", *pages)) as slide:
+        assert (len(slide.levels), len(slide.doubts)) == {1: (2, 0), 2: (1, 1)}[conversions]
+        assert difference(np.array(slide.thumbnail(256)), reduced(pixels, 2)).mean() < 2
 
 
 @pytest.mark.parametrize("code", [33003, 33005])
