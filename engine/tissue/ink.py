@@ -21,7 +21,8 @@ BLACK_LEVEL = 75  # no channel of black ink is brighter, whatever lies under it
 DIM_LEVEL = 125  # nor any channel of tissue seen through thin ink
 DIM_TINT = 55  # and its channels differ by this much at most; those of a dark stain differ by more
 PEN_BLUE = 110  # blue exceeds red by this much in blue ink, and never in haematoxylin
-VIVID_BLUE = 70  # and by this much where blue ink lies over tissue
+PEN_RED_LEVEL = 45  # dark blue ink lets less red through than this, and haematoxylin more
+VIVID_BLUE = 70  # blue exceeds red by this much where blue ink lies over tissue
 STROKE_CONTRAST = 25  # a stroke is this much darker than what lies on both sides of it
 
 # Roughness as a share of darkness, at about 32 µm/px. Real ink has a median of 0.01 to 0.03, and tissue 0.09 or more.
@@ -32,7 +33,7 @@ SHOWN_THROUGH = 0.14  # that of tissue under ink, times the share of light that 
 MAX_SHOWN_THROUGH = 0.055  # under ink in a dull colour, which a stain may have too
 
 MIN_STROKE_UM = 256  # a narrower one, unless its colour is beyond any stain's, may be a needle core
-MAX_STROKE_UM = 3000
+MAX_STROKE_UM = 4500
 MIN_MARK_MM2 = 0.08  # smaller spots may be pigment or calcium
 NEIGHBOURHOOD_UM = 160  # the radius within which smooth cells must be the majority
 EDGE_UM = 64  # how far ink is followed beyond its smooth part
@@ -109,6 +110,7 @@ def _cool_ink(
     brightest = cells.colour.max(0)
     blueness = cells.colour[2] - cells.colour[0]
     beyond_stains = (brightest < BLACK_LEVEL) | hues.green | (blueness >= PEN_BLUE)
+    beyond_stains |= cells.colour[0] < PEN_RED_LEVEL
     if not (seeds & (beyond_stains | cells.shrink(coloured, MIN_STROKE_UM / 2))).any():
         return np.zeros_like(seeds)
 

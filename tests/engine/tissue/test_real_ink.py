@@ -85,3 +85,11 @@ def test_a_real_kidney_core_survives_the_stroke_that_crosses_it(real_data, stain
         found = find_tissue(pixels, 16)
         assert found.mask[stained].mean() > 0.95, path.name
         assert not found.mask[10:45, 180:220].any(), path.name
+
+
+def test_a_blot_is_left_out_of_the_core_that_it_touches(real_data):
+    pixels = rgb(real_data / "thumbnails/other/slide_with_ink.jpeg")[::2, ::2]
+    mask = find_tissue(pixels, 8).mask
+    red, green, blue = np.moveaxis(pixels.astype(np.int16), 2, 0)
+    assert mask[(blue - red > 70) & (red < 70)].mean() < 0.25
+    assert mask[(red - green > 30) & (red > 150)].mean() > 0.99
