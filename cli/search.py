@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from slidewise.cli import options
-from slidewise.cli.settings_options import expand_settings
+from slidewise.cli.settings_options import Offer, expand_settings
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.settings import LABELS
 from slidewise.probes import search as library
+from slidewise.probes.cohort.settings import TableOptions
 from slidewise.probes.search.hits import Hit, patient_doubts
 from slidewise.probes.search.settings import Exclude, Indexing, K
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from slidewise.probes.search import IndexReport
 
 QUERY = "Query"
+PATIENT_OPTIONS = Offer(only=("slide_column", "patient_column", "sheet_name", "patient_pattern"))
 
 
 @expand_settings
@@ -42,8 +45,10 @@ def index(
     _exit_if_any(report.unreadable)
 
 
+@expand_settings
 def search(
     store: options.StorePath,
+    table: Annotated[TableOptions, PATIENT_OPTIONS],
     image: Annotated[
         Path | None,
         Option(help="Find tiles like this image, which should show about one tile of tissue.", rich_help_panel=QUERY),
@@ -69,6 +74,14 @@ def search(
         Exclude | None,
         Option(help="Leave out hits from --slide itself, or from every slide of its patient.", rich_help_panel=QUERY),
     ] = None,
+    labels: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="TABLE",
+            help="A table that gives slides their patients, for --exclude patient. Repeat it to join several.",
+            rich_help_panel=LABELS,
+        ),
+    ] = None,
     encoder: options.StoredEncoder = None,
     weights: Annotated[
         str | None,
@@ -90,7 +103,18 @@ def search(
     two_queries = image is not None and (at is not None or (slide is not None and not exclude))
     if no_query or two_queries:
         raise SlidewiseError("Give one query: --image FILE, or --slide ID --at X Y, or --slide ID for whole slides.")
-    archive = library.Archive(store, encoder, weights=weights, exact=exact, check_sources=not unchecked)
+    archive = library.Archive(
+        store,
+        encoder,
+        weights=weights,
+        exact=exact,
+        check_sources=not unchecked,
+        labels=labels,
+        **table.table_options(),
+    )
+    if labels or exclude == "patient":
+        for line in archive.patient_notes:
+            note(line)
     unindexed = archive.unindexed
     if unindexed and not exact:
         note(f"{len(unindexed):,} slide(s) are not indexed, so they are read in full: see `slidewise index`.")

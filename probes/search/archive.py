@@ -11,6 +11,9 @@ import numpy as np
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.store.rows import file_stamp
 from slidewise.engine.store.store import Store, as_store
+from slidewise.probes.cohort.label_tables import Tables
+from slidewise.probes.cohort.patients import Patients
+from slidewise.probes.cohort.settings import TableOptions
 from slidewise.probes.search.catalogue import Catalogue, CatalogueEntry
 from slidewise.probes.search.hits import Hit
 from slidewise.probes.search.index import index_path, read_index
@@ -36,6 +39,11 @@ class Archive:
         weights: Where the encoder's weights are now, if they have moved. Only a search by image needs them.
         exact: Read every feature, and use no index.
         check_sources: Check that the files of the query's and the hits' slides are still those that were embedded.
+        labels: Tables that give slides their patients, as for the probes, where the store does not record them.
+        table_options: Which columns of those tables are read: the fields of `TableOptions`, such as `patient_column`.
+
+    Attributes:
+        patient_notes: Sentences that say where the patients came from, and what in the tables matched no slide.
     """
 
     def __init__(
@@ -46,12 +54,19 @@ class Archive:
         weights: str | Path | None = None,
         exact: bool = False,
         check_sources: bool = True,
+        labels: Tables | None = None,
+        **table_options: Any,
     ) -> None:
         self.store = as_store(store)
         self.encoder = self.store.choose_encoder(encoder)
         self._weights = weights
         self._exact = exact
         self._sources = SourceChecker(check_sources)
+        self._labels = labels
+        self._table_options = TableOptions(**table_options)
+        self._recorded_patients: dict[str, str | None] = {}
+        self._patients: dict[str, str | None] = {}
+        self.patient_notes: list[str] = []
         self._lock = Lock()
         self._searcher: Searcher | None = None
         self._index_stamp = ""
@@ -196,7 +211,7 @@ class Archive:
         for position in np.argsort(-scores, kind="stable")[:k]:
             entry = others[position]
             searcher.catalogue.check_unchanged(entry)
-            hits.append(Hit(entry.id, None, None, float(scores[position]), entry.patient))
+            hits.append(Hit(entry.id, None, None, float(scores[position]), searcher.patients[entry.id]))
         return hits
 
     def _tile_at(self, searcher: Searcher, slide: str, x: float, y: float) -> tuple[Hit, np.ndarray]:
@@ -251,6 +266,17 @@ class Archive:
             known = list(index.manifest.entries) if index else []
             if earlier:
                 known += earlier.entries
-            self._searcher = Searcher(Catalogue(self.store, self.encoder, known), index)
+            catalogue = Catalogue(self.store, self.encoder, known)
+            self._searcher = Searcher(catalogue, index, self._patients_of(catalogue))
             self._index_stamp = stamp
             return self._searcher
+
+    def _patients_of(self, catalogue: Catalogue) -> dict[str, str | None]:
+        """Each slide's patient, under one name. The tables are read again only if the slides have changed."""
+        recorded = {entry.id: entry.patient for entry in catalogue.entries.values()}
+        if recorded and recorded != self._recorded_patients:
+            patients = Patients(recorded, self._labels, self._table_options)
+            self._patients = {slide: patients.of(slide) for slide in recorded}
+            self._recorded_patients = recorded
+            self.patient_notes = [*patients.sources, *patients.notes]
+        return self._patients

@@ -16,7 +16,7 @@ class Hit:
         x: The tile's left edge in level-0 pixels. None for a patch or a whole slide.
         y: Its top edge, likewise.
         score: The exact cosine between its features and the query's.
-        patient: The slide's patient, if a manifest named one.
+        patient: The slide's patient, if it is known.
         row: The tile's row in the slide's features.
         path: A patch's path below its folder.
         source: The slide's file, if it is there and is still the one that was embedded.

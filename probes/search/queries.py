@@ -41,7 +41,7 @@ def covering_tile(searcher: Searcher, slide: str, x: float, y: float) -> tuple[H
         )
     [vector] = searcher.catalogue.rows(entry)[[row]]
     searcher.catalogue.check_unchanged(entry)
-    return Hit(slide, left, top, 1.0, entry.patient, row), vector
+    return Hit(slide, left, top, 1.0, searcher.patients[slide], row), vector
 
 
 def whole_slide(searcher: Searcher, slide: str) -> CatalogueEntry:

@@ -1,6 +1,6 @@
 """The search itself: shortlist tiles with the index, score them exactly, and add the slides that it lacks."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -51,12 +51,18 @@ NO_TILES = ScoredTiles(np.empty(0, np.float32), np.empty(0, int), np.empty(0, in
 
 
 class Searcher:
-    """A store and its index, if it has one, at one moment. It never changes, so any number of threads may use it."""
+    """A store and its index, if it has one, at one moment. It never changes, so any number of threads may use it.
 
-    def __init__(self, catalogue: Catalogue, index: Index | None) -> None:
+    `patients` gives each slide's patient by its id. Without it, they are the ids that the store records.
+    """
+
+    def __init__(
+        self, catalogue: Catalogue, index: Index | None, patients: Mapping[str, str | None] | None = None
+    ) -> None:
         self.catalogue = catalogue
         self.index = index
         self.entries = list(catalogue.entries.values())
+        self.patients = patients or {entry.id: entry.patient for entry in self.entries}
         self.positions = {entry.id: position for position, entry in enumerate(self.entries)}
         manifest = index.manifest if index else IndexManifest()
 
@@ -92,15 +98,15 @@ class Searcher:
         check_choice("exclude", exclude, Exclude)
         if slide is None:
             raise SlidewiseError(f"To leave out the query's {exclude}, name the slide that it comes from.")
-        entry = self.entry(slide)
+        patient = self.patients[self.entry(slide).id]
         if exclude == "slide":
             return {slide}
-        if entry.patient is None:
+        if patient is None:
             raise SlidewiseError(
-                f"The store does not know the patient of {slide}. Run `embed` again on a manifest with a patient_id "
-                "column (nothing is embedded twice), or leave out only the slide."
+                f"The store does not know the patient of {slide}. Give --labels, a table of slides and patients, "
+                "or run `embed` again on a manifest with a patient_id column (nothing is embedded twice)."
             )
-        return {other.id for other in self.entries if other.patient == entry.patient}
+        return {other for other, its_patient in self.patients.items() if its_patient == patient}
 
     def effort(self, leaves_out: str | None, k: int) -> Effort:
         """How widely to search for `k` hits, for a query that leaves out its "tile", "slide" or "patient".
@@ -140,7 +146,7 @@ class Searcher:
                 row = int(tiles.rows[rank])
                 x, y = (None, None) if coords is None else coords[row].tolist()
                 path = paths[row] if paths else None
-                by_rank[rank] = Hit(entry.id, x, y, float(tiles.scores[rank]), entry.patient, row, path)
+                by_rank[rank] = Hit(entry.id, x, y, float(tiles.scores[rank]), self.patients[entry.id], row, path)
         return [by_rank[rank] for rank in sorted(by_rank)]
 
     def _score(self, query: np.ndarray, tile_ids: np.ndarray) -> ScoredTiles:

@@ -12,6 +12,7 @@ import pytest
 import stores
 import torch
 from conftest import QUICK_ENCODER, needs, run_command
+from feature_files import put_slide
 from openslide import OpenSlide
 from PIL import Image
 from safetensors.torch import save_file
@@ -146,6 +147,20 @@ def test_hits_without_a_patient_are_not_passed_off_as_another_patients(folder, t
     assert "no recorded patient" not in invoke(*query).stderr
     write_record(store.record_path("b"), replace(store.record("b"), patient=None))
     assert "1 slide(s) among the hits have no recorded patient" in invoke(*query).stderr
+
+
+def test_a_table_or_a_barcode_gives_the_patients_that_the_store_lacks(tmp_path):
+    one, two = "TCGA-AB-1234-01Z-00-DX1", "TCGA-AB-1234-01Z-00-DX2"
+    for number, name in enumerate(["a", "b", "c", one, two]):
+        put_slide(tmp_path / "store", name, np.random.default_rng(number).normal(size=(4, 8)))
+    table = stores.put(tmp_path / "patients.csv", "slide_id,donor\na,007\nb,7\nc,8\n")
+
+    def others(slide, *options):
+        done = invoke("search", tmp_path / "store", "--slide", slide, "--exclude", "patient", "--json", *options)
+        return {hit["slide"] for hit in json.loads(done.stdout)}
+
+    assert others("a", "--labels", table, "--patient-column", "donor") == {"c", one, two}
+    assert others(one) == {"a", "b", "c"}
 
 
 def test_hits_among_patches_carry_their_paths(tmp_path, embedder):
