@@ -37,14 +37,12 @@ def sampling(stream: bytes) -> bytes:
     return frame(stream)[11::3]
 
 
-def declares_ycbcr(stream: bytes) -> bool | None:
-    """Whether the stream's own markers say YCbCr or RGB. None where they say nothing, as in Aperio's tiles."""
+def declares_ycbcr(stream: bytes) -> bool:
+    """Whether the stream's own markers say that it holds YCbCr."""
     markers = {marker: stream[start:end] for marker, start, end in segments(stream)}
     if ADOBE in markers:
         return markers[ADOBE].endswith(b"\x01")
-    if frame(stream)[10::3] == b"RGB":  # the names of its components
-        return False
-    return True if JFIF in markers else None
+    return JFIF in markers
 
 
 def header(tables: bytes | None, ycbcr: bool) -> bytes:

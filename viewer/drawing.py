@@ -24,6 +24,8 @@ Read = Callable[[int, int], np.ndarray]  # a level's number and a chunk's index 
 
 @dataclass(frozen=True)
 class Window:
+    """A square picture's place on the slide."""
+
     corner: XY  # in level-0 pixels
     step: XY  # level-0 pixels per pixel of the picture
     side: int
@@ -46,11 +48,11 @@ def spans(corner: float, step: float, side: int, chunk: int, size: int) -> list[
     inside = np.flatnonzero((centres >= 0) & (centres < size))
     numbers, firsts, counts = np.unique(centres[inside] // chunk, return_index=True, return_counts=True)
     found = []
-    for number, start, count in zip(
-        numbers.astype(int).tolist(), inside[firsts].tolist(), counts.tolist(), strict=True
-    ):
-        low, own = corner + start * step - number * chunk, min(chunk, size - number * chunk)
-        found.append(Span(number, start, start + count, max(low, 0), min(low + count * step, own), own))
+    starts = inside[firsts].tolist()
+    for number, start, count in zip(numbers.astype(int).tolist(), starts, counts.tolist(), strict=True):
+        low = corner + start * step - number * chunk
+        inside_px = min(chunk, size - number * chunk)
+        found.append(Span(number, start, start + count, max(low, 0), min(low + count * step, inside_px), inside_px))
     return found
 
 
@@ -59,29 +61,28 @@ def coarse_to_fine(rows: int, columns: int) -> Iterator[tuple[int, int, int]]:
     stride = 1 << max(rows, columns).bit_length()
     if rows and columns:
         yield 0, 0, stride
-    while stride := stride // 2:
+    while stride > 1:
+        stride //= 2
         for row in range(0, rows, stride):
             for column in range(0, columns, stride):
                 if row & stride or column & stride:
                     yield row, column, stride
 
 
-def fitting_level(slide: Slide, step: XY) -> int:
-    fine = (n for n, level in enumerate(slide.levels) if max(np.divide(level.downsample, step)) <= LEVEL_TOLERANCE)
-    return max(fine, default=0)
-
-
 class Drawing:
-    """It holds no open file, and one thread at a time may advance it."""
+    """A picture of a window that is being drawn. It holds no open file, and one thread at a time may advance it."""
 
     def __init__(self, slide: Slide, window: Window) -> None:
-        self.number = fitting_level(slide, window.step)
+        self.number = slide.level_for(window.step, LEVEL_TOLERANCE)
         level = slide.levels[self.number]
-        corner, step = (np.divide(pair, level.downsample).tolist() for pair in (window.corner, window.step))
+        corner = np.divide(window.corner, level.downsample).tolist()
+        step = np.divide(window.step, level.downsample).tolist()
         self.across = spans(corner[0], step[0], window.side, level.chunk_width, level.width)
         self.down = spans(corner[1], step[1], window.side, level.chunk_height, level.height)
         self.pixels = np.full((window.side, window.side, 3), WHITE, np.uint8)
-        self.total, self.done, self.damaged = len(self.down) * len(self.across), 0, False
+        self.total = len(self.down) * len(self.across)  # in chunks
+        self.done = 0
+        self.damaged = False
         self._order = coarse_to_fine(len(self.down), len(self.across))
         self._next = next(self._order, None)
 
@@ -91,15 +92,19 @@ class Drawing:
 
     def advance(self, slide: Slide, read: Read, seconds: float) -> None:
         """Draw at least one more chunk, and go on for about `seconds`."""
-        level, until = slide.levels[self.number], time.monotonic() + seconds
+        level = slide.levels[self.number]
+        until = time.monotonic() + seconds
         while self._next is not None:
             self._draw(level, read, *self._next)
-            self.done, self._next = self.done + 1, next(self._order, None)
+            self.done += 1
+            self._next = next(self._order, None)
             if time.monotonic() >= until and (self.total - self.done) * level.chunk_px > QUICK_PX:
                 return
 
     def _draw(self, level: Level, read: Read, row: int, column: int, stride: int) -> None:
-        y, x = self.down[row], self.across[column]
+        """Draw one chunk, and let it stand in for the `stride` x `stride` chunks from it until they are drawn."""
+        y = self.down[row]
+        x = self.across[column]
         piece = self._piece(level, read, x, y)
         if stride > 1 and self.total * level.chunk_px > QUICK_PX:
             bottom = self.down[min(row + stride, len(self.down)) - 1].stop
@@ -110,14 +115,16 @@ class Drawing:
 
     def _piece(self, level: Level, read: Read, x: Span, y: Span) -> np.ndarray:
         """(h, w, 3), or (1, 1, 3) where it is of one colour."""
-        if level.is_absent(index := y.chunk * level.columns + x.chunk):
+        index = y.chunk * level.columns + x.chunk
+        if level.is_absent(index):
             return np.full((1, 1, 3), WHITE, np.uint8)
         try:
             chunk = read(self.number, index)
         except BrokenChunkError:
             self.damaged = True
             return np.array([[UNREADABLE]], np.uint8)
-        left, top = int(x.low), int(y.low)  # a strip can be far larger than the part that is wanted
+        left = int(x.low)  # a strip can be far larger than the part that is wanted
+        top = int(y.low)
         part = Image.fromarray(chunk[top : min(int(y.high) + 1, y.size), left : min(int(x.high) + 1, x.size)])
         box = (x.low - left, y.low - top, x.high - left, y.high - top)
         return np.asarray(part.resize((x.stop - x.start, y.stop - y.start), Image.Resampling.BOX, box))

@@ -1,1 +1,1 @@
-"""Slide formats behind one narrow interface: `base.Slide`, which `formats.open_slide` returns."""
+"""Slide formats behind one interface: `base.Slide`, which `formats.open_slide` returns. Each has its own reader."""

@@ -1,4 +1,7 @@
-"""What every format provides: a pyramid whose levels are grids of chunks that decode one by one."""
+"""What every format provides: a pyramid whose levels are grids of chunks that decode one by one.
+
+A chunk is one of the file's own stored tiles or strips, as opposed to the tiles that are embedded.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -60,6 +63,7 @@ class Level(ABC):
         return self.columns * self.rows
 
     def origin(self, index: int) -> tuple[int, int]:
+        """The x and y of a chunk's top left corner, in this level's pixels."""
         row, column = divmod(index, self.columns)
         return column * self.chunk_width, row * self.chunk_height
 
@@ -104,11 +108,14 @@ class Level(ABC):
     def read_box(self, x: int, y: int, width: int, height: int, read: Callable[[int], np.ndarray]) -> np.ndarray:
         """(height, width, 3) uint8, white past the level's edges. `read` is `self.read`, or a cache of it."""
         pixels = np.full((height, width, 3), WHITE, np.uint8)
-        right, bottom = min(x + width, self.width), min(y + height, self.height)
+        right = min(x + width, self.width)
+        bottom = min(y + height, self.height)
         for index in self.chunks_in(x, y, width, height):
             left, top = self.origin(index)
             part = read(index)[max(y - top, 0) : bottom - top, max(x - left, 0) : right - left]
-            pixels[max(top - y, 0) :, max(left - x, 0) :][: part.shape[0], : part.shape[1]] = part
+            row = max(top - y, 0)
+            column = max(left - x, 0)
+            pixels[row : row + part.shape[0], column : column + part.shape[1]] = part
         return pixels
 
 
@@ -286,11 +293,12 @@ def checked_picture_size(size: tuple[int, int]) -> tuple[int, int]:
 
 
 def stated(x: float, y: float, raw: str) -> StatedScale:
+    """A scale in microns per pixel, which is unknown unless both values are positive numbers."""
     return StatedScale((x, y) if all(math.isfinite(mpp) and mpp > 0 for mpp in (x, y)) else None, raw)
 
 
 def number(text: str | None) -> float:
-    """Scanners write decimal commas in some locales."""
+    """The number in a text, or NaN. A decimal comma is understood, since scanners write it in some locales."""
     try:
         return float((text or "").replace(",", "."))
     except ValueError:
@@ -303,6 +311,7 @@ def have_same_shape(size: tuple[int, int], full_size: tuple[int, int]) -> bool:
 
 
 def check_size(width: int, height: int) -> None:
+    """Refuse a level that is empty or absurdly large."""
     if not (0 < width <= MAX_SIDE_PX and 0 < height <= MAX_SIDE_PX and width * height <= MAX_AREA_PX):
         raise SlideError(
             f"its header claims {width:,} x {height:,} px, and the limits are {MAX_SIDE_PX:,} px a side "
@@ -311,6 +320,7 @@ def check_size(width: int, height: int) -> None:
 
 
 def check_chunk(width: int, height: int) -> None:
+    """Refuse stored tiles or strips that are too large to decode in bounded memory."""
     if min(width, height) <= 0 or width * height > MAX_CHUNK_PX:
         raise SlideError(
             f"it is stored in pieces of {width:,} x {height:,} px, and the limit is {MAX_CHUNK_PX:,} px a piece; "
@@ -319,6 +329,7 @@ def check_chunk(width: int, height: int) -> None:
 
 
 def check_count(chunks: int) -> None:
+    """Refuse a level with an absurd number of stored tiles."""
     if chunks > MAX_CHUNKS:
         raise SlideError(f"its header claims {chunks:,} stored tiles, and the limit is {MAX_CHUNKS:,}")
 
@@ -329,17 +340,20 @@ def on_white(pixels: np.ndarray) -> np.ndarray:
         raise ValueError(f"the pixels are {pixels.dtype} {pixels.shape}, not 8-bit RGB")
     if pixels.shape[2] == 3:
         return pixels
-    rgb, alpha = pixels[..., :3], pixels[..., 3:]
+    rgb = pixels[..., :3]
+    alpha = pixels[..., 3:]
     if alpha.min() == 255:
         return np.ascontiguousarray(rgb)
     return (WHITE - ((WHITE - rgb) * alpha.astype(np.uint16) + 127) // 255).astype(np.uint8)
 
 
 def unreadable(error: Exception) -> SlideError:
+    """A library's or the disk's error as the slide's."""
     return SlideError(f"it cannot be read: {cause(error)}")
 
 
 def not_brightfield(what: str) -> SlideError:
+    """The refusal of an image that no encoder here was made for. `what` gives the reason."""
     return SlideError(f"it is not brightfield RGB: {what}")
 
 

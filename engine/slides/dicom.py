@@ -1,17 +1,15 @@
 """DICOM series. Common frames are read as stored tiles, and wsidicom reads the rest."""
 
-import struct
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Literal
 
 import numpy as np
 import pydicom
 from pydicom import uid
-from pydicom.encaps import parse_fragments
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.progress import Notice
@@ -19,32 +17,24 @@ from slidewise.engine.slides.base import (
     XY,
     Level,
     Slide,
-    StatedScale,
-    check_chunk,
-    check_count,
-    check_size,
     have_same_shape,
     is_dicom,
-    not_brightfield,
-    stated,
+)
+from slidewise.engine.slides.dicom_files import (
+    Instance,
+    IrregularFramesError,
+    check_instance,
+    first_item,
+    frame_extents,
+    frame_places,
+    is_plain_rgb,
 )
 from slidewise.engine.slides.libraries import quiet_parsers
 from slidewise.engine.slides.planes import plane_warnings
 from slidewise.engine.slides.stored import CodedLevel, Extents, StoredLevel
 
-PIXEL_DATA = b"\xe0\x7f\x10\x00"
-ELEMENT_HEADER = 12
-ITEM_HEADER = 8
 JPEG2000 = (uid.JPEG2000, uid.JPEG2000Lossless, uid.HTJ2K, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL)
 CODECS: dict[str, Literal["jpeg", "jpeg2000"]] = {uid.JPEGBaseline8Bit: "jpeg", **dict.fromkeys(JPEG2000, "jpeg2000")}
-NEEDED = (
-    *("TotalPixelMatrixColumns", "TotalPixelMatrixRows", "Columns", "Rows"),
-    *("SamplesPerPixel", "BitsAllocated", "PhotometricInterpretation"),
-)
-
-
-class IrregularFramesError(Exception):
-    """Frames lie off the grid or are split into fragments, which wsidicom would misread."""
 
 
 @dataclass(eq=False)
@@ -53,51 +43,6 @@ class UncompressedLevel(StoredLevel):
 
     def decode(self, index: int) -> np.ndarray:
         return np.frombuffer(self.extents[index], np.uint8).reshape(self.chunk_height, self.chunk_width, 3).copy()
-
-
-@dataclass(frozen=True)
-class Instance:
-    """One file of a series. It is open, and positioned at its pixels."""
-
-    path: Path
-    file: BinaryIO
-    header: pydicom.Dataset
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.header.TotalPixelMatrixColumns, self.header.TotalPixelMatrixRows
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        """The columns and rows of frames that cover the image."""
-        return -(-self.size[0] // self.header.Columns), -(-self.size[1] // self.header.Rows)
-
-    @property
-    def frames(self) -> int:
-        return int(self.header.get("NumberOfFrames") or 1)
-
-    @property
-    def is_full(self) -> bool:
-        """Whether the frames cover the image row by row, so that they need not state their positions."""
-        if self.header.get("DimensionOrganizationType") == "TILED_FULL":
-            return True
-        return self.grid == (1, 1) and "PerFrameFunctionalGroupsSequence" not in self.header
-
-    @property
-    def scale(self) -> StatedScale:
-        for name in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
-            measures = first_item(first_item(self.header, name), "PixelMeasuresSequence")
-            spacing = np.ravel(measures.get("PixelSpacing") or [])
-            if len(spacing) == 2:
-                between_rows, between_columns = map(float, spacing)
-                raw = f"PixelSpacing = {between_rows:g} x {between_columns:g} mm"
-                return stated(1000 * between_columns, 1000 * between_rows, raw)
-        return StatedScale(None, "no PixelSpacing")
-
-
-def first_item(dataset: pydicom.Dataset, sequence: str) -> pydicom.Dataset:
-    """The first item of a sequence, or an empty one."""
-    return (dataset.get(sequence) or [pydicom.Dataset()])[0]
 
 
 def series_of(path: Path) -> str:
@@ -126,10 +71,12 @@ def _series_in(folder: Path, changed_ns: int) -> dict[str, list[Path]]:
 
 
 def open_dicom(files: tuple[Path, ...], resources: ExitStack) -> Slide:
-    """Open a series from all of its files, or from one, whose fellows are then looked for beside it."""
+    """Open a series from all of its files, or from one, in which case the others are looked for beside it."""
     path = files[0]
     if len(files) == 1:
-        files = tuple(series_in(path.absolute().parent).get(series_of(path), files))
+        series = series_in(path.absolute().parent).get(series_of(path), [])
+        if path.absolute() in series:
+            files = tuple(series)
     by_size = pyramid_files(files, resources)
     base = by_size[0][0]
     levels: list[Level] = []
@@ -146,7 +93,7 @@ def open_dicom(files: tuple[Path, ...], resources: ExitStack) -> Slide:
 
             planes = base.header.get("TotalPixelMatrixFocalPlanes") or 1
             return replace(open_vendor(path, resources), doubts=plane_warnings(planes, None))
-        if not levels:
+        if instances[0] is base:
             doubts += notices
         levels.append(replace(level, downsample=downsample))
     profile = first_item(base.header, "OpticalPathSequence").get("ICCProfile") or None
@@ -175,21 +122,6 @@ def pyramid_files(files: tuple[Path, ...], resources: ExitStack) -> list[list[In
     if not by_size:
         raise SlideError("it holds only a label, overview or thumbnail: no file of the series has ImageType VOLUME")
     return [list(by_size[size].values()) for size in sorted(by_size, reverse=True)]
-
-
-def check_instance(instance: Instance) -> None:
-    """Refuse a level's file if it lacks what is needed to read it, is not 8-bit colour, or is absurdly large."""
-    header = instance.header
-    missing = [name for name in NEEDED if header.get(name) in (None, "")]
-    if not header.file_meta.get("TransferSyntaxUID"):
-        missing.append("TransferSyntaxUID")
-    if missing:
-        raise SlideError(f"{instance.path.name} lacks the DICOM attribute(s) {', '.join(missing)}")
-    if header.SamplesPerPixel != 3 or header.BitsAllocated != 8:
-        raise not_brightfield(f"it has {header.SamplesPerPixel} channel(s) of {header.BitsAllocated} bits")
-    check_size(*instance.size)
-    check_chunk(header.Columns, header.Rows)
-    check_count(max(instance.grid[0] * instance.grid[1], instance.frames))
 
 
 def level_factor(instance: Instance, base: Instance) -> XY | None:
@@ -234,60 +166,3 @@ def open_level(instances: list[Instance], resources: ExitStack) -> tuple[Level, 
         return UncompressedLevel(*geometry, stored), []
     level = CodedLevel(*geometry, stored, codec, colours.startswith("YBR"))
     return (level.with_true_colours() if codec == "jpeg" or level.ycbcr else level), []
-
-
-def is_plain_rgb(header: pydicom.Dataset) -> bool:
-    is_uncompressed = header.file_meta.TransferSyntaxUID == uid.ExplicitVRLittleEndian
-    return is_uncompressed and header.PhotometricInterpretation == "RGB" and not header.get("PlanarConfiguration")
-
-
-def frame_extents(instance: Instance) -> Extents | None:
-    """Where each frame lies, in the file's own order. None for uncompressed frames of an old or rare kind."""
-    header = instance.header
-    file = instance.file
-    syntax = header.file_meta.TransferSyntaxUID
-    if syntax in uid.UncompressedTransferSyntaxes and not is_plain_rgb(header):
-        if header.PhotometricInterpretation != "RGB" or header.get("PlanarConfiguration"):
-            raise SlideError("its frames are uncompressed but not interleaved RGB, which is not supported")
-        return None
-    if not file.read(ELEMENT_HEADER).startswith(PIXEL_DATA):
-        raise SlideError("it is truncated: its pixels are missing")
-    if is_plain_rgb(header):
-        lengths = np.full(instance.frames, header.Columns * header.Rows * 3)
-        return Extents(file.fileno(), file.tell() + lengths.cumsum() - lengths, lengths)
-    offsets, lengths = fragments(file, instance.frames)
-    if len(offsets) != instance.frames:
-        raise IrregularFramesError
-    return Extents(file.fileno(), offsets, lengths)
-
-
-def fragments(file: BinaryIO, frames: int) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets and lengths of the compressed pieces, of which a frame has at least one."""
-    try:
-        items = np.array(parse_fragments(file)[1][1:], np.int64)  # the first item is a table of offsets, often empty
-    except ValueError as error:
-        raise SlideError("it is truncated or damaged: its list of frames breaks off") from error
-    if len(items) < max(frames, 1):
-        raise SlideError(f"it is truncated: it has {len(items):,} of its {frames:,} frames")
-    file.seek(int(items[-1]) + 4)
-    return items + ITEM_HEADER, np.append(np.diff(items) - ITEM_HEADER, struct.unpack("<I", file.read(4)))
-
-
-def frame_places(instance: Instance) -> np.ndarray:
-    """Each frame's number in the grid. Those of different focal planes share their numbers."""
-    header = instance.header
-    columns, rows = instance.grid
-    if instance.is_full:
-        return np.arange(instance.frames) % (columns * rows)
-    corners = []
-    for group in header.get("PerFrameFunctionalGroupsSequence", []):
-        position = first_item(group, "PlanePositionSlideSequence")
-        corner = [position.get(f"{axis}PositionInTotalImagePixelMatrix") for axis in ("Column", "Row")]
-        if None not in corner:
-            corners.append(corner)
-    if len(corners) != instance.frames:
-        raise SlideError(f"{instance.path.name} does not say where its frames lie, and is not marked TILED_FULL")
-    cells, off_grid = np.divmod(np.array(corners, int) - 1, (header.Columns, header.Rows))
-    if off_grid.any() or (cells < 0).any() or (cells >= (columns, rows)).any():
-        raise IrregularFramesError
-    return cells[:, 1] * columns + cells[:, 0]

@@ -30,6 +30,8 @@ PILLOW_READERS = (
 
 @dataclass(eq=False)
 class ArrayLevel(Level):
+    """A level that is held in memory."""
+
     pixels: np.ndarray
 
     def decode(self, index: int) -> np.ndarray:
@@ -52,6 +54,7 @@ def open_picture(path: Path) -> Iterator[Image.Image]:
 
 
 def identify_picture(path: Path) -> Image.Image:
+    """Read an image's header. Pillow's readers, unlike `Image.open`, do not check its size."""
     for reader in PILLOW_READERS:
         with suppress(SyntaxError):  # how a reader says that the file is not of its format
             return reader(path)
@@ -60,12 +63,13 @@ def identify_picture(path: Path) -> Image.Image:
 
 
 def image_scale(image: Image.Image) -> StatedScale:
+    """The scale that the image's dots per inch would mean."""
     x, y = (float(dpi) for dpi in image.info.get("dpi", (0, 0)))
     return stated(25_400 / x, 25_400 / y, f"{x:g} dpi") if x and y else StatedScale(None, "no resolution")
 
 
 def rgb_pixels(path: Path, image: Image.Image, limit_px: int) -> np.ndarray:
-    """(H, W, 3) uint8."""
+    """(H, W, 3) uint8: the open image at `path`, with transparency white. Over `limit_px` pixels, it is refused."""
     if image.width * image.height > limit_px:
         raise SlideError(
             f"it is a plain image of {image.width:,} x {image.height:,} px, and the limit is {limit_px:,} px; "
@@ -78,13 +82,13 @@ def rgb_pixels(path: Path, image: Image.Image, limit_px: int) -> np.ndarray:
     pixels = np.empty((image.height, image.width, 3), np.uint8)
     for top in range(0, image.height, CHUNK_PX):  # in bands, since each step makes a copy
         band = image.crop((0, top, image.width, min(top + CHUNK_PX, image.height)))
-        pixels[top : top + CHUNK_PX] = on_white(
-            np.asarray(band.convert("RGBA" if band.has_transparency_data else "RGB"))
-        )
+        band = band.convert("RGBA" if band.has_transparency_data else "RGB")
+        pixels[top : top + CHUNK_PX] = on_white(np.asarray(band))
     return pixels
 
 
 def open_image(path: Path) -> Slide:
+    """Decode a plain image as a slide of one level."""
     with open_picture(path) as image:
         if image.mode in ("L", "LA", "1"):
             raise not_brightfield("it is greyscale")
@@ -93,7 +97,7 @@ def open_image(path: Path) -> Slide:
 
 
 def read_patch(path: Path, icc: bool = False) -> np.ndarray:
-    """(H, W, 3) uint8."""
+    """(H, W, 3) uint8: a patch image. With `icc`, its colour profile is applied. Any fault is a BrokenChunkError."""
     try:
         with open_picture(path) as image:
             return to_srgb(rgb_pixels(path, image, MAX_PATCH_PX), image.info.get("icc_profile") if icc else None)
@@ -103,6 +107,7 @@ def read_patch(path: Path, icc: bool = False) -> np.ndarray:
 
 @lru_cache(maxsize=8)
 def srgb_transform(profile: bytes) -> ImageCms.ImageCmsTransform:
+    """The conversion from an ICC profile to sRGB."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         intent = ImageCms.Intent(ImageCms.getDefaultIntent(source))
@@ -115,4 +120,5 @@ def srgb_transform(profile: bytes) -> ImageCms.ImageCmsTransform:
 
 
 def to_srgb(pixels: np.ndarray, profile: bytes | None) -> np.ndarray:
+    """(H, W, 3) uint8 pixels converted from an ICC profile, or as they are without one."""
     return pixels if profile is None else np.array(srgb_transform(profile).apply(Image.fromarray(pixels)))

@@ -14,9 +14,11 @@ from slidewise.engine.slides.vendors import open_vendor
 
 
 def open_philips(path: Path, resources: ExitStack) -> Slide:
+    """Open a Philips TIFF. `resources` takes the open file."""
     slide = open_vendor(path, resources)
     file = resources.enter_context(TiffFile(path, is_philips=False))
-    pyramid = [page for frame in file.pages if (page := frame.aspage()).is_tiled]
+    pages = [frame.aspage() for frame in file.pages]
+    pyramid = [page for page in pages if page.is_tiled]
     return replace(slide, levels=[unpadded(page, level) for page, level in zip(pyramid, slide.levels, strict=True)])
 
 

@@ -144,7 +144,7 @@ class CodedLevel(StoredLevel):
 def jpeg_is_ycbcr(
     stream: Callable[[int], bytes], witnesses: list[int], tagged_ycbcr: bool, limit_px: int, tables: bytes | None = None
 ) -> bool:
-    """Whether JPEG tiles hold YCbCr. Where the container's tag and the tiles' own markers disagree, the pixels decide.
+    """Whether JPEG tiles hold YCbCr. Unless the container's tag and the tiles' own markers agree, the pixels decide.
 
     Args:
         stream: Gives a stored tile by its number.
@@ -156,7 +156,8 @@ def jpeg_is_ycbcr(
     streams = [stream(index) for index in witnesses]
     if most(streams, lambda tile: len(set(jpeg.sampling(tile))) > 1):  # RGB is never subsampled
         return True
-    if most(streams, jpeg.declares_ycbcr) in (None, tagged_ycbcr):
+    # Aperio's RGB tiles have no marker, and converters copy them under a YCbCr tag.
+    if most(streams, jpeg.declares_ycbcr) == tagged_ycbcr:
         return tagged_ycbcr
     as_stored = jpeg.header(tables, ycbcr=False)
     return holds_ycbcr(lambda n: jpeg.decode(as_stored + jpeg.body(streams[n]), limit_px), range(len(streams)))

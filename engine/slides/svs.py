@@ -32,12 +32,24 @@ def write_svs(
     downsamples: Sequence[int] = (1, 4, 16),
     note: str = "synthetic",
 ) -> Path:
-    """`pixels` is (H, W, 3) uint8. A larger `size` (width, height) is filled with its mirror images."""
+    """Write a slide, and return its path.
+
+    Args:
+        path: The file to write.
+        pixels: (H, W, 3) uint8.
+        mpp: The microns per pixel that the file states.
+        codec: A key of `CODECS`.
+        size: The slide's width and height. Beyond `pixels`, it is filled with their mirror images.
+        chunk: The side of a stored tile.
+        downsamples: The factor of each level.
+        note: Goes into the file's description.
+    """
     image = Image.fromarray(pixels)
     width, height = size or image.size
     with TiffWriter(path, bigtiff=width * height > 2**30) as writer:
         for factor in downsamples:
-            w, h = width // factor, height // factor
+            w = width // factor
+            h = height // factor
             writer.write(
                 mirrored_chunks(np.asarray(image.reduce(factor)), w, h, chunk),
                 shape=(h, w, 3),
@@ -52,11 +64,15 @@ def write_svs(
 
 
 def mirrored_chunks(pixels: np.ndarray, width: int, height: int, chunk: int) -> Iterator[np.ndarray]:
-    rows, columns = (
-        np.pad(np.arange(own), (0, max(0, wanted + chunk - own)), "symmetric")
-        for own, wanted in zip(pixels.shape[:2], (height, width), strict=True)
-    )
+    """The stored tiles of a level, row by row, with `pixels` mirrored as often as is needed to fill it."""
+    rows = mirrored_range(pixels.shape[0], height + chunk)
+    columns = mirrored_range(pixels.shape[1], width + chunk)
     for y in range(0, height, chunk):
         band = pixels[rows[y : y + chunk]]
         for x in range(0, width, chunk):
             yield band.take(columns[x : x + chunk], axis=1)
+
+
+def mirrored_range(count: int, length: int) -> np.ndarray:
+    """At least `length` numbers that run from 0 to `count` - 1, back again, and so on."""
+    return np.pad(np.arange(count), (0, max(0, length - count)), "symmetric")

@@ -13,17 +13,24 @@ from slidewise.engine.slides.base import MAX_CHUNKS, check_chunk
 MAX_PAGES = 2000
 MAX_TAGS = 4096
 MAX_TEXT_BYTES = 2**27
-TILE_WIDTH, TILE_HEIGHT, SUB_DIRECTORIES = 322, 323, 330
+TILE_WIDTH = 322
+TILE_HEIGHT = 323
+SUB_DIRECTORIES = 330
 NEEDED = (258, 270, 273, 279, 282, 283, 324, 325, 347)  # the long tags that place, decode and scale pixels
 TEXT_TYPES = (1, 2, 7)
 
 
 class Directories:
+    """Reads the directories of a classic TIFF or a BigTIFF, in either byte order."""
+
     def __init__(self, file: BinaryIO) -> None:
         magic = file.read(4)
-        self.file, self.size = file, os.fstat(file.fileno()).st_size
+        self.file = file
+        self.size = os.fstat(file.fileno()).st_size
         self.order = "<" if magic.startswith(b"II") else ">"
-        self.counter, self.pointer = ("Q", "Q") if b"+" in magic else ("H", "I")
+        is_big = b"+" in magic
+        self.counter = "Q" if is_big else "H"  # the struct format of a number of tags
+        self.pointer = "Q" if is_big else "I"  # and of a position in the file
         self.first = self.read(self.pointer, self.length(self.pointer))
 
     def length(self, layout: str) -> int:
@@ -39,11 +46,12 @@ class Directories:
         return struct.unpack(self.order + layout, self.file.read(self.length(layout)))
 
     def check(self, start: int) -> tuple[int, ...]:
-        """Returns the directories that this one leads to."""
+        """Check the directory at `start`, and return the positions of those that it leads to."""
         (tags,) = self.read(self.counter, start)
         if tags > MAX_TAGS:
             raise SlideError(f"it is damaged: its header claims {tags:,} tags for one page")
-        entry, inline = "HH" + 2 * self.pointer, self.length(self.pointer)
+        entry = "HH" + 2 * self.pointer
+        inline = self.length(self.pointer)  # a value of up to so many bytes stands in its entry
         places = [start + self.length(self.counter) + tag * self.length(entry) for tag in range(tags + 1)]
         values = {}
         for place in places[:-1]:
@@ -63,13 +71,16 @@ class Directories:
 
 
 def check_directories(path: Path) -> None:
+    """Refuse a TIFF whose directories are cut off, or claim more than any slide has."""
     with path.open("rb") as file:
         directories = Directories(file)
-        waiting, seen = set(directories.first), set[int]()
-        while waiting := waiting - seen - {0}:
-            seen.add(start := waiting.pop())
+        waiting = set(directories.first) - {0}  # 0 ends a chain
+        seen: set[int] = set()
+        while waiting:
+            start = waiting.pop()
+            seen.add(start)
             if len(seen) > MAX_PAGES:
                 raise SlideError(f"it has more than {MAX_PAGES:,} pages")
-            waiting.update(directories.check(start))
+            waiting |= set(directories.check(start)) - seen - {0}
     if not seen:
         raise SlideError("it is truncated or damaged: it lists no image")

@@ -18,16 +18,19 @@ def base_scale(page: TiffPage) -> StatedScale:
 
 
 def aperio_scale(page: TiffPage) -> StatedScale | None:
+    """The `MPP` in the page's description, if it has one."""
     found = re.search(r"\|\s*(MPP\s*=\s*([^|;\s]*))", page.description)
     return stated(number(found[2]), number(found[2]), found[1]) if found else None
 
 
 def tag_scale(page: TiffPage) -> StatedScale:
+    """What the resolution tags would mean."""
     if "XResolution" not in page.tags:
         return StatedScale(None, "no resolution tag")
     x, y = page.get_resolution()
     unit = getattr(page.resolutionunit, "name", str(page.resolutionunit)).lower()
     microns = MICRONS_PER_TIFF_UNIT.get(page.resolutionunit, math.nan)
     if unit == "none" and (page.parent.imagej_metadata or {}).get("unit") in ("um", "micron", "\\u00B5m"):
-        unit, microns = "micron", 1
+        unit = "micron"
+        microns = 1
     return stated(microns / (x or math.nan), microns / (y or math.nan), f"XResolution = {x:g}, ResolutionUnit = {unit}")

@@ -122,6 +122,12 @@ def test_two_images_of_one_size_are_refused(tmp_path, pixels):
         open_slide(path, edit(path, tmp_path / "b.dcm", SOPInstanceUID="2.25.99"))
 
 
+def test_frames_in_fragments_are_never_misread(tmp_path, pixels):
+    split = encapsulate(frames_of(pixels, "jpeg2000-rgb"), fragments_per_frame=2)
+    files = write_dicom(tmp_path / "a", pixels, "jpeg2000-rgb", factors=(1,), PixelData=split)
+    assert np.array_equal(read_levels(*files)[0], pixels)
+
+
 def test_a_label_alone_is_no_slide(tmp_path, pixels):
     (path,) = write_dicom(tmp_path / "a", pixels, factors=(1,), ImageType=["ORIGINAL", "PRIMARY", "LABEL", "NONE"])
     with pytest.raises(SlideError, match="only a label"):

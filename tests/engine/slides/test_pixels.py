@@ -110,6 +110,8 @@ MISLEADING = {
     "JFIF tagged RGB": (jfif_444, 7, "rgb"),
     "RGB marked JFIF": (rgb_marked_jfif, 7, "rgb"),
     "Adobe RGB tagged YCbCr": (rgb_jpeg, 7, "ycbcr"),
+    "unmarked RGB tagged YCbCr": (unmarked_rgb, 7, "ycbcr"),
+    "unmarked YCbCr": (lambda chunk: split(jfif_444(chunk), (jpeg.JFIF,))[0], 7, "ycbcr"),
     "33004 as libvips writes it": (lambda chunk: j2k(to_ycbcr(chunk)), 33004, "rgb"),
     "33004 with RGB": (j2k, 33004, "rgb"),
     "33004 with RGB, untransformed": (lambda chunk: j2k(chunk, mct=False), 33004, "rgb"),

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from slide_files import CHUNK, read_levels, reduced, set_tag, write_pages
 
 from slidewise.engine import open_slide
 from slidewise.engine.core.errors import BrokenChunkError, SlideError
+from slidewise.engine.slides import czi as czi_reader
 from slidewise.engine.slides.colours import looks_brightfield, sample_level
 
 TILED = {"tile": (CHUNK, CHUNK), "compression": "zstd"}
@@ -176,6 +178,21 @@ def test_czi_scenes_lie_on_one_white_canvas(tmp_path, pixels):
     assert np.array_equal(read_levels(tmp_path / "a.czi")[0], expected)
     with open_slide(tmp_path / "a.czi") as slide:
         assert [slide.levels[0].is_absent(index) for index in range(3)] == [False, True, False]
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_czi_pyramid_layers_serve_pictures_but_not_tiles(tmp_path, kidney, monkeypatch, step):
+    """pylibCZIrw cannot write a pyramid, so the file is only said to have one, and the library reduces level 0."""
+    factors = czi_reader.layer_factors(Counter([1, step, step**2, step**2 + 1]))
+    assert factors == [1, step, step**2]
+    monkeypatch.setattr(czi_reader, "layer_factors", lambda _: factors)
+    wide = np.tile(kidney[500:806, 300:1200], (1, 4, 1))
+    with needs("pylibCZIrw.czi").create_czi(str(tmp_path / "a.czi")) as file:
+        file.write(wide[..., ::-1].copy(), location=(-500, 40))
+    level = read_levels(tmp_path / "a.czi")[1]
+    assert difference(reduced(level, 6), reduced(wide, 6 * step)).mean() < 3
+    with open_slide(tmp_path / "a.czi") as slide:
+        assert slide.exact_level(2) == 0
 
 
 def test_czi_scenes_that_hide_one_another_are_refused(tmp_path, pixels):
