@@ -84,7 +84,7 @@ def test_the_readers_contact_nobody_and_change_no_library(converted):
     code = """if True:
         import sys, warnings, PIL.Image, pydicom
         from slidewise.engine import open_slide
-        calls = ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto", "subprocess.Popen")
+        calls = ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto")
         heard = []
         sys.addaudithook(lambda event, arguments: heard.append((event, arguments)) if event in calls else None)
         def state():

@@ -10,7 +10,7 @@ import pytest
 import tifffile
 from conftest import needs
 from PIL import Image
-from slide_files import CHUNK, read_levels, reduced, set_tag, write_pages
+from slide_files import CHUNK, difference, read_levels, reduced, set_tag, write_pages
 
 from slidewise.engine import open_slide
 from slidewise.engine.core.errors import BrokenChunkError, SlideError
