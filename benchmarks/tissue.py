@@ -5,6 +5,9 @@ the tissue. A run is counted as the encoder alone, so the shares are upper bound
 """
 
 import io
+import os
+import subprocess
+import sys
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -25,6 +28,7 @@ from slidewise.engine.tissue.overview import read_overview
 from slidewise.engine.tissue.quality import score_tiles
 from slidewise.engine.tissue.scale import Scale
 from slidewise.engine.tissue.tiling import tile_slide
+from slidewise.engine.workers.process import ENVIRONMENT
 from slidewise.kernels.resample import resample
 
 MPP = 0.25
@@ -99,11 +103,11 @@ def report(slide: Slide, diameter: float, encoding: float, scoring: float) -> No
 
 
 def main() -> None:
-    torch.set_num_threads(1)
+    if not ENVIRONMENT.items() <= os.environ.items():  # a worker process's settings, which are read at start-up
+        sys.exit(subprocess.call([sys.executable, "-m", "benchmarks.tissue"], env=os.environ | ENVIRONMENT))
     tissue = Image.fromarray(draw_kidney(1024, 1024, 1.0, seed=0).pixels[384:640, 384:640])
     encoder = load_encoder("resnet50@random")
     runner = CpuRunner([encoder], threads=1)
-    runner.prepare_thread()
     input_format = runner.formats[encoder.name]
     inputs = resample([np.asarray(tissue)] * runner.batch, runner.batch, [input_format])[input_format]
     with torch.inference_mode():

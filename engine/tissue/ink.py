@@ -39,7 +39,7 @@ NEIGHBOURHOOD_UM = 160  # the radius within which smooth cells must be the major
 EDGE_UM = 64  # how far ink is followed beyond its smooth part
 MIN_RED_STROKE_MM = 2.5  # blood is as red and as smooth as red ink, but lies in pools
 MIN_RED_ELONGATION = 5  # length over mean width
-RED_GAP_UM = 130  # a dry pen leaves gaps up to twice as wide
+GAP_UM = 130  # a dry pen leaves gaps up to twice as wide
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Hues:
         return cls(
             grey=(visible & (darkness - absorbed.min(0) <= 4 + darkness // 8)) | (colour.max(0) < BLACK_LEVEL),
             blue=visible & (3 * (red - blue) >= darkness) & (10 * (green - red) <= green - blue),
-            green=visible & (8 * (red - green) >= darkness) & (green - blue <= 10),
+            green=visible & (8 * (red - green) >= darkness) & (5 * (green - blue) <= darkness),
             # Eosin lets far more blue through than green, and DAB less.
             red=is_red & (5 * np.abs(green - blue) <= green - red),
             reddish=is_red & (3 * np.abs(green - blue) <= green - red + 12),
@@ -97,7 +97,10 @@ def find_ink(cells: Cells, glass: Glass) -> Ink:
     contrast = darkness - _surroundings(cells, darkness).astype(np.int16)
     in_stroke = (darkness >= INK_DARKNESS) & (contrast >= STROKE_CONTRAST)
 
-    ink = _cool_ink(cells, hues, unevenness, contrast, in_stroke) | _red_ink(cells, hues, unevenness, in_stroke)
+    ink = _cool_ink(cells, hues, unevenness, contrast, in_stroke)
+    over_tissue = darkness - contrast >= FAINT_DARKNESS
+    ink |= _thin_green_ink(cells, ink & hues.green, hues.green & in_stroke & over_tissue)
+    ink |= _red_ink(cells, hues, unevenness, in_stroke)
     return Ink(cells.grow(ink), _mostly(cells, unevenness <= ROUGH, hues.cool))
 
 
@@ -124,6 +127,18 @@ def _cool_ink(
     return cells.follow(ink, inky, EDGE_UM)
 
 
+def _thin_green_ink(cells: Cells, green_ink: np.ndarray, green_over_tissue: np.ndarray) -> np.ndarray:
+    """Where a green stroke goes on over tissue. Green ink is so thin that it is as rough there as the tissue itself.
+
+    No stain turns a broad band of a section green just where a green pen reaches it.
+    """
+    if not cells.shrink(green_ink).any():
+        return np.zeros_like(green_ink)
+    bands = cells.grow(cells.shrink(close(green_over_tissue, 1), EDGE_UM), EDGE_UM)
+    pieces = Pieces(close(bands | green_ink, cells.count(GAP_UM)), cells.um)
+    return cells.follow(pieces.select(pieces.overlap(green_ink)) & bands, green_over_tissue, EDGE_UM)
+
+
 def _red_ink(cells: Cells, hues: Hues, unevenness: np.ndarray, in_stroke: np.ndarray) -> np.ndarray:
     """Red ink. One long, smooth stroke must show that a red pen was used before any red is taken for ink."""
     seeds = _mostly(cells, unevenness <= SMOOTH, hues.red & in_stroke)
@@ -133,7 +148,7 @@ def _red_ink(cells: Cells, hues: Hues, unevenness: np.ndarray, in_stroke: np.nda
     if not (_are_strokes(red) & red.overlap(seeds)).any():
         return np.zeros_like(seeds)
     coloured = hues.reddish & in_stroke
-    marks = Pieces(close(coloured, cells.count(RED_GAP_UM)), cells.um)
+    marks = Pieces(close(coloured, cells.count(GAP_UM)), cells.um)
     ink = marks.select(_are_strokes(marks) | marks.overlap(seeds))
     return cells.follow(ink, hues.reddish, EDGE_UM)
 

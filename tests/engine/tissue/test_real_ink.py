@@ -93,3 +93,11 @@ def test_a_blot_is_left_out_of_the_core_that_it_touches(real_data):
     red, green, blue = np.moveaxis(pixels.astype(np.int16), 2, 0)
     assert mask[(blue - red > 70) & (red < 70)].mean() < 0.25
     assert mask[(red - green > 30) & (red > 150)].mean() > 0.99
+
+
+def test_thin_green_ink_is_left_out_over_tissue(real_data):
+    """H&E lets less green through than red, so whatever is green is ink."""
+    for path in sorted((real_data / "thumbnails/pen").glob("*.jpg"))[16:18]:
+        pixels = rgb(path)
+        green = without_specks((pixels[..., 1] > pixels[..., 0]) & (pixels[..., 0] < 180))
+        assert find_tissue(pixels, THUMBNAIL_MPP).mask[green].mean() < 0.25

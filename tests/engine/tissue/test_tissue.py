@@ -195,7 +195,7 @@ def test_a_thin_haematoxylin_core_is_kept_at_every_angle(degrees, mpp):
     y, x = np.mgrid[-4.5 : 4.5 : mpp / 1000, -4.5 : 4.5 : mpp / 1000]
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     core = (np.abs(x * cos + y * sin) < 4) & (np.abs(y * cos - x * sin) < 0.1)
-    for colour, texture in (((110, 120, 190), 0), ((150, 160, 205), 3), ((200, 203, 215), 8)):
+    for colour, texture in (((110, 120, 190), 0), ((150, 160, 205), 3), ((120, 150, 200), 0), ((200, 203, 215), 8)):
         pixels = np.full((*core.shape, 3), GLASS, np.uint8)
         pixels[core] = (colour + np.random.default_rng(0).normal(0, texture, (core.sum(), 1))).clip(0, 255)
         found = find_tissue(pixels, mpp)
@@ -213,6 +213,17 @@ def test_smooth_blood_melanin_and_lymphoid_tissue_survive_beside_a_pen(colour, m
     found = scene.find(mpp)
     assert share(found.mask, tissue) > 0.98
     assert share(found.mask, ink) == 0
+
+
+@pytest.mark.parametrize("ink", ["green", "blue"])
+def test_a_trichrome_core_survives_ink_of_its_own_colour(ink):
+    scene = Scene()
+    core = scene.bar(0.5, 2, 3.5, 2, 0.5)
+    stroke = scene.paint(scene.bar(2, 0.5, 2, 1.8, 0.5) & ~core, INKS[ink], 2)
+    scene.paint(core, STAINS[f"{ink} trichrome"][0], 60)  # as rough at 32 µm/px as the real kidney's trichrome
+    found = scene.find()
+    assert share(found.mask, core) > 0.9
+    assert share(found.mask, stroke) < 0.02
 
 
 @pytest.mark.parametrize("stain", ["black silver", "grey silver"])
