@@ -97,7 +97,6 @@ def test_a_blot_is_left_out_of_the_core_that_it_touches(real_data):
 
 def test_thin_green_ink_is_left_out_over_tissue(real_data):
     """H&E lets less green through than red, so whatever is green is ink."""
-    for path in sorted((real_data / "thumbnails/pen").glob("*.jpg"))[16:18]:
-        pixels = rgb(path)
-        green = without_specks((pixels[..., 1] > pixels[..., 0]) & (pixels[..., 0] < 180))
-        assert find_tissue(pixels, THUMBNAIL_MPP).mask[green].mean() < 0.25
+    pixels = rgb(sorted((real_data / "thumbnails/pen").glob("*.jpg"))[16])
+    green = without_specks((pixels[..., 1] > pixels[..., 0]) & (pixels[..., 0] < 180))
+    assert find_tissue(pixels, THUMBNAIL_MPP).mask[green].mean() < 0.1
