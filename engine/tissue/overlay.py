@@ -9,12 +9,14 @@ from slidewise.engine.tissue.tiling import Tiling
 
 MAX_SIDE_PX = 1200
 MAX_ZOOM = 3
-KEPT, REMOVED, UNREADABLE = (0, 130, 60), (255, 150, 0), (220, 0, 0)
+KEPT = (0, 130, 60)
+REMOVED = (255, 150, 0)
+UNREADABLE = (220, 0, 0)
 MIN_OUTLINE_PX = 6  # smaller tiles are tinted, since outlines would hide the tissue
 
 
 def draw_overlay(tiling: Tiling, dropped: np.ndarray) -> bytes:
-    """A JPEG: kept tiles green, ink and coverslip edges orange, tiles that could not be read red."""
+    """A JPEG: kept tiles green, ink and coverslip edges orange, the `dropped` tiles, (N,) bool, red."""
     overview = tiling.overview
     grid = tiling.grid
     picture = Image.fromarray(overview.pixels)

@@ -15,6 +15,8 @@ MAX_OVERVIEW_PX = 8_000_000
 
 @dataclass(frozen=True)
 class Overview:
+    """A whole slide at `mpp` microns a pixel."""
+
     pixels: np.ndarray  # (H, W, 3) uint8
     unreadable: np.ndarray  # (H, W) bool
     downsample: XY  # level-0 pixels per pixel
@@ -29,11 +31,20 @@ def overview_level(slide: Slide, scale: Scale) -> tuple[int, float]:
 
 
 def read_overview(slide: Slide, scale: Scale, tile_level: int, for_each: ForEach = one_by_one) -> Overview:
-    """A damaged level gives way to the next finer one, down to `tile_level`, whose damage costs tiles anyway."""
+    """Read a slide's overview. If its level is damaged, the next finer one is tried.
+
+    Args:
+        slide: The open slide.
+        scale: Its microns per pixel.
+        tile_level: The level that tiles are read from. No finer one is tried, since its damage costs tiles anyway.
+        for_each: Calls a function on every block of the level, possibly in several threads.
+    """
     number, mpp = overview_level(slide, scale)
     while True:
-        level, (mpp_x, mpp_y) = slide.levels[number], level_mpp(slide, scale, number)
-        x, y = (math.ceil(0.95 * mpp / own) for own in (mpp_x, mpp_y))
+        level = slide.levels[number]
+        mpp_x, mpp_y = level_mpp(slide, scale, number)
+        x = math.ceil(0.95 * mpp / mpp_x)
+        y = math.ceil(0.95 * mpp / mpp_y)
         pixels, unreadable = reduce_level(level, x, y, for_each)
         if number <= tile_level or not unreadable.any():
             downsample = (level.downsample[0] * x, level.downsample[1] * y)
