@@ -21,6 +21,8 @@ def embed(
     runtime: Runtime,
     encoders: options.Encoders = None,
     masks: options.Masks = None,
+    regions: options.Regions = None,
+    region_classes: options.RegionClasses = None,
     slide_mpp: options.SlideMpp = None,
     kind: options.Kind = "auto",
     overwrite: options.Overwrite = False,
@@ -42,6 +44,8 @@ def embed(
             slide_mpp=slide_mpp,
             kind=kind,
             masks=masks,
+            regions=regions,
+            region_classes=region_classes or (),
             shard=shard,
             overwrite=overwrite,
             observer=display,
@@ -58,6 +62,8 @@ def inspect(
     settings: Annotated[Settings, Offer(without=("icc", "precision"))],
     encoders: options.Encoders = None,
     masks: options.Masks = None,
+    regions: options.Regions = None,
+    region_classes: options.RegionClasses = None,
     slide_mpp: options.SlideMpp = None,
     kind: options.Kind = "auto",
     as_json: options.Json = False,
@@ -70,7 +76,15 @@ def inspect(
 
     with Display() as display:
         surveys = engine.inspect(
-            inputs, encoders or DEFAULT_ENCODER, settings, slide_mpp=slide_mpp, kind=kind, masks=masks, observer=display
+            inputs,
+            encoders or DEFAULT_ENCODER,
+            settings,
+            slide_mpp=slide_mpp,
+            kind=kind,
+            masks=masks,
+            regions=regions,
+            region_classes=region_classes or (),
+            observer=display,
         )
     if as_json:
         print(json.dumps([asdict(survey) for survey in surveys], indent=1))

@@ -69,6 +69,24 @@ Masks = Annotated[
 ]
 Icc = Annotated[bool, Option("--icc", help="Convert to sRGB by each file's profile.", rich_help_panel=TILES)]
 Dtype = Annotated[FeatureType, Option(help="How features are stored.")]
+Regions = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR",
+        help="A folder of annotations, named by slide id. Only the tissue inside their regions is used.",
+        rich_help_panel=TILES,
+    ),
+]
+RegionClasses = Annotated[
+    list[str] | None,
+    Option(
+        "--region-class",
+        metavar="NAME",
+        help="Use only the regions of this class in --regions. Repeat it for several classes.",
+        show_default="all",
+        rich_help_panel=TILES,
+    ),
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Redo slides whose file, mask or scale has changed.")]
 Seed = Annotated[int, Option(help="Of every random choice.")]
 EveryDevice = Annotated[Device, panel(SPEED, "auto takes every GPU there is.", "--device")]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from slidewise.engine.annotations.regions import chosen_classes
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Settings, usable_cores
@@ -32,13 +33,15 @@ def inspect(
     slide_mpp: float | None = None,
     kind: InputKind = "auto",
     masks: str | Path | None = None,
+    regions: str | Path | None = None,
+    region_classes: str | Sequence[str] = (),
     observer: Observer | None = None,
 ) -> list[Survey]:
     """What `embed` would make of each input, given the same arguments."""
     request, observer = Request(settings or Settings(), slide_mpp), observer or Observer()
     widths = [feature_width(spec) for spec in ([encoders] if isinstance(encoders, str) else encoders)]
     tile_bytes = sum(width * np.dtype(request.settings.dtype).itemsize + COORDS_BYTES for width in widths)
-    found = collect(inputs, kind, masks)
+    found = collect(inputs, kind, masks, regions=regions, region_classes=chosen_classes(regions, region_classes))
     for note in found.notes:
         observer.note(note)
 

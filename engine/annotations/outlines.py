@@ -1,108 +1,114 @@
-"""Read classed regions, in level-0 pixels, from QuPath GeoJSON, ASAP XML and Aperio XML."""
+"""What every annotation format is read into, and the geometry that the formats share."""
 
-import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from xml.etree import ElementTree
+from typing import Literal, NamedTuple
+from xml.etree.ElementTree import Element
 
 import numpy as np
 import shapely
 from shapely import Geometry
 
-from slidewise.engine.core.errors import SlidewiseError, cause
-from slidewise.engine.slides.base import number
+from slidewise.engine.slides.base import MAX_SIDE_PX, number
 
-SUFFIXES = (".geojson", ".json", ".xml")
-MAX_BYTES = 256_000_000
-APERIO_ELLIPSE, APERIO_LINES = "2", ("3", "4")  # arrows and rulers
 ELLIPSE_POINTS = 72
-MALFORMED = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError, ElementTree.ParseError)
+NO_AREA = shapely.Polygon()
 
-Outline = tuple[str | None, Geometry]  # without a class, it labels nothing
-
-
-def read_outlines(path: Path) -> list[Outline]:
-    """Regions only: points, lines and detected cells are passed over."""
-    try:
-        if (size := path.stat().st_size) > MAX_BYTES:
-            raise ValueError(f"it holds {size:,} bytes, and the limit is {MAX_BYTES:,}")
-        if path.suffix.lower() != ".xml":
-            found = _geojson(json.loads(path.read_bytes()))
-        elif (root := ElementTree.parse(path).getroot()).tag in XML_READERS:
-            found = XML_READERS[root.tag](root)
-        else:
-            raise ValueError(f"it begins with <{root.tag}>, so it is neither ASAP nor Aperio XML")
-        return [((name or "").strip() or None, shape) for name, shape in found if not shape.is_empty]
-    except (*MALFORMED, shapely.errors.ShapelyError) as error:
-        reason = f"{error} is missing" if isinstance(error, KeyError) else cause(error)
-        raise SlidewiseError(f"{path} cannot be read as annotations: {reason}.") from error
+Origin = Literal["image", "bounds"]  # coordinates count from the corner of the whole image, or of its scanned area
 
 
-def _region(shape: Geometry) -> Geometry:
-    """Freehand outlines often cross themselves."""
-    if not np.isfinite(shapely.get_coordinates(shape)).all():
-        raise ValueError("a coordinate is not a number")
-    parts = [part for part in shapely.get_parts(shapely.get_parts(shape)) if isinstance(part, shapely.Polygon)]
-    return shapely.union_all([shapely.make_valid(part, method="structure", keep_collapsed=False) for part in parts])
+class Outline(NamedTuple):
+    """One drawn object. Points, lines and rulers have an empty shape."""
+
+    name: str | None  # its class
+    shape: Geometry
 
 
-def _polygon(points: Any) -> Geometry:
+@dataclass(frozen=True)
+class AnnotationFile:
+    """The regions of one file, in the coordinates of the tool that wrote it."""
+
+    path: Path
+    outlines: list[Outline]
+    passed_over: int  # points, lines and detected cells
+    origin: Origin
+    origin_is_stated: bool = False
+
+    @property
+    def shapes(self) -> list[Geometry]:
+        return [outline.shape for outline in self.outlines]
+
+    @classmethod
+    def of(
+        cls, path: Path, drawn: Iterable[Outline], origin: Origin, origin_is_stated: bool = False
+    ) -> "AnnotationFile":
+        """Keep the objects that have an area, and count the others."""
+        objects = list(drawn)
+        regions = [Outline((name or "").strip() or None, shape) for name, shape in objects if not shape.is_empty]
+        return cls(path, regions, len(objects) - len(regions), origin, origin_is_stated)
+
+
+def check_coordinates(points: np.ndarray) -> None:
+    """Raise ValueError unless all of them could be pixels."""
     if not np.isfinite(points).all():
         raise ValueError("a coordinate is missing or is not a number")
-    return _region(shapely.Polygon(points if len(points) > 2 else None))
+    if (np.abs(points) > 10 * MAX_SIDE_PX).any():
+        raise ValueError("some of its coordinates lie far beyond any slide")
 
 
-def _points(vertices: list[ElementTree.Element]) -> np.ndarray:
-    return np.array([[number(vertex.get(axis)) for axis in "XY"] for vertex in vertices])
+def area_of(shape: Geometry) -> Geometry:
+    """The polygons of any geometry, as one valid shape. Freehand outlines often cross themselves."""
+    check_coordinates(shapely.get_coordinates(shape))
+    if isinstance(shape, shapely.Polygon | shapely.MultiPolygon) and shape.is_valid:
+        return shape
+    polygons = polygons_in(shape)
+    return shapely.union_all(shapely.make_valid(polygons, method="structure", keep_collapsed=False))
 
 
-def _geojson(document: Any) -> Iterator[Outline]:
-    for feature in document if isinstance(document, list) else document.get("features", [document]):
-        properties, geometry = feature.get("properties") or {}, feature["geometry"]
-        if geometry is None or properties.get("objectType", properties.get("object_type")) in ("cell", "detection"):
-            continue
-        name = properties.get("classification")
-        if isinstance(name, dict):
-            name = name.get("name") or ": ".join(name.get("names", ()))
-        name = properties.get("name") if name in (None, "") else name
-        with np.errstate(invalid="ignore"):
-            yield None if name is None else str(name), _region(shapely.geometry.shape(geometry))
+def polygons_in(shapes: Geometry | Sequence[Geometry] | np.ndarray) -> np.ndarray:
+    """The single polygons that the shapes consist of."""
+    parts = shapely.get_parts(shapely.get_parts(np.array(shapes, object)))  # a collection may hold multipolygons
+    return parts[(shapely.get_type_id(parts) == shapely.GeometryType.POLYGON) & ~shapely.is_empty(parts)]
 
 
-def _asap(root: ElementTree.Element) -> Iterator[Outline]:
-    """A spline is taken as the polygon through its control points."""
-    for annotation in root.iter("Annotation"):
-        if annotation.get("Type") not in ("Dot", "PointSet", "Measurement"):
-            vertices = sorted(annotation.iter("Coordinate"), key=lambda vertex: int(vertex.get("Order", 0)))
-            group = annotation.get("PartOfGroup")
-            yield None if group == "None" else group, _polygon(_points(vertices))
+def vertices_of(elements: Iterable[Element]) -> np.ndarray:
+    """(N, 2): the X and Y attributes of XML elements."""
+    points = np.array([(number(element.get("X")), number(element.get("Y"))) for element in elements])
+    check_coordinates(points)
+    return points
 
 
-def _aperio(root: ElementTree.Element) -> Iterator[Outline]:
-    """The class is the layer's name or, in an unnamed layer, the region's text. Negative regions are holes."""
-    for layer in root.iter("Annotation"):
-        title = layer.get("Name", "").strip()
-        described = [attribute.get("Value") for attribute in layer.findall("Attributes/Attribute")]
-        fallback = next(filter(None, described), title or f"Layer {layer.get('Id', '')}")
-        regions = [(region, _aperio_shape(region)) for region in layer.iter("Region")]
-        holes = shapely.STRtree([shape for region, shape in regions if region.get("NegativeROA") == "1"])
-        for region, shape in regions:
-            if region.get("NegativeROA") != "1":
-                own = [hole for hole in holes.geometries[holes.query(shape)] if not hole.contains_properly(shape)]
-                name = region.get("Text") or fallback if re.fullmatch(r"(Layer ?\d+)?", title) else title
-                yield name, shape.difference(shapely.union_all(own))
+def polygon(points: np.ndarray) -> Geometry:
+    """The area within (N, 2) points."""
+    return area_of(shapely.Polygon(points)) if len(points) > 2 else NO_AREA
 
 
-def _aperio_shape(region: ElementTree.Element) -> Geometry:
-    points = _points([] if region.get("Type") in APERIO_LINES else list(region.iter("Vertex")))
+def rectangle(points: np.ndarray) -> Geometry:
+    """A rectangle, given by two opposite corners or by all four."""
+    return area_of(shapely.box(*points.ravel())) if len(points) == 2 else polygon(points)
+
+
+def ellipse(points: np.ndarray) -> Geometry:
+    """An ellipse, given by two opposite corners of its box or by its whole outline."""
     if len(points) != 2:
-        return _polygon(points)
-    if region.get("Type") != APERIO_ELLIPSE:
-        return _polygon(shapely.get_coordinates(shapely.box(*points.ravel())) if region.get("Type") == "1" else [])
+        return polygon(points)
     angles = np.linspace(0, 2 * np.pi, ELLIPSE_POINTS, endpoint=False)
-    return _polygon(points.mean(0) + np.ptp(points, 0) / 2 * np.stack([np.cos(angles), np.sin(angles)], 1))
+    circle = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+    return polygon(points.mean(axis=0) + circle * np.ptp(points, axis=0) / 2)
 
 
-XML_READERS = {"ASAP_Annotations": _asap, "Annotations": _aperio}
+def cut_holes(outlines: list[Outline], holes: Sequence[Geometry]) -> list[Outline]:
+    """Take the holes out of the regions. A smaller region that lies wholly within a hole is an island, and stays."""
+    if not holes:
+        return outlines
+    tree = shapely.STRtree(holes)
+    shapely.prepare(tree.geometries)
+    hole_areas = shapely.area(tree.geometries)
+    cut = []
+    for name, shape in outlines:
+        near = tree.query(shape, "intersects")
+        surrounds = (hole_areas[near] > shape.area) & shapely.covers(tree.geometries[near], shape)
+        own = tree.geometries[near[~surrounds]]
+        cut.append(Outline(name, shape.difference(shapely.disjoint_subset_union_all(own)) if len(own) else shape))
+    return cut

@@ -28,6 +28,7 @@ TABLE_SUFFIXES = (
 )
 MAX_TABLE_BYTES = 256_000_000  # once unpacked
 MAX_TITLE_ROWS = 30
+INVISIBLE = "\0\ufeff\u200b "  # what exports and pasting leave around a value
 DELIMITERS = "\t;,|"
 # #REF!, #NAME? and #N/A, in any language of Excel; a column too narrow for its number; LibreOffice's Err:502.
 SPREADSHEET_ERROR = re.compile(r"#\S+[!?]|#N/?[ABDV]|#GETTING_DATA|#{3,}|Err:\d{3}", re.IGNORECASE)
@@ -222,7 +223,7 @@ def _below_header(name: str, sheet: Sheet, top: int) -> Table:
     headers = [cell.strip() for cell in rows[top]]
     table = Table(name, headers, sheet.name)
     for number, cells in enumerate(islice(rows, top + 1, None), start=top + 2):
-        cells[:] = [cell.strip() for cell in cells]
+        cells[:] = [cell.strip().strip(INVISIBLE) for cell in cells]
         row = Row(table, number, cells)
         if any(cells[len(headers) :]):
             raise SlidewiseError(f"{row.place} has more cells than the header: is a comma in a value not quoted?")

@@ -68,9 +68,7 @@ def read_sheets(path: Path, sheet_name: str | None = None) -> list[Sheet]:
     except calamine.PasswordError as error:
         raise SlidewiseError(f"{path} is protected by a password: save a copy without one.") from error
     except calamine.CalamineError as error:
-        raise SlidewiseError(
-            f"{path} cannot be read as a workbook: {cause(error)}. If it is really text, name it .csv."
-        ) from error
+        raise SlidewiseError(f"{path} cannot be read as a workbook: {cause(error)}.") from error
     return sheets
 
 

@@ -13,6 +13,7 @@ from slidewise.engine.core.tables import is_table_file
 from slidewise.engine.core.validation import check_choice
 from slidewise.engine.inputs.folders import Finder
 from slidewise.engine.inputs.manifest import absolute, read_manifest
+from slidewise.engine.inputs.regions import with_regions
 from slidewise.engine.inputs.source import Source, id_problem
 from slidewise.engine.tissue.masks import MASK_SUFFIXES
 
@@ -26,7 +27,12 @@ class Collected:
 
 
 def collect(
-    inputs: Inputs, kind: InputKind = "auto", masks: str | Path | None = None, skip: Collection[Path] = ()
+    inputs: Inputs,
+    kind: InputKind = "auto",
+    masks: str | Path | None = None,
+    skip: Collection[Path] = (),
+    regions: str | Path | None = None,
+    region_classes: tuple[str, ...] | None = None,
 ) -> Collected:
     """Slides, folders of slides or patches, and manifests."""
     check_choice("kind", kind, InputKind)
@@ -55,6 +61,8 @@ def collect(
     sources = with_unique_ids(list(dict.fromkeys(sources)))
     if masks is not None:
         sources = [source if source.patches or source.problem else with_mask(source, masks) for source in sources]
+    if regions is not None:
+        sources = with_regions(sources, user_path(regions), region_classes or ())
     if finder.ignored:
         kinds = ", ".join(f"{count} {suffix}" for suffix, count in finder.ignored.most_common(6))
         notes.append(f"Passed over, as not images: {kinds}{', ...' if len(finder.ignored) > 6 else ''}.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import stat
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from slidewise.engine.inputs.source import Source
 
 WINDOW_BYTES = 4096
 SLIDE_WINDOWS, PATCH_WINDOWS = 17, 3  # odd, so that one is the middle of the file
+HOLE_CLASS = re.compile(rb'(?<!Region)\*"|"[Ee]xclusion"|"_2"')
+TOOL_KEY = re.compile(rb'"(objectType|object_type|classification|isLocked|lineColor|\w+_girder_id)"')
 
 
 def fingerprint(source: Source) -> str:
@@ -55,6 +58,29 @@ def sample_hash(path: Path, windows: int) -> bytes:
         return digest.digest()
     finally:
         os.close(descriptor)
+
+
+def selection_fingerprint(source: Source) -> str | None:
+    """Recognises what the user gave to select a slide's tissue: its mask, its file of regions, or both."""
+    mask = mask_fingerprint(source.mask)
+    marks = [mask, source.regions and mask_fingerprint(source.regions.path)]
+    if _reads_differently_since_0_2(source):
+        marks.append("classes and bounds")
+    elif source.regions is None:
+        return mask
+    return hashlib.sha256(repr(marks).encode()).hexdigest()[:32]
+
+
+def _reads_differently_since_0_2(source: Source) -> bool:
+    """Version 0.2.0 embedded a mask's ignored regions, and did not count QuPath's coordinates from the scanned area.
+
+    What it stored under such a mask must not pass for done.
+    """
+    if source.mask is None or source.mask.suffix.lower() != ".geojson":
+        return False
+    content = source.mask.read_bytes()
+    has_bounds = source.path.suffix.lower() in (".mrxs", ".scn", ".bif")
+    return bool(HOLE_CLASS.search(content) or (has_bounds and TOOL_KEY.search(content)))
 
 
 def mask_fingerprint(path: Path | None) -> str | None:

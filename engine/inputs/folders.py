@@ -23,7 +23,21 @@ MAX_PATCH_SIDE_PX = 2048
 PATCHES_A_PART = 2048
 STORE_FOLDERS = ("records", "overlays")  # a store among the inputs: its overlays are no patches
 ALWAYS_PATCHES = (".png", ".jpg", ".jpeg")
-SIDECAR_SUFFIXES = (".xml", ".json", ".geojson", ".txt", ".csv", ".tsv", ".xlsx", ".md", ".ini", ".dat", ".h5", ".pt")
+SIDECAR_SUFFIXES = (
+    ".xml",
+    ".json",
+    ".geojson",
+    ".annotations",
+    ".txt",
+    ".csv",
+    ".tsv",
+    ".xlsx",
+    ".md",
+    ".ini",
+    ".dat",
+    ".h5",
+    ".pt",
+)
 
 
 @dataclass

@@ -5,6 +5,10 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from slidewise.engine.annotations.regions import SlideRegions
 
 PATCH_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 # The last ones cannot be read. They are listed so that they are reported, not passed over.
@@ -32,6 +36,7 @@ class Source:
     has_mpp_cell: bool = field(default=False, compare=False)  # an empty one withdraws an earlier manifest's value
     origin: Path | None = field(default=None, compare=False)  # the folder, manifest or file that the user named
     split: str | None = field(default=None, compare=False)  # from a manifest
+    regions: "SlideRegions | None" = None
 
     @property
     def files(self) -> tuple[Path, ...]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
+from slidewise.engine.annotations.regions import chosen_classes
 from slidewise.engine.core.errors import SlidewiseError, StoppedError
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.progress import Observer
@@ -31,6 +32,8 @@ class Options(TypedDict, total=False):
     slide_mpp: float | None
     kind: InputKind
     masks: str | Path | None
+    regions: str | Path | None
+    region_classes: str | Sequence[str]
     shard: str | None
     overwrite: bool
     observer: Observer | None
@@ -73,6 +76,8 @@ class Embedder:
         slide_mpp: float | None = None,
         kind: InputKind = "auto",
         masks: str | Path | None = None,
+        regions: str | Path | None = None,
+        region_classes: str | Sequence[str] = (),
         shard: str | None = None,
         overwrite: bool = False,
         observer: Observer | None = None,
@@ -80,12 +85,13 @@ class Embedder:
     ) -> Report:
         """Do what the store still lacks. A slide that fails is in the report; an error means that none could go on."""
         began, observer = time.perf_counter(), observer or Observer()
-        request = Request(settings or Settings(), slide_mpp, masks is not None, overwrite)
+        classes = chosen_classes(regions, region_classes)
+        request = Request(settings or Settings(), slide_mpp, masks is not None, overwrite, region_classes=classes)
         share = parse_shard(shard) if shard is not None else None
         out = user_path(out)
         self._pool.switch(self._runtime_for(request.settings))
         self._pool.launch()
-        found = collect(inputs, kind, masks, skip=[out, *skip])
+        found = collect(inputs, kind, masks, skip=[out, *skip], regions=regions, region_classes=classes)
         for note in found.notes + [BETTER_ENCODERS] * (self.specs == [DEFAULT_ENCODER]):
             observer.note(note)
 

@@ -75,7 +75,7 @@ class Job:
         level = choose_level(slide, scale, request.settings.mpp)
         overview = read_overview(slide, scale, level, self._map_blocks)
         with self.stopwatch("tissue"):
-            tiling = tile_slide(slide, scale, overview, request.settings, source.mask, level)
+            tiling = tile_slide(slide, scale, overview, request.settings, source.mask, level, source.regions)
         if tiling.why_empty and not self.task.tiles_from:
             return self._empty(tiling, scale)
 

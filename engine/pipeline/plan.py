@@ -6,7 +6,7 @@ from typing import Any
 
 from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.copies import Original, Originals
-from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
+from slidewise.engine.inputs.fingerprint import fingerprint, selection_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.task import Outcome, Request, Task
 from slidewise.engine.store.features import SlideFeatures
@@ -78,7 +78,7 @@ class Plan:
             if source.problem:
                 raise SlideError(source.problem)
             mark = fingerprint(source)
-            mask = mask_fingerprint(source.mask)
+            mask = selection_fingerprint(source)
         except SlideError as error:
             self.results[source.id] = self._record(source).failed(str(error))
             if source.id not in self._ledger.stored:  # a file out of reach costs no finished work

@@ -101,6 +101,7 @@ def slide_facts(task: Task, slide: Slide, scale: Scale, tiling: Tiling) -> dict[
         "mpp_source": scale.source,
         "stated_scale": slide.scale.raw,
         "mask": task.mask_fingerprint,
+        "bounds": slide.bounds,
         "removed_mm2": tiling.removed_mm2,
         "icc": {"present": has_profile, "applied": has_profile and task.request.settings.icc},
     }

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from slidewise.engine.core.errors import SlideError, writing
 from slidewise.engine.core.settings import Precision, Runtime
-from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
+from slidewise.engine.inputs.fingerprint import fingerprint, selection_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.task import Loaded, OnProgress, Outcome, Request, Task
 from slidewise.engine.store.store import create_store
@@ -114,6 +114,6 @@ def can_see(path: Path) -> bool:
 def fingerprints(source: Source) -> tuple[str, str | None] | None:
     """The fingerprints of a source and its mask as this machine finds them, if it can read them."""
     try:
-        return fingerprint(source), mask_fingerprint(source.mask)
+        return fingerprint(source), selection_fingerprint(source)
     except SlideError:
         return None

@@ -51,7 +51,9 @@ def survey(source: Source, settings: Settings, slide_mpp: float | None) -> Surve
                 step = (settings.tile - settings.overlap) * settings.mpp
                 tiles = int(base.width * scale.mpp[0] / step) * int(base.height * scale.mpp[1] / step)
                 return replace(found, level=level, tiles=tiles, tiles_exact=False, doubts=["it has no small level"])
-            tiling = tile_slide(slide, scale, read_overview(slide, scale, level), settings, source.mask, level)
+            tiling = tile_slide(
+                slide, scale, read_overview(slide, scale, level), settings, source.mask, level, source.regions
+            )
             doubts = [*tiling.doubts, *([tiling.why_empty] if tiling.why_empty else [])]
             doubts += ["some stored tiles cannot be read"] if tiling.overview.unreadable.any() else []
             return replace(found, level=level, tiles=len(tiling.grid), doubts=doubts)

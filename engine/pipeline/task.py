@@ -36,6 +36,7 @@ class Request:
     own_masks: bool = False
     overwrite: bool = False
     retile: bool = False  # replace the features of a slide only if today's tissue rule gives it other tiles
+    region_classes: tuple[str, ...] | None = None  # None without --regions, and empty for all classes
 
     def __post_init__(self) -> None:
         check_range("slide_mpp", self.slide_mpp, *MICROSCOPE_MPP)
@@ -46,6 +47,8 @@ class Request:
         settings = stored_settings(self.settings, STORED_SETTINGS) | {"lossy_version": LOSSY_VERSION}
         if self.settings.precision == FAITHFUL:
             del settings["precision"], settings["lossy_version"]
+        if self.region_classes is not None:
+            settings["regions"] = list(self.region_classes) or "all"
         return {**encoder, **settings, "tissue": "masks" if self.own_masks else f"rule {RULE_VERSION}"}
 
 

@@ -50,7 +50,8 @@ class Record:
         if self.copy_of:
             return f"it is a duplicate of {self.copy_of}"
         if self.mask and provenance.get("mask") not in (None, self.mask):
-            return "its mask has changed since it was embedded"
+            changed = "regions have" if "regions" in provenance["settings"] else "mask has"
+            return f"its {changed} changed since it was embedded"
         used = provenance.get("slide_mpp")
         came_from = provenance.get("mpp_source")
         given = self.mpp or (self.slide_mpp if came_from == "--slide-mpp" else None)

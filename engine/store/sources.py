@@ -5,8 +5,11 @@ from pathlib import Path
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source
+from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.ledger import is_there
 from slidewise.engine.store.records import Record
+
+FORMATS_WITH_BOUNDS = ("mirax", "leica", "ventana")
 
 
 class ChangedSourceError(SlideError):
@@ -37,3 +40,21 @@ def checked_source(record: Record, embedded: str | None = None) -> Source:
             "Put the old file back, or run `slidewise embed --overwrite`."
         )
     return source
+
+
+def scanned_bounds(features: SlideFeatures, record: Record | None) -> tuple[int, int, int, int] | None:
+    """The x, y, width and height of a stored slide's scanned area, or None if it states none.
+
+    Version 0.2.0 did not store it, so the slide is then opened. Raises SlideError if that is out of reach.
+    """
+    provenance = features.provenance
+    if "bounds" in provenance:
+        return provenance["bounds"] and tuple(provenance["bounds"])
+    if provenance.get("format") not in FORMATS_WITH_BOUNDS:
+        return None
+    if record is None:
+        raise SlideError("The store does not say where the slide is. Run `slidewise embed` on it with this store.")
+    from slidewise.engine.slides.formats import open_slide
+
+    with open_slide(*checked_source(record, provenance["fingerprint"]).files) as slide:
+        return slide.bounds

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from slidewise.engine.annotations.regions import SlideRegions
 from slidewise.engine.core.settings import Settings
 from slidewise.engine.slides.base import Slide
 from slidewise.engine.tissue.closeup import settle
 from slidewise.engine.tissue.glass import Colour
 from slidewise.engine.tissue.grid import Grid, lay_grid, tile_shares
-from slidewise.engine.tissue.masks import read_mask
+from slidewise.engine.tissue.masks import read_mask, within_regions
 from slidewise.engine.tissue.overview import Overview
 from slidewise.engine.tissue.rule import find_tissue
 from slidewise.engine.tissue.scale import Scale, choose_level
@@ -38,6 +39,7 @@ def tile_slide(
     settings: Settings,
     mask_file: Path | None = None,
     level: int | None = None,
+    regions: SlideRegions | None = None,
 ) -> Tiling:
     """`level` is `choose_level`'s answer, where the caller has it from reading the overview."""
     level = choose_level(slide, scale, settings.mpp) if level is None else level
@@ -48,14 +50,19 @@ def tile_slide(
         mask, removed, doubts = tissue.mask | overview.unreadable, tissue.removed, doubts + tissue.doubts
         glass = tissue.glass
     else:
-        mask = read_mask(mask_file, slide.levels[0], overview)
+        mask, warnings = read_mask(mask_file, slide, overview)
+        doubts += tuple(warnings)
         removed = np.zeros_like(mask)
         glass = None
+    why_none = "no tissue was found"
+    if regions is not None and mask.any():
+        mask, warnings, why_none = within_regions(regions, mask, slide, overview)
+        doubts += tuple(warnings)
     grid = lay_grid(slide, scale, level, settings, mask, overview.downsample)
     if settings.min_tissue and removed.any():
         # Pathologists ring the tumour, so a tile that shows mostly ink would give the slide's label away.
         ink = tile_shares(grid, removed, overview.downsample)
         grid = grid.subset(ink <= tile_shares(grid, mask, overview.downsample))
     small = grid.tile_width > slide.levels[level].width or grid.tile_height > slide.levels[level].height
-    why_empty = None if len(grid) else "it is smaller than one tile" if small else "no tissue was found"
+    why_empty = None if len(grid) else "it is smaller than one tile" if small else why_none
     return Tiling(grid, overview, mask, removed, doubts, why_empty, glass)

@@ -1,95 +1,165 @@
 """Give each tile the annotated class that covers most of it."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
-import shapely
 from shapely import Geometry
 
-from slidewise.engine.annotations.outlines import SUFFIXES, Outline, read_outlines
-from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.annotations.classes import FRAME, UNGROUPED, is_exclusion, is_ignored, without_holes
+from slidewise.engine.annotations.cover import class_shares
+from slidewise.engine.annotations.outlines import Outline
+from slidewise.engine.annotations.placing import check_on_tissue, place
+from slidewise.engine.annotations.reader import ANNOTATION_SUFFIXES, annotation_files, read_annotations
+from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.text import some
-from slidewise.engine.core.validation import check_range
+from slidewise.engine.core.validation import REQUIRED, setting, settings_class
+from slidewise.engine.store.features import SlideFeatures, tile_level0
+from slidewise.engine.store.records import Record
+from slidewise.engine.store.sources import scanned_bounds
 from slidewise.probes.cohort.names import Names
 from slidewise.probes.cohort.settings import MIN_COVER
 
 ROUNDING = 1e-9
+NO_CLASS = "None"  # how --map names the regions that have no class
+DROPPED = ""  # the class of the regions that --drop names
+SUMMARIES = {
+    "annotations-unmatched": "Annotation files that match no slide",
+    "annotations-empty": "These annotation files hold no region",
+    "annotations-not-regions": "These annotation files hold only points, lines or cells, so their slides get no labels",
+    "annotations-unclassified": "Regions without a class label nothing, unless --map None=CLASS gives them one",
+    "annotations-excluded": "These classes are read as holes in the regions around them, unless --map renames them",
+}
+MAX_WARNINGS = 5  # of each kind that is worded for its slide
 
 
-@dataclass(frozen=True)
+@settings_class
 class Annotations:
-    """A folder with one file for each slide, named by its id."""
+    """A folder of annotations, with one file for each slide, named by its id."""
 
-    folder: str | Path
-    min_cover: float = MIN_COVER
-    background: str | None = None  # the class of an annotated slide's tiles that no region touches
-
-    def __post_init__(self) -> None:
-        check_range("min_cover", self.min_cover, 0.01, 1)
+    folder: str | Path = setting(REQUIRED, "The folder of annotation files.", positional=True)
+    min_cover: float = setting(
+        MIN_COVER, "The share of a tile that a class must cover to label it.", low=0.01, high=1, positional=True
+    )
+    background: str | None = setting(
+        None, "The class of the tiles of an annotated slide that no region touches.", positional=True
+    )
 
     def files(self, slides: Iterable[str]) -> tuple[dict[str, Path], list[str]]:
-        """Each slide's file, and a note on the files that match no slide."""
-        folder, names = user_path(self.folder), Names(slides)
+        """The file of each of these slides that has one, and the names of the files that match no slide."""
+        folder = user_path(self.folder)
         if not folder.is_dir():
             raise SlidewiseError(f"The folder of annotations {folder} does not exist.")
+        names = Names(slides)
         files: dict[str, Path] = {}
         unmatched = []
-        for path in sorted(folder.rglob("[!.]*")):
-            if path.suffix.lower() in SUFFIXES and path.is_file():
-                name = path.relative_to(folder).with_suffix("").as_posix()
-                if (slide := names.find(name.removesuffix(".geo"), str(path))) is None:
-                    unmatched.append(path.name)
-                elif files.setdefault(slide, path) != path:
-                    raise SlidewiseError(f"Both {files[slide]} and {path} annotate {slide}: keep one.")
+        for name, path in annotation_files(folder):
+            slide = names.find(name, str(path))
+            if slide is None:
+                unmatched.append(path.name)
+            elif files.setdefault(slide, path) != path:
+                raise SlidewiseError(f"Both {files[slide]} and {path} annotate {slide}: keep one.")
         if not files:
             raise SlidewiseError(
                 f"No file in {folder} is named after a slide of the store ({some(names.ids) or 'it has none'}) "
-                f"and ends in {', '.join(SUFFIXES)}."
+                f"and ends in {', '.join(ANNOTATION_SUFFIXES)}."
             )
-        return files, [f"Annotation files that match no slide: {some(unmatched)}."] if unmatched else []
-
-    def label(
-        self, path: Path, corners: np.ndarray, tile: tuple[int, int], slide: tuple[int, int]
-    ) -> tuple[list[str | None], int]:
-        """The class of each tile at `corners` (N, 2), and the number of regions that have none. Sizes are level-0."""
-        outlines = read_outlines(path)
-        if outlines and not shapely.intersects([shape for _, shape in outlines], shapely.box(0, 0, *slide)).any():
-            raise SlidewiseError(f"{path} has no region on its slide; coordinates must be level-0 pixels.")
-        tiles = shapely.STRtree(shapely.box(*corners.T, *(corners + tile).T))
-        regions = exclusive_regions(outlines)
-        names = [name for name in regions if not name.endswith("*")]  # QuPath's mark for classes to ignore
-        shares = np.stack([*(covered(regions[name], tiles) for name in names), *np.zeros((2, len(corners)))], 1)
-        second, first = np.sort(shares, 1)[:, -2:].T
-        decided = (first >= self.min_cover - ROUNDING) & (first - second > ROUNDING)
-        classes = np.array([*names, None, None], object)[np.where(decided, shares.argmax(1), -1)]
-        if self.background:
-            drawn = [shape for name, shape in outlines if name != "Region*"]  # that one only frames the work
-            classes[covered(drawn, tiles) <= ROUNDING] = self.background
-        return classes.tolist(), sum(name is None for name, _ in outlines)
+        return files, unmatched
 
 
-def exclusive_regions(outlines: list[Outline]) -> dict[str, list[Geometry]]:
-    """Where classes overlap the smaller region wins, as a glomerulus does within an outline of the cortex."""
-    classed = [(name, shape) for name, shape in outlines if name is not None and name != "Region*"]
-    tree = shapely.STRtree([shape for _, shape in classed])
-    areas = shapely.area(tree.geometries)
-    regions = defaultdict(list)
-    for (name, shape), area in zip(classed, areas, strict=True):
-        inner = [other for other in tree.query(shape) if classed[other][0] != name and areas[other] < area]
-        regions[name].append(shape.difference(shapely.union_all(tree.geometries[inner])) if inner else shape)
-    return regions
+class Annotator:
+    """Labels the tiles of one slide after another, and gathers what the user should hear.
+
+    Args:
+        annotations: The folder, and the rules for labelling.
+        slides: The ids of all the slides.
+        rename: Gives a class its new name, or None if the class is dropped.
+    """
+
+    def __init__(
+        self, annotations: Annotations, slides: Iterable[str], rename: Callable[[str], str | None] | None = None
+    ) -> None:
+        self.annotations = annotations
+        self.rename = rename or (lambda name: name)
+        self.files, unmatched = annotations.files(slides)
+        self.seen: set[str] = set()  # the classes in the files, before they were renamed
+        self._listed: dict[str, list[str]] = {code: [] for code in SUMMARIES} | {"annotations-unmatched": unmatched}
+        self._warnings: dict[str, list[str]] = {}
+
+    @property
+    def notes(self) -> list[str]:
+        """The warnings so far, one of each kind."""
+        notes: list[str] = []
+        for code, names in self._listed.items():
+            if names:
+                notes.append(Notice(code, f"{SUMMARIES[code]}: {some(dict.fromkeys(names))}."))
+        for code, texts in self._warnings.items():
+            notes.append(Notice(code, f"Check the annotations: {some(texts, MAX_WARNINGS, '. Also, ')}."))
+        return notes
+
+    def label(self, slide: SlideFeatures, record: Record | None, corners: np.ndarray) -> list[str | None] | None:
+        """The class of each tile at `corners` (N, 2), or None if the slide is not annotated."""
+        path = self.files.get(slide.id)
+        if path is None:
+            return None
+        file = read_annotations(path)
+        if not file.outlines:
+            self._listed["annotations-not-regions" if file.passed_over else "annotations-empty"].append(path.name)
+            return None if file.passed_over else [self.annotations.background] * len(corners)
+
+        attrs = slide.attrs
+        size = int(attrs["level0_width"]), int(attrs["level0_height"])
+        tile = tile_level0(attrs)
+        try:
+            bounds = scanned_bounds(slide, record)
+        except SlideError as error:
+            raise SlidewiseError(f"To place {path.name}, the scanned area of {slide.id} is needed. {error}") from error
+        outlines, warnings = place(file, size, bounds)
+        outlines = self._renamed(outlines, path)
+        regions = [outline for outline in without_holes(outlines) if outline.name != FRAME]
+        if not slide.provenance.get("mask"):  # otherwise the tiles are only a part of the tissue
+            warnings += check_on_tissue(path.name, regions, _tile_mask(corners, tile), tile, size)
+        for warning in warnings:
+            self._warnings.setdefault(warning.code, []).append(warning)
+        ignored = [shape for name, shape in outlines if is_ignored(name)]
+        return self._classes(regions, ignored, np.hstack([corners, corners + tile]))
+
+    def _renamed(self, outlines: list[Outline], path: Path) -> list[Outline]:
+        new_names: dict[str | None, str | None] = {}
+        for name in dict.fromkeys(name for name, _ in outlines):
+            written = NO_CLASS if name is None or name == UNGROUPED else name
+            self.seen.add(written)
+            new = self.rename(written)
+            new_names[name] = name if new == written else DROPPED if new is None else new
+        renamed = [Outline(new_names[name], shape) for name, shape in outlines]
+        unclassified = sum(name in (None, UNGROUPED) for name, _ in renamed)
+        if unclassified:
+            self._listed["annotations-unclassified"].append(f"{unclassified:,} in {path.name}")
+        self._listed["annotations-excluded"] += [name for name in new_names if name and is_exclusion(new_names[name])]
+        return renamed
+
+    def _classes(self, regions: list[Outline], ignored: list[Geometry], tiles: np.ndarray) -> list[str | None]:
+        classed = [(name, shape) for name, shape in regions if name is not None]
+        names = {name: code for code, name in enumerate(dict.fromkeys(name for name, _ in classed))}
+        codes = np.array([names[name] for name, _ in classed], int)
+        # Two empty columns more give every tile a best and a second-best share.
+        shares = class_shares([shape for _, shape in classed], codes, len(names) + 2, tiles)
+        second, best = np.sort(shares, axis=1)[:, -2:].T
+        decided = (best >= self.annotations.min_cover - ROUNDING) & (best - second > ROUNDING)
+        choices = np.array([*(name or None for name in names), None], object)
+        classes = choices[np.where(decided, shares.argmax(axis=1), -1)]
+        if self.annotations.background:
+            others = ignored + [shape for name, shape in regions if name is None]
+            touched = shares.sum(axis=1) + class_shares(others, np.zeros(len(others), int), 1, tiles)[:, 0]
+            classes[touched <= ROUNDING] = self.annotations.background
+        return classes.tolist()
 
 
-def covered(shapes: list[Geometry], tiles: shapely.STRtree) -> np.ndarray:
-    """(N,): the share of each tile that lies within any of `shapes`."""
-    parts = shapely.get_parts(shapely.union_all(shapes))
-    shapely.prepare(parts)
-    part, tile = tiles.query(parts, "intersects")
-    boxes, shares = tiles.geometries[tile], np.ones(len(tile))
-    edge = ~shapely.contains_properly(parts[part], boxes)
-    shares[edge] = shapely.area(shapely.intersection(parts[part[edge]], boxes[edge])) / shapely.area(boxes[edge])
-    return np.bincount(tile, shares, len(tiles.geometries))
+def _tile_mask(corners: np.ndarray, tile: tuple[int, int]) -> np.ndarray:
+    """(H, W) bool, with a pixel the size of a tile: where the tiles are."""
+    columns, rows = np.rint(corners / tile).astype(int).T
+    mask = np.zeros((rows.max() + 1, columns.max() + 1), bool)
+    mask[rows, columns] = True
+    return mask

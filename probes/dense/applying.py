@@ -14,11 +14,12 @@ from scipy import ndimage
 from slidewise.engine.core.atomic import write_atomically
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.settings import Settings
+from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.provenance import check_dropped
 from slidewise.engine.slides.base import XY, Slide
 from slidewise.engine.slides.images import MAX_PATCH_PX
 from slidewise.engine.tissue.grid import lay_grid
-from slidewise.engine.tissue.masks import read_mask
+from slidewise.engine.tissue.masks import read_mask, within_regions
 from slidewise.engine.tissue.overview import read_overview
 from slidewise.engine.tissue.rule import find_tissue
 from slidewise.engine.tissue.scale import Scale, choose_level
@@ -53,15 +54,22 @@ class Tissue:
     doubts: tuple[str, ...]
 
     @classmethod
-    def of(cls, slide: Slide, scale: Scale, mpp: float, mask_file: Path | None, rim: bool) -> "Tissue":
+    def of(cls, slide: Slide, scale: Scale, mpp: float, source: Source, rim: bool) -> "Tissue":
         overview = read_overview(slide, scale, choose_level(slide, scale, mpp))
-        if mask_file:
-            return cls(read_mask(mask_file, slide.levels[0], overview), overview.downsample, ())
-        found = find_tissue(overview.pixels, overview.mpp)
-        mask = found.mask | overview.unreadable  # so that damage is met and counted
-        if rim:
-            mask = ndimage.maximum_filter(mask, 3) & ~found.removed  # a pixel wider, as its outline is coarse
-        return cls(mask, overview.downsample, found.doubts)
+        doubts: list[str] = []
+        if source.mask:
+            mask, warnings = read_mask(source.mask, slide, overview)
+            doubts += warnings
+        else:
+            found = find_tissue(overview.pixels, overview.mpp)
+            mask = found.mask | overview.unreadable  # so that damage is met and counted
+            if rim:
+                mask = ndimage.maximum_filter(mask, 3) & ~found.removed  # a pixel wider, as its outline is coarse
+            doubts += found.doubts
+        if source.regions:
+            mask, warnings, _ = within_regions(source.regions, mask, slide, overview)
+            doubts += warnings
+        return cls(mask, overview.downsample, tuple(doubts))
 
     def cells(self, level0: np.ndarray, axis: int) -> np.ndarray:
         """The mask's columns (axis 0) or rows (axis 1) at these places."""
@@ -118,7 +126,7 @@ class Application:
             Shape(shapely.box(*box), "detection", name, {"score": score})
             for box, name, score in zip(corners, names, boxes.scores, strict=True)
         )
-        write_geojson(self.paths[GEOJSON], shapes, self.classes)
+        write_geojson(self.paths[GEOJSON], shapes, self.classes, self.canvas.slide.bounds)
         for code, colour in enumerate(self.colours):
             self.picture.boxes(corners[boxes.classes == code], colour)
         return {f"count_{name}": int((boxes.classes == code).sum()) for code, name in enumerate(self.classes)}
@@ -144,7 +152,7 @@ class Application:
                 lines.append((*centre, round(area, 1), um2 and round(area * um2, 1)))
                 yield Shape(polygon, "detection", self.classes[0], {"area_um2": area * um2} if um2 else {})
 
-        write_geojson(self.paths[GEOJSON], shapes(), self.classes)
+        write_geojson(self.paths[GEOJSON], shapes(), self.classes, self.canvas.slide.bounds)
         write_atomically(self.paths[REGIONS], csv_bytes(("x", "y", "area_px", "area_um2"), lines))
         area = sum(line[2] for line in lines)
         return {"regions": len(lines), "area_px": round(area), "area_mm2": um2 and round(area * um2 / 1e6, 6)}
@@ -172,7 +180,7 @@ class Application:
         lines = ([*box[:2], *size.tolist(), name, *values] for box, name, values in rows)
         write_atomically(self.paths[TILES], csv_bytes(("x", "y", "width", "height", "predicted", *measures), lines))
         shapes = (Shape(shapely.box(*box), "tile", name, dict(zip(measures, p, strict=True))) for box, name, p in rows)
-        write_geojson(self.paths[GEOJSON], shapes, self.classes)
+        write_geojson(self.paths[GEOJSON], shapes, self.classes, self.canvas.slide.bounds)
         for code, colour in enumerate(self.colours):
             self.picture.boxes(corners[best == code], colour, fill=True)
         return shares(best, self.classes)

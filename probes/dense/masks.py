@@ -11,7 +11,7 @@ from scipy import ndimage
 from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.core.text import some
 from slidewise.engine.slides.images import MAX_IMAGE_PX, open_picture
-from slidewise.engine.tissue.masks import READ_ERRORS
+from slidewise.engine.tissue.masks import PICTURE_ERRORS
 
 NOISE = 8  # grey levels that lossy compression adds to black
 LEAST_LOSSY_PEAK = 48
@@ -30,7 +30,7 @@ def read_mask(path: Path, size: tuple[int, int], foreground: Sequence[str] = ())
                 raise ValueError("it holds several pictures")
             image.seek(0)
             return _labels(image, foreground)
-    except READ_ERRORS as error:
+    except PICTURE_ERRORS as error:
         raise SlidewiseError(f"The mask {path} cannot be used: {cause(error)}.") from error
 
 

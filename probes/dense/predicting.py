@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from slidewise.engine.annotations.regions import chosen_classes
 from slidewise.engine.core.atomic import remove, write_atomically
 from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.errors import SlideError, SlidewiseError
@@ -16,7 +17,7 @@ from slidewise.engine.core.settings import Runtime
 from slidewise.engine.core.text import some
 from slidewise.engine.encoders.snapshots import Seen, marks_in
 from slidewise.engine.inputs.collect import Inputs, collect, with_unique_ids
-from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
+from slidewise.engine.inputs.fingerprint import fingerprint, selection_fingerprint
 from slidewise.engine.inputs.source import PATCH_SUFFIXES, Source, without_suffix
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.tissue.scale import choose_level, resolve_scale
@@ -50,7 +51,8 @@ def predict_dense(
             raise SlidewiseError(f"{out / name} exists and was not written by `predict`: choose another --out.")
     model = _with_scale(Model.rebuild(saved), reading).on(choose_device(runtime.device))
     accelerate(model)
-    collected = collect(inputs, reading.kind, reading.masks, skip=[out])
+    classes = chosen_classes(reading.regions, reading.region_classes)
+    collected = collect(inputs, reading.kind, reading.masks, [out], reading.regions, classes)
     for text in collected.notes:
         observer.note(text if saved.task == "classify" else text.replace(", taken as they are", ""))
     folder.claim()
@@ -116,7 +118,9 @@ class _Job:
             if source.problem:
                 raise SlideError(source.problem)
             plan, own = self.model.blueprint, fingerprint(source)
-            read = [own, mask_fingerprint(source.mask), source.mpp, self.reading.slide_mpp, plain, plan.mpp, plan.tile]
+            read = [own, selection_fingerprint(source), source.mpp, self.reading.slide_mpp, plain, plan.mpp, plan.tile]
+            if source.regions:
+                read.append(list(source.regions.classes))
             earlier = _read_record(record)
             if earlier and earlier["read"] == read and all(paths[kind].exists() for kind in earlier["files"]):
                 return earlier | entry
@@ -156,7 +160,7 @@ class _Job:
                         f"it is too coarse: {max(scale.mpp):.4g} µm/px, and the model was fitted at {plan.mpp:.4g}"
                     ) from error
                 if not plain:
-                    tissue = Tissue.of(slide, scale, plan.mpp, source.mask, rim=plan.task != "classify")
+                    tissue = Tissue.of(slide, scale, plan.mpp, source, rim=plan.task != "classify")
                     if not tissue.mask.any():
                         raise EmptyError("no tissue was found")
             return Application(self.model, Canvas(slide, scale, plan.mpp), scale, tissue, paths, self._progress).run()

@@ -15,6 +15,8 @@ from slidewise.probes.report.figures import palette
 
 @dataclass(frozen=True)
 class Shape:
+    """One predicted object."""
+
     geometry: shapely.Geometry  # a point, a polygon (holes allowed) or several
     kind: Literal["annotation", "detection", "tile"]  # QuPath draws many detections or tiles fast, and few annotations
     label: str | None = None  # one of the classes
@@ -26,20 +28,39 @@ def class_colours(count: int) -> np.ndarray:
     return np.rint(255 * palette(count)[:, :3]).astype(np.uint8)
 
 
-def write_geojson(path: Path, shapes: Iterable[Shape], classes: Sequence[str]) -> None:
-    """One FeatureCollection, written as the shapes come. Empty geometries are left out."""
+def write_geojson(
+    path: Path, shapes: Iterable[Shape], classes: Sequence[str], bounds: Sequence[int] | None = None
+) -> None:
+    """Write one FeatureCollection, as the shapes come. Empty geometries are left out.
+
+    Args:
+        path: The file.
+        shapes: The objects, in level-0 pixels of the whole image.
+        classes: All the classes, which decide each one's colour.
+        bounds: The slide's scanned area, where it states one. QuPath counts from the corner of that.
+    """
     colours = dict(zip(classes, class_colours(len(classes)).tolist(), strict=True))
+    corner = np.array(bounds[:2] if bounds else (0, 0))
+    separator = ""
     with atomic_file(path) as file:
         file.write(b'{"type":"FeatureCollection","features":[')
-        for number, shape in enumerate(shape for shape in shapes if not shape.geometry.is_empty):
-            properties: dict[str, object] = {"objectType": shape.kind}
-            if shape.label is not None:
-                properties["classification"] = {"name": shape.label, "color": colours[shape.label]}
-            if shape.measurements:
-                properties["measurements"] = {name: float(f"{value:.6g}") for name, value in shape.measurements.items()}
-            geometry = shapely.to_geojson(shape.geometry)
-            about = json.dumps(properties, allow_nan=False, separators=(",", ":"))
-            file.write(
-                f'{"," * bool(number)}\n{{"type":"Feature","geometry":{geometry},"properties":{about}}}'.encode()
-            )
+        for shape in shapes:
+            geometry = shape.geometry
+            if geometry.is_empty:
+                continue
+            if bounds:
+                geometry = shapely.transform(geometry, lambda points: (points - corner).round(3))
+            properties = json.dumps(_properties(shape, colours), allow_nan=False, separators=(",", ":"))
+            feature = f'{{"type":"Feature","geometry":{shapely.to_geojson(geometry)},"properties":{properties}}}'
+            file.write(f"{separator}\n{feature}".encode())
+            separator = ","
         file.write(b"\n]}\n")
+
+
+def _properties(shape: Shape, colours: Mapping[str, list[int]]) -> dict[str, object]:
+    properties: dict[str, object] = {"objectType": shape.kind}
+    if shape.label is not None:
+        properties["classification"] = {"name": shape.label, "color": colours[shape.label]}
+    if shape.measurements:
+        properties["measurements"] = {name: float(f"{value:.6g}") for name, value in shape.measurements.items()}
+    return properties

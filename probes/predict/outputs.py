@@ -11,12 +11,13 @@ import numpy as np
 import shapely
 
 from slidewise.engine.core.atomic import remove, write_atomically
-from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.progress import Observer
+from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.progress import Notice, Observer
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs.source import part_of
 from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
+from slidewise.engine.store.sources import scanned_bounds
 from slidewise.engine.store.store import Store
 from slidewise.probes.mil.bags import Bag, Piece
 from slidewise.probes.mil.labelled import slides_of
@@ -27,6 +28,10 @@ from slidewise.probes.predict.tiles import Scored, TileModel
 from slidewise.probes.report.files import csv_bytes
 
 NOTE_EVERY_S = 30
+GEOJSON_OFFSET = (
+    "Some MRXS, SCN or BIF slides have moved or changed, and the store does not hold their scanned area. Their GeoJSON "
+    "counts from the corner of the whole image, so QuPath will show it in the wrong place."
+)
 SLIDE_FILES = {TILES: ".csv", GEOJSON: ".geojson", OVERLAYS: ".jpg"}
 COLUMNS = ("slide_id", "patient_id", "status", "reason", "tiles", "seen_in_training", "predicted")
 
@@ -150,7 +155,12 @@ class Writer:
             Shape(box, "tile", classes[code] if shades is None else None, dict(zip(names, own, strict=True)))
             for box, code, own in zip(boxes, best, values.tolist(), strict=True)
         )
-        write_geojson(self._path(GEOJSON, file.id), shapes, classes)
+        try:
+            bounds = scanned_bounds(file, self.records[file.id])
+        except SlideError:
+            bounds = None
+            self.warnings[Notice("geojson-offset", GEOJSON_OFFSET)] = None
+        write_geojson(self._path(GEOJSON, file.id), shapes, classes, bounds)
 
         canvas = Canvas(file, self.records[file.id])
         picture = canvas.class_map(tiles, classes) if shades is None else canvas.heatmap(shades)

@@ -79,6 +79,8 @@ def _embed(
             slide_mpp=reading.slide_mpp,
             kind=reading.kind,
             masks=reading.masks,
+            regions=reading.regions,
+            region_classes=reading.region_classes,
             overwrite=reading.overwrite,
             observer=observer,
             skip=[folder.out],

@@ -19,6 +19,20 @@ class Reading:
     masks: str | Path | None = setting(
         None, "A folder of your own tissue masks, named by slide id.", panel=TILES, metavar="DIR"
     )
+    regions: str | Path | None = setting(
+        None,
+        "A folder of annotations, named by slide id. Only the tissue inside their regions is used.",
+        panel=TILES,
+        metavar="DIR",
+    )
+    region_classes: tuple[str, ...] = setting(
+        (),
+        "Use only the regions of this class in --regions. Repeat it for several classes.",
+        flags="--region-class",
+        panel=TILES,
+        metavar="NAME",
+        default_text="all",
+    )
     mpp: float | None = setting(
         None,
         "Microns per pixel of the images that the model was trained on, where the model does not know it.",

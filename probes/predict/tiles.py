@@ -23,7 +23,7 @@ from slidewise.probes.solvers.logistic import LinearModel, logits
 NETWORK_KEYS = ("architecture", "weights_hash", "input_size", "interpolation", "mean", "std")
 ENCODER_KEYS = (*NETWORK_KEYS, "icc", "precision")
 SCALE_KEYS = ("mpp", "tile")
-TILING_KEYS = ("overlap", "min_tissue", "tissue")
+TILING_KEYS = ("overlap", "min_tissue", "tissue", "regions")
 
 
 @dataclass(frozen=True)

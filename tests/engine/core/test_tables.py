@@ -10,6 +10,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 import openpyxl
 import pandas as pd
 import pytest
+import xlwt
 
 from slidewise.engine import SlidewiseError
 from slidewise.engine.core import tables
@@ -45,6 +46,7 @@ def test_text_as_excel_saves_it(tmp_path, encoding, delimiter):
 def test_any_cells_come_back_as_they_were_written(tmp_path):
     rng = random.Random(0)
     words = ["007", "1e5", "NA", "Müller", "é", "a,b", 'say "x"', "a;b", "a|b", "two\nlines", "µm", "Größe", "TCGA-A6"]
+    words += ["ßTCGA", "ñ", "½<5%", "±5", "°C"]
     for _ in range(60):
         rows = [rng.choices(words, k=3) for _ in range(rng.randint(1, 6))]
         text = io.StringIO()
@@ -101,6 +103,26 @@ def test_the_cells_of_a_workbook(tmp_path, suffix):
         "1008", "0.3", "123456789012", "1.23456789012346E+18", "2020-02-01", "2020-02-01 08:00:00", "True", "#REF!",
         "007", "8",
     ]  # fmt: skip
+
+
+@pytest.mark.parametrize("suffix", [".xls", ".ods"])
+def test_older_and_open_workbooks(tmp_path, suffix):
+    rows = [["Cohort", "", ""], *ROWS, [1008, 12.0, 0.5]]
+    if suffix == ".ods":
+        pd.DataFrame(rows).to_excel(tmp_path / "t.ods", header=False, index=False)
+    else:
+        book = xlwt.Workbook()
+        sheet = book.add_sheet("data")
+        for number, row in enumerate(rows):
+            for column, value in enumerate(row):
+                sheet.write(number, column, value)
+        book.save(tmp_path / "t.xls")
+    assert read(tmp_path / f"t{suffix}") == [*ROWS[1:], ["1008", "12", "0.5"]]
+
+
+def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path):
+    (tmp_path / "t.csv").write_text("id,l\nßTCGA-A6,ñ\0\n", "utf-8")
+    assert read(tmp_path / "t.csv", ["id", "l"]) == [["ßTCGA-A6", "ñ"]]
 
 
 def test_spreadsheet_errors_are_told_from_values():

@@ -19,7 +19,7 @@ from stores import pixels, put, slide, snapshot
 from slidewise import probes
 from slidewise.cli import predict as command
 from slidewise.engine import Settings, SlidewiseError, Store
-from slidewise.engine.annotations.outlines import read_outlines
+from slidewise.engine.annotations.reader import read_annotations
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.networks import build_backbone, randomise
 from slidewise.engine.encoders.resolve import resolve
@@ -99,7 +99,7 @@ def test_a_probes_tables_and_geojson_hold_its_scores_at_the_tiles_places(made_up
     scores, rows = TileModel.load(made_up / "linear").score(stored), read_csv(tmp_path / "tiles/sub/y.csv")
     np.testing.assert_allclose(columns(rows, ["p_c0", "p_c1"]), scores, rtol=1e-5)
     np.testing.assert_array_equal(columns(rows, "xy"), stored.coords)
-    outlines = read_outlines(tmp_path / "geojson/sub/y.geojson")
+    outlines = read_annotations(tmp_path / "geojson/sub/y.geojson").outlines
     assert [name for name, _ in outlines] == [row["predicted"] for row in rows] == [f"c{n}" for n in scores.argmax(1)]
     assert [shape.bounds for _, shape in outlines] == [(x, y, x + 16, y + 16) for x, y in stored.coords]
     table = read_csv(found.table)
