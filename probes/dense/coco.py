@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from slidewise.engine.core.decoding import decode_text
 from slidewise.engine.core.errors import SlidewiseError, cause, reading
 from slidewise.engine.core.text import some
 from slidewise.probes.dense.settings import BoxForm
@@ -23,48 +24,65 @@ FORMS = {"corners": "corner pairs (x1, y1, x2, y2), as MIDOG's", "coco": "x, y, 
 
 @dataclass(frozen=True)
 class Listed:
-    """One image of a file."""
+    """One image that a COCO file lists, with its boxes."""
 
     name: str
     size: tuple[int, int]
     boxes: np.ndarray  # (N, 4) corners
-    categories: list[str]
+    categories: list[str]  # one for each box
     file: Path
 
 
 def read_coco(path: Path, form: BoxForm = "auto") -> tuple[list[Listed], str]:
-    """The images, and the form that the boxes were read in."""
+    """The images that the file lists, and the form that its boxes were read in."""
     with reading(path):
-        if (size := path.stat().st_size) > MAX_BYTES:
+        size = path.stat().st_size
+        if size > MAX_BYTES:
             raise SlidewiseError(f"{path} holds {size:,} bytes, and the limit is {MAX_BYTES:,}.")
-        content = path.read_bytes()
+        text = decode_text(path.read_bytes(), path)
     try:
-        document = json.loads(content)
-        images, kinds = _by_id(document["images"], "image"), _by_id(document["categories"], "category")
-        marks = list(document["annotations"])
-        owners = [_known(mark["image_id"], images, "image") for mark in marks]
-        names = [str(kinds[_known(mark["category_id"], kinds, "category")]["name"]).strip() for mark in marks]
+        document = json.loads(text)
+        images = _by_id(document["images"], "image")
         sizes = {key: (int(image["width"]), int(image["height"])) for key, image in images.items()}
-        files = {key: str(image["file_name"]) for key, image in images.items()}
-        if any(not isinstance(mark["bbox"], list) or len(mark["bbox"]) != 4 for mark in marks):
-            raise ValueError("a bbox is not a list of four numbers")
-        numbers = np.array([mark["bbox"] for mark in marks], float).reshape(-1, 4)
+        file_names = {key: str(image["file_name"]) for key, image in images.items()}
+        categories = _by_id(document["categories"], "category")
+        image_ids = []
+        names = []
+        bboxes = []
+        for annotation in document["annotations"]:
+            image_ids.append(_known(annotation["image_id"], images, "image"))
+            category = categories[_known(annotation["category_id"], categories, "category")]
+            names.append(str(category["name"]).strip())
+            if not isinstance(annotation["bbox"], list) or len(annotation["bbox"]) != 4:
+                raise ValueError("a bbox is not a list of four numbers")
+            bboxes.append(annotation["bbox"])
+        numbers = np.array(bboxes, float).reshape(-1, 4)
     except KeyError as error:
         raise SlidewiseError(f"{path} is not COCO JSON: the key {error} is missing.") from error
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise SlidewiseError(f"{path} is not COCO JSON: {cause(error)}.") from error
-    boxes, form = _corners(path, numbers, np.array([sizes[owner] for owner in owners], float).reshape(-1, 2), form)
+
+    image_sizes = np.array([sizes[key] for key in image_ids], float).reshape(-1, 2)
+    boxes, form = _corners(path, numbers, image_sizes, form)
     rows = defaultdict(list)
-    for row, owner in enumerate(owners):
-        rows[owner].append(row)
-    return [Listed(files[k], sizes[k], boxes[rows[k]], [names[row] for row in rows[k]], path) for k in images], form
+    for row, key in enumerate(image_ids):
+        rows[key].append(row)
+    listed = [
+        Listed(file_names[key], sizes[key], boxes[rows[key]], [names[row] for row in rows[key]], path)
+        for key in images
+    ]
+    return listed, form
 
 
 def choose_classes(found: Sequence[str], asked: Sequence[str]) -> tuple[str, ...]:
-    """The categories to detect. The others are background."""
-    if unknown := [name for name in asked if name not in found]:
-        raise SlidewiseError(f"No box has the category {unknown[0]!r}. Theirs are: {some(found, 20)}.")
-    if not (classes := tuple(name for name in found if (name in asked if asked else not LOOK_ALIKE.search(name)))):
+    """The categories to detect: those asked for, or else all but look-alikes. The others are background."""
+    for name in asked:
+        if name not in found:
+            raise SlidewiseError(f"No box has the category {name!r}. Theirs are: {some(found, 20)}.")
+    if asked:
+        return tuple(name for name in found if name in asked)
+    classes = tuple(name for name in found if not LOOK_ALIKE.search(name))
+    if not classes:
         raise SlidewiseError(f"There is no box to learn from. Categories in use: {some(found) or 'none'}.")
     return classes
 
@@ -81,7 +99,8 @@ def _by_id(entries: Any, what: str) -> dict[str, Any]:
 
 
 def _known(value: Any, entries: dict[str, Any], what: str) -> str:
-    if (key := _key(value)) not in entries:
+    key = _key(value)
+    if key not in entries:
         raise ValueError(f"an annotation names the {what} {value!r}, which is not listed")
     return key
 
@@ -112,6 +131,7 @@ def _corners(path: Path, numbers: np.ndarray, sizes: np.ndarray, form: BoxForm) 
 
 
 def _possible(boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    start, end = boxes[:, :2], boxes[:, 2:]
+    start = boxes[:, :2]
+    end = boxes[:, 2:]
     inside = (start >= -OVERHANG_PX) & (end <= sizes + OVERHANG_PX) & (start < sizes) & (end > 0)
     return (inside & (end > start)).all(1)
