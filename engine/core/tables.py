@@ -264,7 +264,9 @@ def _choose_sheet(path: Path, sheets: list[Sheet], keys: Collection[str], wanted
     best = [each for each, rank in zip(found, ranks, strict=True) if rank == max(ranks)]
     if len(best) > 1:
         names = some([repr(sheet.name) for sheet, _ in best], 20)
-        raise SlidewiseError(f"{path} has such a table on several sheets ({names}): choose one with --sheet-name.")
+        raise SlidewiseError(
+            f"{path} has such a table on several sheets ({names}): choose one with --sheet-name, or keep only one."
+        )
     return best[0]
 
 

@@ -7,7 +7,7 @@ import stat
 from pathlib import Path
 
 from slidewise.engine.core.errors import SlideError, cause
-from slidewise.engine.inputs.source import Source
+from slidewise.engine.inputs.source import SUFFIXES_WITH_BOUNDS, Source
 
 WINDOW_BYTES = 4096
 SLIDE_WINDOWS, PATCH_WINDOWS = 17, 3  # odd, so that one is the middle of the file
@@ -79,7 +79,7 @@ def _reads_differently_since_0_2(source: Source) -> bool:
     if source.mask is None or source.mask.suffix.lower() != ".geojson":
         return False
     content = source.mask.read_bytes()
-    has_bounds = source.path.suffix.lower() in (".mrxs", ".scn", ".bif")
+    has_bounds = source.path.suffix.lower() in SUFFIXES_WITH_BOUNDS
     return bool(HOLE_CLASS.search(content) or (has_bounds and TOOL_KEY.search(content)))
 
 

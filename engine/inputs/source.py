@@ -18,6 +18,7 @@ SLIDE_SUFFIXES = (
     *(".svslide", ".dcm", ".dicom"),
     *(".isyntax", ".i2syntax", ".vsi", ".kfb", ".sdpc", ".mds", ".mdsx", ".lif", ".nd2", ".jp2", ".zvi", ".zarr"),
 )
+SUFFIXES_WITH_BOUNDS = (".mrxs", ".scn", ".bif")  # their scanned area may lie inside a larger image
 SUFFIX = re.compile(rf"(?<=[^/])(\.ome)?({'|'.join(map(re.escape, SLIDE_SUFFIXES))})$", re.IGNORECASE)
 STORE_SUFFIX = re.compile(r"\.(h5|json|jpg)/")
 MAX_NAME_BYTES = 200  # leaves room for a temporary file's suffix within a file system's 255

@@ -9,16 +9,16 @@ from shapely import Geometry
 from slidewise.engine.annotations.classes import FRAME, UNGROUPED, is_exclusion, is_ignored, without_holes
 from slidewise.engine.annotations.cover import class_shares
 from slidewise.engine.annotations.outlines import Outline
-from slidewise.engine.annotations.placing import check_on_tissue, place
+from slidewise.engine.annotations.placing import Box, check_on_tissue, place
 from slidewise.engine.annotations.reader import ANNOTATION_SUFFIXES, annotation_files, read_annotations
 from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.text import some
 from slidewise.engine.core.validation import REQUIRED, setting, settings_class
-from slidewise.engine.store.features import SlideFeatures, tile_level0
-from slidewise.engine.store.records import Record
-from slidewise.engine.store.sources import scanned_bounds
+from slidewise.engine.inputs.source import SUFFIXES_WITH_BOUNDS
+from slidewise.engine.store.sources import recorded_source, scanned_bounds
+from slidewise.probes.cohort.aligned import Tiles
 from slidewise.probes.cohort.names import Names
 from slidewise.probes.cohort.settings import MIN_COVER
 
@@ -84,7 +84,6 @@ class Annotator:
         self.annotations = annotations
         self.rename = rename or (lambda name: name)
         self.files, unmatched = annotations.files(slides)
-        self.seen: set[str] = set()  # the classes in the files, before they were renamed
         self._listed: dict[str, list[str]] = {code: [] for code in SUMMARIES} | {"annotations-unmatched": unmatched}
         self._warnings: dict[str, list[str]] = {}
 
@@ -99,28 +98,23 @@ class Annotator:
             notes.append(Notice(code, f"Check the annotations: {some(texts, MAX_WARNINGS, '. Also, ')}."))
         return notes
 
-    def label(self, slide: SlideFeatures, record: Record | None, corners: np.ndarray) -> list[str | None] | None:
-        """The class of each tile at `corners` (N, 2), or None if the slide is not annotated."""
-        path = self.files.get(slide.id)
+    def label(self, slide: Tiles) -> list[str | None] | None:
+        """The class of each of a slide's tiles, or None if the slide is not annotated."""
+        path = self.files.get(slide.origin.id)
         if path is None:
             return None
+        corners = slide.places
         file = read_annotations(path)
         if not file.outlines:
             self._listed["annotations-not-regions" if file.passed_over else "annotations-empty"].append(path.name)
             return None if file.passed_over else [self.annotations.background] * len(corners)
 
-        attrs = slide.attrs
-        size = int(attrs["level0_width"]), int(attrs["level0_height"])
-        tile = tile_level0(attrs)
-        try:
-            bounds = scanned_bounds(slide, record)
-        except SlideError as error:
-            raise SlidewiseError(f"To place {path.name}, the scanned area of {slide.id} is needed. {error}") from error
-        outlines, warnings = place(file, size, bounds)
+        tile = slide.origin.tile_level0
+        outlines, warnings = place(file, slide.size, _bounds(slide))
         outlines = self._renamed(outlines, path)
         regions = [outline for outline in without_holes(outlines) if outline.name != FRAME]
-        if not slide.provenance.get("mask"):  # otherwise the tiles are only a part of the tissue
-            warnings += check_on_tissue(path.name, regions, _tile_mask(corners, tile), tile, size)
+        if slide.files and not slide.files[0].provenance.get("mask"):  # with a mask, the tiles are not all the tissue
+            warnings += check_on_tissue(path.name, regions, _tile_mask(corners, tile), tile, slide.size)
         for warning in warnings:
             self._warnings.setdefault(warning.code, []).append(warning)
         ignored = [shape for name, shape in outlines if is_ignored(name)]
@@ -130,7 +124,6 @@ class Annotator:
         new_names: dict[str | None, str | None] = {}
         for name in dict.fromkeys(name for name, _ in outlines):
             written = NO_CLASS if name is None or name == UNGROUPED else name
-            self.seen.add(written)
             new = self.rename(written)
             new_names[name] = name if new == written else DROPPED if new is None else new
         renamed = [Outline(new_names[name], shape) for name, shape in outlines]
@@ -155,6 +148,24 @@ class Annotator:
             touched = shares.sum(axis=1) + class_shares(others, np.zeros(len(others), int), 1, tiles)[:, 0]
             classes[touched <= ROUNDING] = self.annotations.background
         return classes.tolist()
+
+
+def _bounds(slide: Tiles) -> Box | None:
+    """The slide's scanned area: from its features or, before it has any, from its file."""
+    record = slide.origin.record
+    try:
+        if slide.files:
+            return scanned_bounds(slide.files[0], record)
+        if record is None or not record.source.lower().endswith(SUFFIXES_WITH_BOUNDS):
+            return None
+        from slidewise.engine.slides.formats import open_slide
+
+        with open_slide(*recorded_source(record).files) as opened:
+            return opened.bounds
+    except SlideError as error:
+        raise SlidewiseError(
+            f"To place its annotations, the scanned area of {slide.origin.id} is needed. {error}"
+        ) from error
 
 
 def _tile_mask(corners: np.ndarray, tile: tuple[int, int]) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_paths
 from slidewise.probes.cohort.aligned import Tiles
-from slidewise.probes.cohort.annotations import Annotations
+from slidewise.probes.cohort.annotations import Annotations, Annotator
 from slidewise.probes.cohort.classes import ClassMap, check_spelling
 from slidewise.probes.cohort.dataset import Dataset, Places
 from slidewise.probes.cohort.join import NO_LABEL_COLUMN, read_cohort
@@ -68,21 +68,11 @@ def label_tiles(
 def _annotated(
     tiles: Cohort, sources: list[Tiles], slides: list[str], annotations: Annotations, classes: ClassMap
 ) -> Cohort:
-    files, notes = annotations.files(slides)
-
-    def classes_of(source: Tiles) -> TileClasses:
-        path = files.get(source.origin.id)
-        if path is None:
-            return None
-        found, unclassed = annotations.label(path, source.places, source.origin.tile_level0, source.size)
-        if unclassed:
-            notes.append(f"{path.name} has {unclassed:,} region(s) without a class.")
-        return [classes.apply(name) for name in found]
-
-    tiles = _with_classes(tiles, sources, classes_of)
+    annotator = Annotator(annotations, slides, classes.apply)
+    tiles = _with_classes(tiles, sources, annotator.label)
     classes.check_all_met()
     check_spelling(tiles.labels.names)
-    return replace(tiles, target="annotations").noting(*notes)
+    return replace(tiles, target="annotations").noting(*annotator.notes)
 
 
 def _with_classes(tiles: Cohort, sources: list[Tiles], classes_of: Callable[[Tiles], TileClasses]) -> Cohort:

@@ -68,8 +68,7 @@ def read_coco(path: Path, form: BoxForm = "auto") -> tuple[list[Listed], str]:
     for row, key in enumerate(image_ids):
         rows[key].append(row)
     listed = [
-        Listed(file_names[key], sizes[key], boxes[rows[key]], [names[row] for row in rows[key]], path)
-        for key in images
+        Listed(file_names[key], sizes[key], boxes[rows[key]], [names[row] for row in rows[key]], path) for key in images
     ]
     return listed, form
 

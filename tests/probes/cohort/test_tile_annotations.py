@@ -8,13 +8,18 @@ import numpy as np
 import pytest
 import shapely
 from annotation_files import aperio, asap, feature, geojson, halo, ring
-from slide_files import write_mrxs, write_scn
+from openslide import OpenSlide
+from slide_files import CHUNK, write_mrxs, write_scn
 from stores import h5_path, pixels, provenance, put
+from stores import slide as slide_file
 
 from slidewise.engine import SlidewiseError, Store
 from slidewise.engine.core.progress import code_of
+from slidewise.engine.store.records import Record
 from slidewise.probes import Annotations, from_store
+from slidewise.probes.cohort.aligned import Tiles
 from slidewise.probes.cohort.annotations import Annotator
+from slidewise.probes.cohort.dataset import Origin
 from slidewise.probes.predict.geojson import Shape, write_geojson
 
 ROW = np.array([[0, 0], [100, 0], [200, 0], [300, 0]])
@@ -26,10 +31,11 @@ def label(tmp_path):
 
     def label(text, corners=ROW, size=(400, 100), bounds=None, rename=None, **options):
         put(tmp_path / "s.xml", text)
-        attrs = {"level0_width": size[0], "level0_height": size[1], "patch_size_level0": 100}
-        slide = SimpleNamespace(id="s", attrs=attrs | {"patch_height_level0": 100}, provenance={"bounds": bounds})
+        slide = Tiles(
+            Origin("s", None, (100, 100)), [SimpleNamespace(provenance={"bounds": bounds})], [], corners, size
+        )
         annotator = Annotator(Annotations(tmp_path, **options), ["s"], lambda name: (rename or {}).get(name, name))
-        return annotator.label(slide, None, corners), {code_of(note): note for note in annotator.notes}
+        return annotator.label(slide), {code_of(note): note for note in annotator.notes}
 
     return label
 
@@ -67,6 +73,15 @@ def test_camelyons_groups_are_merged_and_its_exclusions_are_holes(label, exclusi
     assert "1 in s.xml" in warnings["annotations-unclassified"]
     assert label(text, rename=merged | {"None": "Exclusion"}, background="normal")[0][3] == "normal"
     assert label(text, rename=merged | {"None": "tumour", exclusion: "fat"}) == (["tumour"] * 2 + ["fat", "tumour"], {})
+
+
+def test_the_options_map_and_drop_reach_annotations(tmp_path, embedder):
+    embedder.embed(slide_file(tmp_path / "s.svs"), tmp_path / "store")
+    row = {"top": 256, "bottom": 512}
+    regions = ("_0", ring(256, 350, **row)), ("_1", ring(350, 440, **row)), ("fold", ring(512, 768, **row))
+    folder = put(tmp_path / "drawn/s.xml", asap(*regions)).parent
+    tiles = from_store(tmp_path / "store", annotations=folder, map={"_0": "tumour", "_1": "tumour"}, drop=["fold"])
+    assert (tiles.labels.tolist(), tiles.places.table[:, 1:].tolist()) == (["tumour"], [[256, 256]])
 
 
 def test_a_dropped_class_is_neither_its_surroundings_nor_background(label):
@@ -124,14 +139,10 @@ def test_each_tool_counts_from_its_own_corner(label, text, classes, warned):
 
 @pytest.mark.parametrize("suffix", ["scn", "mrxs"])
 def test_qupaths_frame_on_a_slide_with_scanned_bounds(tmp_path, embedder, suffix):
-    from openslide import OpenSlide
-
     path = tmp_path / f"s.{suffix}"
     if suffix == "scn":
         write_scn(path, pixels(0), (2048, 2048), (512, 256))
     else:
-        from slide_files import CHUNK
-
         across = 1024 // CHUNK
         write_mrxs(path, pixels(0), absent=[n for n in range(across**2) if min(divmod(n, across)) < 256 // CHUNK])
     with OpenSlide(path) as opened:
@@ -158,6 +169,9 @@ def test_qupaths_frame_on_a_slide_with_scanned_bounds(tmp_path, embedder, suffix
     with h5py.File(h5_path(tmp_path / "store", "s"), "r+") as file:  # as version 0.2.0 stored it
         file.attrs["provenance"] = json.dumps(stored)
     assert labelled() == [[x + 256, y + 256]]
+
+    unembedded = Tiles(Origin("s", Record("s", str(path)), (256, 256)), [], [], np.array([[x, y]]) + 256, (2048, 2048))
+    assert Annotator(Annotations(folder), ["s"]).label(unembedded) == ["a"]
 
     embedder.embed(path, tmp_path / "masked", masks=folder)
     assert next(iter(Store(tmp_path / "masked").slides())).coords.tolist() == [[x + 256, y + 256]]
