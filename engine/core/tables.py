@@ -9,7 +9,7 @@ import unicodedata
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -153,28 +153,6 @@ class Row:
         """The file and the row, for messages."""
         return f"{self.table.name}, row {self.number}"
 
-    @property
-    def cells(self) -> Mapping[str, str]:
-        """The cells by the name of their column, in any spelling. Its keys are those of `column_name`."""
-        return _CellsByName(self)
-
-
-class _CellsByName(Mapping[str, str]):
-    def __init__(self, row: Row) -> None:
-        self.row = row
-
-    def __getitem__(self, name: str) -> str:
-        column = self.row.table.find(name)
-        if column is None:
-            raise KeyError(name)
-        return self.row[column]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(dict.fromkeys(column_name(column.header) for column in self.row.table.columns))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
 
 def read_table(
     source: TableSource, keys: Collection[str], sheet_name: str | None = None, wanted: Collection[str] = ()
@@ -217,8 +195,8 @@ def _below_header(name: str, sheet: Sheet, top: int) -> Table:
     rows = sheet.rows
     for first, last, column in sheet.merged:  # a patient written once, across the rows of all their slides
         if top < first < len(rows) and column < len(rows[first]):
-            for row in rows[first + 1 : last + 1]:
-                row[column] = rows[first][column]
+            for cells in rows[first + 1 : last + 1]:
+                cells[column] = rows[first][column]
 
     headers = [cell.strip() for cell in rows[top]]
     table = Table(name, headers, sheet.name)

@@ -1,6 +1,7 @@
 """Give each tile the annotated class that covers most of it."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.text import some
-from slidewise.engine.core.validation import REQUIRED, setting, settings_class
+from slidewise.engine.core.validation import check_range, checked
 from slidewise.engine.inputs.source import SUFFIXES_WITH_BOUNDS
 from slidewise.engine.store.sources import recorded_source, scanned_bounds
 from slidewise.probes.cohort.aligned import Tiles
@@ -35,17 +36,24 @@ SUMMARIES = {
 MAX_WARNINGS = 5  # of each kind that is worded for its slide
 
 
-@settings_class
+@dataclass(frozen=True)
 class Annotations:
-    """A folder of annotations, with one file for each slide, named by its id."""
+    """A folder of annotations, with one file for each slide, named by its id.
 
-    folder: str | Path = setting(REQUIRED, "The folder of annotation files.", positional=True)
-    min_cover: float = setting(
-        MIN_COVER, "The share of a tile that a class must cover to label it.", low=0.01, high=1, positional=True
-    )
-    background: str | None = setting(
-        None, "The class of the tiles of an annotated slide that no region touches.", positional=True
-    )
+    Args:
+        folder: The folder.
+        min_cover: The share of a tile that a class must cover to label it.
+        background: The class of the tiles of an annotated slide that no region touches.
+    """
+
+    folder: str | Path
+    min_cover: float = MIN_COVER
+    background: str | None = None
+
+    def __post_init__(self) -> None:
+        checked("folder", self.folder, Path)
+        checked("background", self.background, str | None)
+        check_range("min_cover", checked("min_cover", self.min_cover, float), 0.01, 1)
 
     def files(self, slides: Iterable[str]) -> tuple[dict[str, Path], list[str]]:
         """The file of each of these slides that has one, and the names of the files that match no slide."""

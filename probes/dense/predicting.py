@@ -120,7 +120,7 @@ class _Job:
             plan, own = self.model.blueprint, fingerprint(source)
             read = [own, selection_fingerprint(source), source.mpp, self.reading.slide_mpp, plain, plan.mpp, plan.tile]
             if source.regions:
-                read.append(list(source.regions.classes))
+                read += source.regions.classes
             earlier = _read_record(record)
             if earlier and earlier["read"] == read and all(paths[kind].exists() for kind in earlier["files"]):
                 return earlier | entry

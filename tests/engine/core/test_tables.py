@@ -80,8 +80,8 @@ def test_a_file_that_is_not_what_its_name_says_is_refused(tmp_path, name):
 def test_like_named_columns_matter_only_when_used(tmp_path):
     (tmp_path / "t.csv").write_text("slide_id,MSI status,MSI_Status,age,Age\na,MSS,MSI-H,50,50\n")
     table = read_table(tmp_path / "t.csv", ["slide_id"])
-    assert table[0].cells["Slide ID"] == "a"
-    assert table[0].cells["age"] == "50"
+    assert table[0][table.find("Slide ID")] == "a"
+    assert table[0][table.find("age")] == "50"
     assert table[0][table.find("MSI_Status", exact_first=True)] == "MSI-H"
     with pytest.raises(SlidewiseError, match=r"'MSI status' \(column 2\) and 'MSI_Status' \(column 3\)"):
         table.find("msi_status")
