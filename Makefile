@@ -33,5 +33,5 @@ install: $(VENV)/installed-$(EXTRA)
 
 $(VENV)/installed-$(EXTRA): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable '.[$(EXTRA),viewer,dev]'
+	$(BIN)/pip install --editable '.[$(EXTRA),czi,zarr,viewer,dev]'
 	touch $@

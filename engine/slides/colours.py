@@ -110,12 +110,14 @@ def sample_level(level: Level) -> np.ndarray:
 
 def have_same_colours(coarse: Level, fine: Level) -> bool:
     """Whether two levels agree on the mean colour of the slide's middle. Damage there counts as disagreement."""
-    factor = np.divide(coarse.downsample, fine.downsample)
-    size = np.minimum(SAMPLE_SIDE, (coarse.width, coarse.height))
-    corner = ((coarse.width, coarse.height) - size) // 2
+    width = min(SAMPLE_SIDE, coarse.width)
+    height = min(SAMPLE_SIDE, coarse.height)
+    x = (coarse.width - width) // 2
+    y = (coarse.height - height) // 2
+    by_x, by_y = np.divide(coarse.downsample, fine.downsample).tolist()
     try:
-        own = coarse.read_box(*corner.tolist(), *size.tolist(), coarse.read)
-        expected = fine.read_box(*np.rint([*corner * factor, *size * factor]).astype(int).tolist(), fine.read)
+        own = coarse.read_box(x, y, width, height, coarse.read)
+        expected = fine.read_box(round(x * by_x), round(y * by_y), round(width * by_x), round(height * by_y), fine.read)
     except BrokenChunkError:
         return False
     return bool(np.abs(own.mean(axis=(0, 1)) - expected.mean(axis=(0, 1))).max() <= MAX_LEVEL_DIFFERENCE)

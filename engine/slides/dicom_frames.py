@@ -91,8 +91,8 @@ def open_frames(files: list[Path], codec: str | None, resources: ExitStack) -> t
     if len(optical_paths) > 1:
         doubts.append(Notice("unused-images", f"it has {len(optical_paths)} optical paths, and only one was read"))
 
-    geometry = (*first.image_size.to_tuple(), *first.tile_size.to_tuple(), (1.0, 1.0))
-    as_stored = FramesLevel(*geometry, planes, optical_path, codec, ycbcr=False)
+    geometry = (first.image_size.width, first.image_size.height, first.tile_size.width, first.tile_size.height)
+    as_stored = FramesLevel(*geometry, (1.0, 1.0), planes, optical_path, codec, ycbcr=False)
     return replace(as_stored, ycbcr=is_ycbcr(as_stored, first.photometric_interpretation.startswith("YBR"))), doubts
 
 
