@@ -10,6 +10,7 @@ from slidewise.kernels import jpeg
 
 CODESTREAM = b"\xff\x4f\xff\x51"
 SIZES = struct.Struct(">8x8IH")  # the image's far corner and origin, its own tiles' size and origin, its components
+CODING_STYLE = 0x52
 MAX_OWN_TILES = 1024  # OpenJPEG sets aside memory for each before it reads any
 LOST_SECTOR = bytes(512)  # the format has no checksum, and OpenJPEG decodes zeros into made-up pixels
 HALVED = (b"\x02\x01", b"\x02\x02")
@@ -24,6 +25,13 @@ def codestream(stream: bytes) -> bytes:
 def sampling(stream: bytes) -> bytes:
     """The horizontal and vertical steps of the second component."""
     return codestream(stream)[SIZES.size + 4 : SIZES.size + 6]
+
+
+def transforms_colour(stream: bytes) -> bool:
+    """Whether the stream has a colour transform of its own, which the decoder undoes."""
+    stream = codestream(stream)
+    styles = (stream[start:end] for marker, start, end in jpeg.segments(stream) if marker == CODING_STYLE)
+    return next(styles, b"")[8:9] == b"\x01"
 
 
 def check_header(stream: bytes, limit_px: int) -> None:

@@ -31,7 +31,8 @@ from slidewise.engine.slides.dicom_files import (
 )
 from slidewise.engine.slides.libraries import quiet_parsers
 from slidewise.engine.slides.planes import plane_warnings
-from slidewise.engine.slides.stored import CodedLevel, Extents, StoredLevel
+from slidewise.engine.slides.stored import CodedLevel, Extents, StoredLevel, most
+from slidewise.kernels import jpeg2000
 
 JPEG2000 = (uid.JPEG2000, uid.JPEG2000Lossless, uid.HTJ2K, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL)
 CODECS: dict[str, Literal["jpeg", "jpeg2000"]] = {uid.JPEGBaseline8Bit: "jpeg", **dict.fromkeys(JPEG2000, "jpeg2000")}
@@ -164,5 +165,13 @@ def open_level(instances: list[Instance], resources: ExitStack) -> tuple[Level, 
     stored = Extents(first.file.fileno(), table[0], table[1])
     if codec is None:
         return UncompressedLevel(*geometry, stored), []
-    level = CodedLevel(*geometry, stored, codec, colours.startswith("YBR"))
-    return (level.with_true_colours() if codec == "jpeg" or level.ycbcr else level), []
+    if codec == "jpeg2000" and says_jpeg2000_gives_rgb(colours, stored):
+        return CodedLevel(*geometry, stored, codec, ycbcr=False), []
+    return CodedLevel(*geometry, stored, codec, colours.startswith("YBR")).with_true_colours(), []
+
+
+def says_jpeg2000_gives_rgb(colours: str, frames: Extents) -> bool:
+    """Whether the tag and the frames agree that they decode to RGB, which spares decoding some to see."""
+    if colours in ("YBR_ICT", "YBR_RCT"):
+        return most([frames.head(index) for index in frames.witnesses()], jpeg2000.transforms_colour)
+    return not colours.startswith("YBR")
