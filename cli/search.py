@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from slidewise.cli import options
-from slidewise.cli.settings_options import Offer, expand_settings
+from slidewise.cli.settings_options import expand_settings
+from slidewise.cli.tables import PatientTables
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.settings import LABELS
 from slidewise.probes import search as library
 from slidewise.probes.cohort.settings import TableOptions
 from slidewise.probes.search.hits import Hit, patient_doubts
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from slidewise.probes.search import IndexReport
 
 QUERY = "Query"
-PATIENT_OPTIONS = Offer(only=("slide_column", "patient_column", "sheet_name", "patient_pattern"))
 
 
 @expand_settings
@@ -48,7 +47,7 @@ def index(
 @expand_settings
 def search(
     store: options.StorePath,
-    table: Annotated[TableOptions, PATIENT_OPTIONS],
+    table: TableOptions,
     image: Annotated[
         Path | None,
         Option(help="Find tiles like this image, which should show about one tile of tissue.", rich_help_panel=QUERY),
@@ -74,14 +73,7 @@ def search(
         Exclude | None,
         Option(help="Leave out hits from --slide itself, or from every slide of its patient.", rich_help_panel=QUERY),
     ] = None,
-    labels: Annotated[
-        list[Path] | None,
-        Option(
-            metavar="TABLE",
-            help="A table that gives slides their patients, for --exclude patient. Repeat it to join several.",
-            rich_help_panel=LABELS,
-        ),
-    ] = None,
+    labels: PatientTables = None,
     encoder: options.StoredEncoder = None,
     weights: Annotated[
         str | None,

@@ -8,22 +8,33 @@ from typer import Option
 
 from slidewise import viewer
 from slidewise.cli import options
+from slidewise.cli.settings_options import expand_settings
+from slidewise.cli.tables import PatientTables
+from slidewise.probes.cohort.settings import TableOptions
 
 
+@expand_settings
 def view(
     store: options.StorePath,
+    table: TableOptions,
     encoder: options.StoredEncoder = None,
     model: Annotated[
         list[Path] | None,
         Option(metavar="RUN", help="A linear probe or a MIL run, to overlay its classes or attention. Repeat it."),
     ] = None,
     port: Annotated[int | None, Option(help="The port on 127.0.0.1.", show_default="a free one")] = None,
+    labels: PatientTables = None,
 ) -> None:
     """Browse the slides and their features, and search by clicking, in a page that only this machine can open.
 
     Example: slidewise view store/ --model probe/
     """
-    with viewer.serve(store, encoder, model or (), port) as address:
+    from slidewise.cli.display import Display
+
+    served = viewer.serve(
+        store, encoder, model or (), port, labels=labels or (), observer=Display(), **table.table_options()
+    )
+    with served as address:
         print(f"Open {address}\nKeep the address to yourself: it is the key to the slides. Ctrl-C stops.", flush=True)
         Event().wait()
 

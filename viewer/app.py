@@ -46,12 +46,15 @@ def create_app(catalog: Catalog, pictures: Pictures, models: Sequence[str | Path
 
     @app.get("/api/status")
     def status() -> Response:
-        rows = ((r.id, r.status, r.tiles, r.patient, r.reason or "; ".join(r.doubts)) for r in catalog.status())
+        rows = (
+            (r.id, r.status, r.tiles, catalog.patient(r), r.reason or "; ".join(r.doubts)) for r in catalog.status()
+        )
         return as_json([(as_utf8(slide_id), *rest) for slide_id, *rest in rows])
 
     @app.get("/api/slide")
     def slide(slide: str) -> Response:
-        return as_json(describe_slide(catalog.entry(slide), pictures))
+        entry = catalog.entry(slide)
+        return as_json(describe_slide(entry, pictures) | {"patient": catalog.patient(entry.record)})
 
     @app.get("/api/square")
     def square(
@@ -119,7 +122,7 @@ def describe_slide(entry: Entry, pictures: Pictures) -> dict[str, Any]:
             problem = str(error)
     notes = [f"This slide has no tiles: {record.reason}."] if record.status == "empty" else []
     notes += [f"In doubt: {doubt}." for doubt in record.doubts]
-    facts = {"id": as_utf8(record.id), "version": entry.version, "patient": record.patient, "tiles": record.tiles}
+    facts = {"id": as_utf8(record.id), "version": entry.version, "tiles": record.tiles}
     geometry = {"size": size, "mpp": mpp, "stretch": stretch(mpp), "tile": tile, "square": SQUARE_PX}
     return facts | geometry | {"problem": problem, "notes": notes}
 

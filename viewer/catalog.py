@@ -13,11 +13,15 @@ import numpy as np
 from slidewise.engine.core.cache import Cache
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import as_utf8
+from slidewise.engine.inputs.patients import patient_of
 from slidewise.engine.inputs.source import part_of
 from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.rows import file_stamp
 from slidewise.engine.store.store import RECORDS, Store, names_below
+from slidewise.probes.cohort.label_tables import Tables, table_sources
+from slidewise.probes.cohort.patients import Patients
+from slidewise.probes.cohort.settings import TableOptions
 from slidewise.probes.search.catalogue import digest
 
 PATCHES = "patches have no position on a slide. `slidewise search --image` and `slidewise probe` work on them"
@@ -75,8 +79,12 @@ class Entry:
 class Catalog:
     """Looks slides up by the ids that the page sends."""
 
-    def __init__(self, store: Store, encoder: str | None = None) -> None:
+    def __init__(
+        self, store: Store, encoder: str | None = None, tables: Tables = (), options: TableOptions = TableOptions()
+    ) -> None:
         self.store = store
+        self.tables = table_sources(tables)
+        self.options = options
         # A store in which every slide failed has no encoder, and its reasons are still worth a look.
         self.encoder = store.choose_encoder(encoder) if encoder or store.encoders else None
         self._entries = Cache[Entry](64)
@@ -85,6 +93,14 @@ class Catalog:
         self._status: list[Record] = []
         if self.scan() and all(map(part_of, self._ids.values())) and self.entry(min(self._ids)).problem:
             raise SlidewiseError(f"{store.root} holds only patches, and {PATCHES}.")
+        self.patients: Patients | None = None
+        if self.tables or options != TableOptions():  # only then is every record read at the start
+            recorded = {name: record.patient for name, record in store.records().items()}
+            self.patients = Patients(recorded, self.tables, options)
+
+    def patient(self, record: Record) -> str | None:
+        """The slide's patient: from the label tables, else from its manifest or its barcode."""
+        return (self.patients and self.patients.of(record.id)) or patient_of(record.id, record.patient)
 
     def scan(self) -> list[str]:
         """Every id as text, in order. It opens no file, so it is quick on any store."""
@@ -126,7 +142,7 @@ class Catalog:
             except SlidewiseError as error:
                 return Entry(record, None, version, str(error))
             problem = f"This is a part of a patch folder, and {PATCHES}." if stored.holds_patches else None
-            return Entry(record.done(stored.provenance), stored, version, problem)
+            return Entry(record.done({self.encoder or "": stored.provenance}), stored, version, problem)
         if record.status == "empty":
             return Entry(record, None, record.fingerprint or version)
         if record.status == "failed":  # it is not opened: it may have failed by crashing or hanging its reader

@@ -29,7 +29,7 @@ class Neighbours:
         slide = entry.record.id
         notes: list[str] = []
         try:
-            archive = self._archive.get(None, lambda: Archive(self._catalog.store, self._catalog.encoder))
+            archive = self._archive.get(None, self._open_archive)
             notes = index_notes(archive, entry.features.features.shape[1])
             hits = archive.at(slide, x, y, TILES + 1, exclude)
             tiles = [hit for hit in hits if (hit.slide, hit.x, hit.y) != (slide, x, y)][:TILES]
@@ -44,6 +44,10 @@ class Neighbours:
             "slides": list(map(self._describe, slides)),
             "notes": notes,
         }
+
+    def _open_archive(self) -> Archive:
+        catalog = self._catalog
+        return Archive(catalog.store, catalog.encoder, labels=catalog.tables, **catalog.options.table_options())
 
     def _describe(self, hit: Hit) -> dict[str, Any]:
         name = as_utf8(hit.slide)

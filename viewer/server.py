@@ -6,12 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Thread
+from typing import Any
 
 import uvicorn
 
 from slidewise.engine.core.errors import SlidewiseError, cause
+from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.validation import check_range
 from slidewise.engine.store.store import Store, as_store
+from slidewise.probes.cohort.label_tables import Tables
+from slidewise.probes.cohort.settings import TableOptions
 from slidewise.viewer.app import create_app
 from slidewise.viewer.catalog import Catalog
 from slidewise.viewer.guard import Guard
@@ -22,7 +26,14 @@ HOST = "127.0.0.1"
 
 @contextmanager
 def serve(
-    store: Store | str | Path, encoder: str | None = None, models: Sequence[str | Path] = (), port: int | None = None
+    store: Store | str | Path,
+    encoder: str | None = None,
+    models: Sequence[str | Path] = (),
+    port: int | None = None,
+    *,
+    labels: Tables = (),
+    observer: Observer | None = None,
+    **table_options: Any,
 ) -> Iterator[str]:
     """Show a store in the browser until the `with` block ends. It gives the address, which holds the access token.
 
@@ -31,9 +42,14 @@ def serve(
         encoder: The name of the features to show, where the store has several encoders.
         models: Folders of linear probes or MIL runs, whose classes or attention can be overlaid.
         port: The port on 127.0.0.1. By default, any free one.
+        labels: Tables that give the slides' patients, such as those used in training.
+        observer: Hears which columns were read, and which slides have no patient.
+        **table_options: The fields of `TableOptions`, such as `patient_column` or `patient_pattern`.
     """
     check_range("port", port, 0, 65535)
-    catalog = Catalog(as_store(store), encoder)
+    catalog = Catalog(as_store(store), encoder, labels, TableOptions(**table_options))
+    if catalog.patients:
+        catalog.patients.report(as_observer(observer))
     token = secrets.token_hex(16)
     pictures = Pictures()
     config = uvicorn.Config(

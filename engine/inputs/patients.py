@@ -90,15 +90,14 @@ def patient_of(slide_id: str, recorded: str | None) -> str | None:
     return barcode.patient if barcode else None
 
 
-@lru_cache(1 << 16)
+@lru_cache(1 << 18)
 def patient_key(patient: str) -> str:
     """What patients are compared by. `007`, `7` and `7.0` have one key, and so have `P-01` and `p1`.
 
     Taking two patients for one costs a little data, whereas taking one patient for two is a leak.
     """
-    text = unicodedata.normalize("NFKC", patient).casefold()
-    text = "".join("-" if unicodedata.category(letter) == "Pd" else letter for letter in text)
-    text = "".join(letter for letter in text if unicodedata.category(letter) != "Cf").strip(" '")
+    text = patient if patient.isascii() else _as_typed(patient)
+    text = text.casefold().strip(" '")
     if barcode := barcode_in(text):
         return barcode.patient
     text = re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", text)
@@ -107,3 +106,9 @@ def patient_key(patient: str) -> str:
     text = re.sub(r"(?<=\d)[\s_.-]+(?=\d)", "/", text)  # 1-11 is not 11-1
     text = re.sub(r"[\s_.-]+", "", text) or text
     return re.sub(r"^(\D*)0+(?=\d+$)", r"\1", text)
+
+
+def _as_typed(text: str) -> str:
+    """With plain dashes and digits, and without the invisible marks that pasting leaves."""
+    letters = (letter for letter in unicodedata.normalize("NFKC", text) if unicodedata.category(letter) != "Cf")
+    return "".join("-" if unicodedata.category(letter) == "Pd" else letter for letter in letters)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
-from scipy import sparse
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import some
@@ -17,8 +16,10 @@ AnyCohort = TypeVar("AnyCohort", bound=Cohort)
 
 def connected(left: np.ndarray, right: np.ndarray, count: int) -> np.ndarray:
     """For each of `count` nodes, the lowest node that the links between `left` and `right` join it to."""
-    if not count:
-        return np.empty(0, int)
+    if np.array_equal(left, right):
+        return np.arange(count)
+    from scipy import sparse  # slow to import, and a search seldom needs it
+
     graph = sparse.coo_array((np.ones(len(left), bool), (left, right)), (count, count))
     components = sparse.csgraph.connected_components(graph, directed=False)[1]
     return np.unique(components, return_index=True)[1][components]

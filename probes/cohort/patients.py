@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 
+from slidewise.engine.core.progress import Notice, Observer
+from slidewise.engine.core.text import counted, some
 from slidewise.engine.inputs.patients import patient_of
 from slidewise.probes.cohort.identity import Item
 from slidewise.probes.cohort.join import read_cohort
-from slidewise.probes.cohort.label_tables import Tables
+from slidewise.probes.cohort.label_tables import Tables, table_sources
 from slidewise.probes.cohort.settings import TableOptions
 
 
@@ -27,10 +29,23 @@ class Patients:
         as_patches: bool = False,
     ) -> None:
         items = [Item(name, name if as_patches else None, patient_of("", own)) for name, own in recorded.items()]
-        self._cohort = read_cohort(items, tables, options, with_labels=False).cohort
+        options = TableOptions(**options.table_options() | {"split_column": "none", "site_column": "none"})
+        self._cohort = read_cohort(items, tables, options, with_labels=False, must_match=False).cohort
         self._by_slide = dict(zip(recorded, self._cohort.patients.tolist(), strict=True))
         self.sources = self._cohort.sources  # sentences that say which columns and names were read
-        self.notes = self._cohort.notes
+        self.notes = list(self._cohort.notes)
+        # A table may list other slides too, but those that it lacks could be any patient's.
+        unknown = [name for name, patient in self._by_slide.items() if patient is None]
+        if unknown and (table_sources(tables) or options.patient_pattern):
+            text = f"No table or name gives the patient of {counted(len(unknown), 'slide')}: {some(unknown)}."
+            self.notes.append(Notice("unknown-patient", text))
+
+    def report(self, observer: Observer) -> None:
+        """Say which columns were read, and warn of what is doubtful."""
+        for sentence in self.sources:
+            observer.note(sentence)
+        for warning in self.notes:
+            observer.warn(warning)
 
     def of(self, slide_id: str) -> str | None:
         """The slide's patient, if it is known."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.validation import check_choice
+from slidewise.engine.inputs.patients import patient_of
 from slidewise.engine.store.rows import gather_rows
 from slidewise.probes.search.catalogue import Catalogue, CatalogueEntry
 from slidewise.probes.search.hits import Hit
@@ -53,7 +54,7 @@ NO_TILES = ScoredTiles(np.empty(0, np.float32), np.empty(0, int), np.empty(0, in
 class Searcher:
     """A store and its index, if it has one, at one moment. It never changes, so any number of threads may use it.
 
-    `patients` gives each slide's patient by its id. Without it, they are the ids that the store records.
+    `patients` gives each slide's patient by its id. Without it, they are those of the records and the barcodes.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class Searcher:
         self.catalogue = catalogue
         self.index = index
         self.entries = list(catalogue.entries.values())
-        self.patients = patients or {entry.id: entry.patient for entry in self.entries}
+        self.patients = patients or {entry.id: patient_of(entry.id, entry.patient) for entry in self.entries}
         self.positions = {entry.id: position for position, entry in enumerate(self.entries)}
         manifest = index.manifest if index else IndexManifest()
 
