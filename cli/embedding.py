@@ -1,4 +1,4 @@
-"""The commands that read slides: demo, inspect, embed."""
+"""The commands that read slides: demo, inspect, embed, retile."""
 
 import json
 from dataclasses import asdict
@@ -12,6 +12,24 @@ from slidewise.cli import options
 from slidewise.cli.settings_options import Offer, expand_settings
 from slidewise.engine.core.settings import DEFAULT_ENCODER, SPEED, Runtime, Settings
 
+StoreEncoders = Annotated[
+    list[str] | None,
+    Option(
+        "--encoder",
+        metavar="NAME",
+        help="The encoder, as NAME or NAME@WEIGHTS. Repeat the option to run several on one decode.",
+        show_default=f"the store's if it has just one, or else {DEFAULT_ENCODER}",
+    ),
+]
+Shard = Annotated[
+    str | None,
+    Option(metavar="I/N", help="Do only share I of N, so that N jobs can split the slides.", rich_help_panel=SPEED),
+]
+Ray = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Do the work on the running Ray cluster at this address.", rich_help_panel=SPEED),
+]
+
 
 @expand_settings
 def embed(
@@ -19,27 +37,29 @@ def embed(
     out: Annotated[Path, Option(help="The store: a folder, new or from an earlier run.")],
     settings: Settings,
     runtime: Runtime,
-    encoders: options.Encoders = None,
+    encoders: StoreEncoders = None,
     masks: options.Masks = None,
     regions: options.Regions = None,
     region_classes: options.RegionClasses = None,
     slide_mpp: options.SlideMpp = None,
     kind: options.Kind = "auto",
     overwrite: options.Overwrite = False,
-    shard: Annotated[str | None, Option(metavar="I/N", help="Do one of N shares.", rich_help_panel=SPEED)] = None,
-    ray: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.", rich_help_panel=SPEED)
-    ] = None,
+    shard: Shard = None,
+    ray: Ray = None,
 ) -> None:
     """Find the tissue, cut tiles, encode them and store the features. Run it again to resume.
 
     Example: slidewise embed slides/ --out store/ --encoder swin-t --mpp 1.0
     """
-    from slidewise.cli.display import Display, print_report
+    from slidewise.cli.display import Display, print_report, warn
 
     with Display() as display:
         report = engine.embed(
-            *(inputs, out, encoders or DEFAULT_ENCODER, settings, runtime),
+            inputs,
+            out,
+            encoders or None,
+            settings,
+            runtime,
             ray=ray,
             slide_mpp=slide_mpp,
             kind=kind,
@@ -52,7 +72,34 @@ def embed(
         )
     print_report(report)
     for name, agreement in report.agreement.items():
-        print(f"{name} in {settings.precision}: {agreement}.")
+        print(f"{name} in {settings.precision}: {agreement}.", flush=True)
+    warn(*report.warnings)
+    raise Exit(bool(report.failed))
+
+
+@expand_settings
+def retile(
+    store: options.StorePath,
+    runtime: Runtime,
+    weights: Annotated[
+        Path | None, Option(metavar="FILE", help="Where an encoder's file of weights is now, if it has been moved.")
+    ] = None,
+    shard: Shard = None,
+    ray: Ray = None,
+) -> None:
+    """Find the tissue again in slides that an older tissue rule tiled, and embed those whose tiles change.
+
+    Example: slidewise retile store/
+    """
+    from slidewise.cli.display import Display, print_report, warn
+
+    with Display() as display:
+        report = engine.retile(store, runtime, weights=weights, shard=shard, ray=ray, observer=display)
+    print_report(report)
+    if report.records:
+        redone = [record for record in report.records if record.status == "done" and record.id not in report.same_tiles]
+        print(f"Embedded again: {len(redone):,}. Same tiles as before: {len(report.same_tiles):,}.", flush=True)
+    warn(*report.warnings)
     raise Exit(bool(report.failed))
 
 
@@ -101,7 +148,7 @@ def demo(
 
     Example: slidewise demo --out demo/
     """
-    from slidewise.cli.display import Display, print_report
+    from slidewise.cli.display import Display, print_report, warn
     from slidewise.probes.demo import run_demo
 
     with Display() as display:
@@ -110,7 +157,8 @@ def demo(
     print(f"To see the tiles that were kept, open {sheet}")
     if evaluation:
         print(f"To see how good the embeddings are, open {evaluation.report}")
+    warn(*report.warnings)
     raise Exit(bool(report.failed))
 
 
-COMMANDS = (demo, inspect, embed)
+COMMANDS = (demo, inspect, embed, retile)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typer import Typer
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-RESUMING = {"demo", "embed", "finetune", "index", "predict", "study", "train"}
+RESUMING = {"demo", "embed", "finetune", "index", "predict", "retile", "study", "train"}
 ECHO_S = 1.0  # wrappers such as `timeout` deliver one signal twice
 RARE_FULL_COLLECTIONS = (700, 10, 100)  # at the default of 10, importing torch and timm takes six, and a fifth longer
 

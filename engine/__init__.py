@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from slidewise.engine.inspection import inspect
     from slidewise.engine.pipeline.embedder import Embedder, embed
     from slidewise.engine.pipeline.report import Report
+    from slidewise.engine.pipeline.retile import retile
     from slidewise.engine.slides.base import Slide
     from slidewise.engine.slides.formats import open_slide
     from slidewise.engine.store.export import export
@@ -37,6 +38,7 @@ __all__ = [
     "export",
     "inspect",
     "open_slide",
+    "retile",
     "train",
 ]
 
@@ -46,6 +48,7 @@ _MODULES = {
     "Report": "pipeline.report",
     "Slide": "slides.base",
     "open_slide": "slides.formats",
+    "retile": "pipeline.retile",
     "Store": "store.store",
     "export": "store.export",
     "inspect": "inspection",

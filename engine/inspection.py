@@ -9,8 +9,9 @@ import numpy as np
 
 from slidewise.engine.annotations.regions import chosen_classes
 from slidewise.engine.core.errors import SlideError
-from slidewise.engine.core.progress import Observer
+from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Settings, usable_cores
+from slidewise.engine.encoders.own_scale import choose_scale, off_scale, preset_of
 from slidewise.engine.encoders.presets import PRESETS
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.inputs.collect import Inputs, collect
@@ -21,7 +22,7 @@ from slidewise.engine.pipeline.survey import Survey, survey
 from slidewise.engine.pipeline.task import Request
 from slidewise.engine.workers.worker import Worker
 
-COORDS_BYTES = 16
+OTHER_BYTES = 24  # a tile's coordinates and its two scores
 MAX_THREADS = 16
 
 
@@ -37,13 +38,32 @@ def inspect(
     region_classes: str | Sequence[str] = (),
     observer: Observer | None = None,
 ) -> list[Survey]:
-    """What `embed` would make of each input, given the same arguments."""
-    request, observer = Request(settings or Settings(), slide_mpp), observer or Observer()
-    widths = [feature_width(spec) for spec in ([encoders] if isinstance(encoders, str) else encoders)]
-    tile_bytes = sum(width * np.dtype(request.settings.dtype).itemsize + COORDS_BYTES for width in widths)
+    """What `embed` would make of each input in a new store: its format, scale, tiles and problems.
+
+    Args:
+        inputs: One or more slides, folders of slides or of patches, or manifest tables.
+        encoders: One or more of `NAME` or `NAME@WEIGHTS`. They decide the disk space, and the default scale.
+        settings: The tiles' scale and size, and the other choices that decide the stored values.
+        slide_mpp: The microns per pixel of slides that state no believable scale.
+        kind: Whether small plain images are `slides` or `patches`. `auto` decides by their headers.
+        masks: A folder of your own tissue masks, named by slide id.
+        regions: A folder of annotations, named by slide id. Only the tissue inside them is counted.
+        region_classes: The classes of annotation that count as regions. By default, all do.
+        observer: Hears of progress, notes and warnings.
+    """
+    observer = as_observer(observer)
+    specs = [encoders] if isinstance(encoders, str) else encoders
+    presets = {spec: preset_of(spec) for spec in specs}
+    request = Request(choose_scale(settings or Settings(), presets), slide_mpp)
+    value_bytes = np.dtype(request.settings.dtype).itemsize
+    tile_bytes = sum(feature_width(spec) * value_bytes + OTHER_BYTES for spec in specs)
     found = collect(inputs, kind, masks, regions=regions, region_classes=chosen_classes(regions, region_classes))
     for note in found.notes:
         observer.note(note)
+    if any(not source.patches for source in found.sources):
+        observer.note(f"Tiles are {request.settings.tile} px at {request.settings.mpp:g} µm/px.")
+        for warning in off_scale(request.settings, presets):
+            observer.warn(warning)
 
     sources, copies = find_copies(found.sources)
 
@@ -61,7 +81,8 @@ def inspect(
     try:
         with Worker() as worker:
             for seen in pool.map(look_at, sources):
-                if original := copies.get(seen.id):
+                original = copies.get(seen.id)
+                if original:
                     seen = as_copy(seen, original, surveys[original.id])
                 surveys[seen.id] = replace(seen, bytes=seen.tiles * tile_bytes)
                 tiles += seen.tiles
@@ -73,10 +94,13 @@ def inspect(
 
 def find_copies(sources: list[Source]) -> tuple[list[Source], dict[str, Original]]:
     """The sources, with the reason where one cannot be read, and by id what each copy is a copy of."""
-    originals, checked, copies = Originals(), [], {}
+    originals = Originals()
+    checked = []
+    copies = {}
     for source in sources:
         try:
-            if not source.problem and (original := originals.claim(source, fingerprint(source))):
+            original = None if source.problem else originals.claim(source, fingerprint(source))
+            if original:
                 copies[source.id] = original
         except SlideError as error:
             source = replace(source, problem=str(error))
@@ -91,7 +115,7 @@ def as_copy(survey: Survey, original: Original, theirs: Survey) -> Survey:
 
 
 def feature_width(spec: str) -> int:
-    """From the table where it can be, which spares loading torch."""
+    """The length of an encoder's embedding. It comes from the table of presets where it can, which spares torch."""
     name = parse_spec(spec).name
     if name in PRESETS:
         return PRESETS[name].width

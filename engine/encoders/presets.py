@@ -23,6 +23,7 @@ class Preset:
     official: bool = True  # False where `repo` is somebody else's copy of the publisher's weights
     published_file: str = ""  # the publisher's file name, by which a local copy is recognised
     mpp: float | None = 0.5  # the scale to use it at; None for networks trained on photographs
+    tile: int = 256  # the side of its tiles at `mpp`, before they are resized to `size`
 
     size: int = 224
     interpolation: str = "bicubic"

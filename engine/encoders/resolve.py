@@ -58,7 +58,7 @@ def _timm_preset(name: str) -> Preset:
     except RuntimeError as error:
         tagged = timm.list_pretrained(f"{architecture}.*")
         raise SlidewiseError(f"timm has no weights '{name}'.{suggest(name, tagged)}") from error
-    return _with_preprocessing(Preset(f"timm-{name}", name, config.hf_hub_id or ""), vars(config))
+    return _with_preprocessing(Preset(f"timm-{name}", name, config.hf_hub_id or "", mpp=None), vars(config))
 
 
 def _follow_config(preset: Preset, repo: str, config: dict[str, Any]) -> Preset:

@@ -77,7 +77,7 @@ def write_snapshot(path: Path, backbone: nn.Module, preset: Preset, seen: Seen, 
 
 
 def follow_snapshot(path: Path, preset: Preset) -> tuple[Preset, Seen]:
-    """`preset` with the preprocessing that the snapshot at `path` records, and what that snapshot was trained on.
+    """`preset` with the preprocessing and scale of the snapshot at `path`, and what that snapshot was trained on.
 
     For any other file of weights, the preset is unchanged and nothing is known to have been seen.
     """
@@ -94,6 +94,8 @@ def follow_snapshot(path: Path, preset: Preset) -> tuple[Preset, Seen]:
             raise SlidewiseError(f"{path} is a snapshot of {stored['name']}, another network than {preset.name}.")
         facts: dict[str, Any] = {key: stored[key] for key in OVERRIDDEN}
         facts.update(mean=tuple(stored["mean"]), std=tuple(stored["std"]))
+        scale = about.get("trained_at") or _scale_of_run(path)
+        facts.update({"mpp": float(scale["mpp"]), "tile": int(scale["tile"])} if scale else {"mpp": None})
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SlidewiseError(f"The header of the snapshot {path} is damaged.") from error
     patients = frozenset(_patient_lists(path).get(_digest(text), ()))
@@ -108,6 +110,15 @@ def patients_seen(path: Path) -> frozenset[str]:
             about = json.loads(_header(path) or "")
             return frozenset(lists[_digest(about["seen"])])
     return frozenset()
+
+
+def _scale_of_run(snapshot: Path) -> dict[str, Any] | None:
+    """An early snapshot does not record the scale that it was trained at, but its run's folder does."""
+    with suppress(OSError, KeyError, TypeError, ValueError):
+        if snapshot.resolve().parent.name == "snapshots":
+            settings = json.loads(snapshot.resolve().parent.with_name("run.json").read_bytes())["settings"]
+            return {"mpp": settings["mpp"], "tile": settings["tile"]}
+    return None
 
 
 def _header(path: Path) -> str | None:

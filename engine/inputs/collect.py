@@ -10,6 +10,7 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.settings import InputKind
 from slidewise.engine.core.tables import is_table_file
+from slidewise.engine.core.text import counted
 from slidewise.engine.core.validation import check_choice
 from slidewise.engine.inputs.folders import Finder
 from slidewise.engine.inputs.manifest import absolute, read_manifest
@@ -22,6 +23,8 @@ Inputs = str | Path | Iterable[str | Path]
 
 @dataclass(frozen=True)
 class Collected:
+    """What a command's inputs turned out to hold."""
+
     sources: list[Source]
     notes: list[str]  # what was taken for what, and what was passed over
 
@@ -34,7 +37,16 @@ def collect(
     regions: str | Path | None = None,
     region_classes: tuple[str, ...] | None = None,
 ) -> Collected:
-    """Slides, folders of slides or patches, and manifests."""
+    """List the sources in a command's inputs.
+
+    Args:
+        inputs: One or more slides, folders of slides or of patches, or manifest tables.
+        kind: Whether small plain images are `slides` or `patches`. `auto` decides by their headers.
+        masks: A folder of tissue masks, named by slide id.
+        skip: Folders among the inputs that are to be passed over.
+        regions: A folder of annotations, named by slide id.
+        region_classes: The classes of annotation that count as regions. By default, all do.
+    """
     check_choice("kind", kind, InputKind)
     masks = None if masks is None else user_path(masks)
     if masks is not None and not os.path.isdir(masks):  # noqa: PTH112 - pathlib raises where access is denied
@@ -42,12 +54,15 @@ def collect(
     finder = Finder(kind, skip, masks)
     sources: list[Source] = []
     notes = []
-    for given in [inputs] if isinstance(inputs, str | Path) else inputs:
+    if isinstance(inputs, str | Path):
+        inputs = [inputs]
+    for given in inputs:
         path = absolute(os.path.expanduser(given))  # noqa: PTH111 - a file may be named ~old.svs
         if not str(given) or not os.access(path, os.F_OK):
             raise SlidewiseError(f"{str(given)!r} does not exist, or is out of reach.")
         if path.is_dir():
-            if not (found := finder.in_folder(path)):
+            found = finder.in_folder(path)
+            if not found:
                 raise SlidewiseError(f"{given} holds no slides and no patch images.")
         elif is_table_file(path):
             found, remarks = read_manifest(path, finder)
@@ -70,9 +85,14 @@ def collect(
 
 
 def summary(sources: list[Source]) -> str:
-    slides, patches = sum(not source.patches for source in sources), sum(len(source.patches) for source in sources)
-    found = [f"{slides:,} slide{'s' * (slides != 1)}"] if slides else []
-    found += [f"{patches:,} patch image{'s' * (patches != 1)}, taken as they are"] if patches else []
+    """A sentence that says how many slides and patches were found."""
+    slides = sum(not source.patches for source in sources)
+    patches = sum(len(source.patches) for source in sources)
+    found = []
+    if slides:
+        found.append(counted(slides, "slide"))
+    if patches:
+        found.append(f"{counted(patches, 'patch image')}, taken as they are")
     return f"Found {' and '.join(found)}."
 
 
@@ -83,7 +103,8 @@ def with_unique_ids(sources: list[Source]) -> list[Source]:
         by_id[source.id].append(source)
     unique = []
     for slide_id, rivals in by_id.items():
-        if problem := id_problem(slide_id):
+        problem = id_problem(slide_id)
+        if problem:
             problem = f"its name cannot be an id, since {problem}; give it a slide_id in a manifest"
         elif len(rivals) > 1:
             names = ", ".join(str(rival.path) for rival in rivals[:4])
@@ -104,9 +125,11 @@ def refused_id(source: Source, suffixes: Counter[str], taken: Collection[str]) -
 
 
 def with_mask(source: Source, folder: Path) -> Source:
+    """The source with its mask from `folder`, or with the problem that it has none or several."""
     names = (absolute(folder) / (source.id + suffix) for suffix in MASK_SUFFIXES)
     found = [path for path in names if path != source.path and os.access(path, os.F_OK)]
     if len(found) == 1:
         return replace(source, mask=found[0])
     expected = f"{folder / source.id} with one of {', '.join(MASK_SUFFIXES)}"
-    return replace(source, problem=f"it has {len(found) or 'no'} mask{'s' * bool(found)}: expected {expected}")
+    has = counted(len(found), "mask") if found else "no mask"
+    return replace(source, problem=f"it has {has}: expected {expected}")

@@ -3,12 +3,16 @@
 import hashlib
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 from slidewise.engine.inputs.source import Source
+from slidewise.engine.slides.zarr_files import is_zarr, zarr_hash
 
 
 @dataclass(frozen=True)
 class Original:
+    """The source that stands for some content, of which another source is a copy."""
+
     id: str
     compared: bool = True  # False: only the fingerprints are known to be equal
 
@@ -45,14 +49,17 @@ class Originals:
     def claim(self, source: Source, fingerprint: str) -> Original | None:
         """What `source` is a copy of. If nothing, it is an original from now on."""
         claims = self._claims[fingerprint]
-        if len(claims) > (source.id in claims):
+        others = len(claims) - 1 if source.id in claims else len(claims)
+        if others:
             known = self._by_digest[fingerprint]
             for earlier in self._unread.pop(fingerprint, []):
-                if digest := self._digest(earlier):
+                digest = self._digest(earlier)
+                if digest:
                     known.setdefault(digest, earlier.id)
                 else:
                     self._gone.setdefault(fingerprint, earlier.id)
-            if (digest := self._digest(source)) and known.get(digest, source.id) != source.id:
+            digest = self._digest(source)
+            if digest and known.get(digest, source.id) != source.id:
                 return Original(known[digest])
             if source.id not in claims and fingerprint in self._gone:
                 return Original(self._gone[fingerprint], compared=False)
@@ -66,12 +73,17 @@ class Originals:
 
 
 def full_digest(source: Source) -> bytes | None:
-    """None where a file cannot be read. The files of a slide may have been renamed, so their order does not count."""
+    """A hash of all of a source, or None if it cannot be read. A slide's files may be renamed, so order is ignored."""
     digests = []
     for path in source.files:
         try:
-            with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").digest())
+            is_folder = not source.patches and is_zarr(path)
+            digests.append(zarr_hash(path, _file_digest, every_chunk=True) if is_folder else _file_digest(path))
         except OSError:
             return None
     return hashlib.sha256(b"".join(digests if source.patches else sorted(digests))).digest()
+
+
+def _file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

@@ -4,13 +4,16 @@ import hashlib
 import os
 import re
 import stat
+from functools import partial
 from pathlib import Path
 
 from slidewise.engine.core.errors import SlideError, cause
 from slidewise.engine.inputs.source import SUFFIXES_WITH_BOUNDS, Source
+from slidewise.engine.slides.zarr_files import is_zarr, zarr_hash
 
 WINDOW_BYTES = 4096
-SLIDE_WINDOWS, PATCH_WINDOWS = 17, 3  # odd, so that one is the middle of the file
+SLIDE_WINDOWS = 17  # odd, so that one is the middle of the file
+PATCH_WINDOWS = 3
 HOLE_CLASS = re.compile(rb'(?<!Region)\*"|"[Ee]xclusion"|"_2"')
 TOOL_KEY = re.compile(rb'"(objectType|object_type|classification|isLocked|lineColor|\w+_girder_id)"')
 
@@ -22,7 +25,10 @@ def fingerprint(source: Source) -> str:
     samples = []
     for path in source.files:
         try:
-            samples.append(sample_hash(path, windows))
+            if not source.patches and is_zarr(path):
+                samples.append(zarr_hash(path, partial(sample_hash, windows=PATCH_WINDOWS)))
+            else:
+                samples.append(sample_hash(path, windows))
         except (OSError, UnicodeEncodeError) as error:  # a manifest may hold a name that the locale cannot
             if not source.patches:  # an unreadable patch is dropped and counted when its turn comes
                 raise SlideError(f"{path} cannot be read: {cause(error)}") from error
@@ -40,6 +46,7 @@ def patch_fingerprint(path: Path) -> str | None:
 
 
 def sample_hash(path: Path, windows: int) -> bytes:
+    """A hash of one file's size and of so many evenly spaced windows."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         status = os.fstat(descriptor)

@@ -17,6 +17,7 @@ from slidewise.engine.slides.images import image_scale, open_picture
 from slidewise.engine.slides.libraries import quiet_parsers
 from slidewise.engine.slides.tiff_directories import check_directories
 from slidewise.engine.slides.tiff_scale import base_scale
+from slidewise.engine.slides.zarr_files import is_zarr
 from slidewise.engine.tissue.scale import is_believable
 
 MAX_PATCH_SIDE_PX = 2048
@@ -53,7 +54,11 @@ class Finder:
         self._series = cache(dicom_series)
 
     def in_folder(self, root: Path) -> list[Source]:
-        sources, images = [], []
+        """The slides below `root` in order of id, then the parts that its patches make."""
+        if is_zarr(root):
+            return [self.slide(root, root.parent)]
+        sources = []
+        images = []
         masks = self.masks and self.masks.resolve()
         beside = masks == root.resolve()  # the masks lie beside their slides
         visited = {root.resolve(), *(folder.resolve() for folder in self.skip), *([masks] if masks else [])}
@@ -73,6 +78,7 @@ class Finder:
         return sorted(sources, key=lambda source: source.id) + patch_parts(root, root.name, patches)
 
     def file(self, path: Path) -> Source:
+        """The slide or the single patch that the user named."""
         if path.suffix.lower() in PATCH_SUFFIXES and self._patches_among([path], alone=False):
             return Source(without_suffix(path.name), path.parent, patches=(path.name,))
         return self.slide(path, path.parent)
@@ -81,9 +87,10 @@ class Finder:
         """The slide that `path` is, or is a part of, with its id below `root`."""
         companions: list[Path] = []
         named = path
+        files = self._files_of_series(path)
         if path.suffix.lower() == ".mrxs":
             companions = [file for file in listing(path.with_suffix("")) if file.suffix.lower() in (".dat", ".ini")]
-        elif files := self._files_of_series(path):
+        elif files:
             path, *companions = files
             named = path.parent if companions and len(files) == len(self._series(path.parent)) else path
         name = named.relative_to(root).as_posix() if named != root else root.name
@@ -112,13 +119,19 @@ class Finder:
             yield folder, f"it is the data folder of an MRXS slide, and {folder.name}.mrxs is not beside it"
             return
         has_vms = any(name.endswith((".vms", ".vmu")) for name in names)  # whose JPEGs are its own pieces
-        hidden = {"__MACOSX", *(STORE_FOLDERS if names.issuperset(STORE_FOLDERS) else ())}
+        hidden = {"__MACOSX"}
+        if names.issuperset(STORE_FOLDERS):
+            hidden.update(STORE_FOLDERS)
         for entry in entries:
             if entry.name.startswith(".") or entry.name in hidden:
                 continue
             path = folder / entry.name
-            if (suffix := path.suffix.lower()) != ".zarr" and is_folder(entry):
-                if f"{entry.name.lower()}.mrxs" not in names and (real := path.resolve()) not in visited:
+            suffix = path.suffix.lower()
+            if is_folder(entry):
+                real = path.resolve()
+                if is_zarr(path):
+                    yield path, None
+                elif f"{entry.name.lower()}.mrxs" not in names and real not in visited:
                     visited.add(real)
                     yield from self._walk(path, visited)
             elif (suffix in SLIDE_SUFFIXES and not (has_vms and suffix == ".jpg")) or may_be_dicom(path):
@@ -128,7 +141,7 @@ class Finder:
 
 
 def listing(folder: Path) -> list[Path]:
-    """Nothing for a folder that is missing or out of reach: its slide then fails alone, when it is read."""
+    """A folder's entries. One that is missing or out of reach has none, so that its slide fails alone, later."""
     try:
         return sorted(folder.iterdir())
     except OSError:
@@ -136,6 +149,7 @@ def listing(folder: Path) -> list[Path]:
 
 
 def is_folder(entry: os.DirEntry) -> bool:
+    """Whether the entry is a folder, or a link that leads to one."""
     try:
         return entry.is_dir()
     except OSError:  # a link that leads round in a circle, or out of reach
@@ -163,7 +177,7 @@ def dicom_series(folder: Path) -> dict[Path, list[Path]]:
 
 
 def looks_like_patch(path: Path) -> bool | None:
-    """Small, untiled and without a scale. None where the header cannot be read."""
+    """Whether an image is small, untiled and without a scale. None where the header cannot be read."""
     try:
         if path.suffix.lower() in (".tif", ".tiff"):
             check_directories(path)
@@ -171,16 +185,19 @@ def looks_like_patch(path: Path) -> bool | None:
                 page = file.pages.first
                 if page.is_tiled or len(file.pages) > 1:
                     return False
-                size, scale = (page.imagewidth, page.imagelength), base_scale(page)
+                size = (page.imagewidth, page.imagelength)
+                scale = base_scale(page)
         else:
             with open_picture(path) as image:
-                size, scale = image.size, image_scale(image)
+                size = image.size
+                scale = image_scale(image)
     except Exception:  # its reader names the cause when its turn comes
         return None
     return max(size) <= MAX_PATCH_SIDE_PX and not is_believable(scale)
 
 
 def patch_parts(root: Path, name: str, patches: list[Path]) -> list[Source]:
+    """The patches below `root` as the numbered parts of a folder called `name`."""
     below = ["/".join(path.parts[len(root.parts) :]) for path in patches]
     return [Source(part_id(name, number), root, patches=part) for number, part in enumerate(split_into_parts(below))]
 

@@ -7,10 +7,11 @@ from contextlib import suppress
 from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source
+from slidewise.engine.slides.zarr_files import stored_bytes
 
 
 def parse_shard(text: str) -> tuple[int, int]:
-    """N/N is 0/N, so that arrays numbered from 0 and from 1 both cover every slide once."""
+    """Read `I/N`. N/N is 0/N, so that arrays numbered from 0 and from 1 both cover every slide once."""
     found = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text)
     if not found or not int(found[2]) or int(found[1]) > int(found[2]):
         raise SlidewiseError(f"A shard is I/N, with I from 0 to N-1 or from 1 to N; {text!r} is not.")
@@ -20,20 +21,25 @@ def parse_shard(text: str) -> tuple[int, int]:
 def size_of(source: Source) -> int:
     """In bytes: the measure of work that is known before a slide is opened."""
     with suppress(OSError):
-        return sum(path.stat().st_size for path in source.files)
+        if source.patches:
+            return sum(path.stat().st_size for path in source.files)
+        return sum(map(stored_bytes, source.files))
     return 0
 
 
 def take_shard(sources: list[Source], index: int, count: int) -> list[Source]:
-    """Deal by falling size. Copies of one file stay together, so that one job sees that they are copies."""
+    """Share `index` of `count`: every `count`-th source, from the largest down.
+
+    Copies of one file stay together, so that one job sees that they are copies.
+    """
     by_size = defaultdict(list)
     for source in sources:
         by_size[size_of(source)].append(source)
-    hands: dict[tuple[int, str], list[Source]] = defaultdict(list)
+    copies: dict[tuple[int, str], list[Source]] = defaultdict(list)
     for size, alike in by_size.items():
         for source in alike:
             content = ""
             with suppress(SlideError):
                 content = fingerprint(source) if len(alike) > 1 else ""
-            hands[-size, content].append(source)
-    return [source for key in sorted(hands)[index::count] for source in hands[key]]
+            copies[-size, content].append(source)
+    return [source for key in sorted(copies)[index::count] for source in copies[key]]

@@ -26,6 +26,8 @@ MAX_NAME_BYTES = 200  # leaves room for a temporary file's suffix within a file 
 
 @dataclass(frozen=True)
 class Source:
+    """A slide, or one part of a folder of patches. Each is stored as one file for each encoder."""
+
     id: str
     path: Path  # a slide's main file, or the folder of the patches
     companions: tuple[Path, ...] = field(default=(), hash=False)  # the other files of a DICOM series or an MRXS
@@ -41,6 +43,7 @@ class Source:
 
     @property
     def files(self) -> tuple[Path, ...]:
+        """All the files that it is made of."""
         return tuple(self.path / name for name in self.patches) or (self.path, *self.companions)
 
     @property
@@ -51,6 +54,7 @@ class Source:
 
 
 def part_id(folder_name: str, number: int) -> str:
+    """The id of one part of a folder of patches."""
     return f"{folder_name}.part-{number:05d}"
 
 

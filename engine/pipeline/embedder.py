@@ -1,7 +1,7 @@
 """The main job: embed slides and patches into a store."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +10,11 @@ from typing import Any, Self, TypedDict, Unpack
 from slidewise.engine.annotations.regions import chosen_classes
 from slidewise.engine.core.errors import SlidewiseError, StoppedError
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.progress import Observer
+from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.settings import DEFAULT_ENCODER, FAITHFUL, InputKind, Runtime, Settings
-from slidewise.engine.encoders.spec import parse_spec
+from slidewise.engine.core.text import counted, some
+from slidewise.engine.encoders.own_scale import choose_scale, off_scale
+from slidewise.engine.encoders.spec import parse_spec, stored_spec
 from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.shards import parse_shard, take_shard
 from slidewise.engine.pipeline.plan import Plan
@@ -20,7 +22,8 @@ from slidewise.engine.pipeline.progress import Progress
 from slidewise.engine.pipeline.report import Report
 from slidewise.engine.pipeline.task import Loaded, Request
 from slidewise.engine.pipeline.workers import WorkerPool
-from slidewise.engine.store.store import create_store
+from slidewise.engine.store.foreign import refuse_foreign_files
+from slidewise.engine.store.store import REPLACED, Store, create_store, existing_store
 
 BETTER_ENCODERS = (
     "resnet50 was trained on photographs; uni2-h, virchow2, h-optimus-0 or ctranspath do better on tissue "
@@ -28,7 +31,9 @@ BETTER_ENCODERS = (
 )
 
 
-class Options(TypedDict, total=False):
+class EmbedOptions(TypedDict, total=False):
+    """The keywords that `embed` passes on to `Embedder.embed`."""
+
     slide_mpp: float | None
     kind: InputKind
     masks: str | Path | None
@@ -40,7 +45,13 @@ class Options(TypedDict, total=False):
 
 
 class Embedder:
-    """Keeps its encoders loaded between calls of `embed`. Use it in a `with` block."""
+    """Keeps its encoders loaded between calls of `embed`. Use it in a `with` block.
+
+    Args:
+        encoders: One or more of `NAME` or `NAME@WEIGHTS`. Several share one decode of each slide.
+        runtime: The device, the number of cores and the other choices that change only the speed.
+        ray: The address of a running Ray cluster to do the work on.
+    """
 
     def __init__(
         self, encoders: str | Sequence[str] = DEFAULT_ENCODER, runtime: Runtime | None = None, ray: str | None = None
@@ -51,6 +62,7 @@ class Embedder:
         for spec in self.specs:
             parse_spec(spec)
         self.runtime = runtime or Runtime()
+        self.expected_folder: str | None = None  # where the one encoder was taken from a store, not from the user
         self._pool = WorkerPool(self.specs, self.runtime, ray)
 
     def __enter__(self) -> Self:
@@ -60,6 +72,7 @@ class Embedder:
         self.close()
 
     def close(self) -> None:
+        """Stop the worker processes. A later call of `embed` starts them again."""
         self._pool.close()
 
     def identities(self) -> dict[str, dict[str, Any]]:
@@ -81,26 +94,73 @@ class Embedder:
         shard: str | None = None,
         overwrite: bool = False,
         observer: Observer | None = None,
-        skip: Sequence[Path] = (),  # folders among the inputs that hold none
+        skip: Sequence[Path] = (),
     ) -> Report:
-        """Do what the store still lacks. A slide that fails is in the report; an error means that none could go on."""
-        began, observer = time.perf_counter(), observer or Observer()
+        """Do what the store still lacks. A slide that fails is in the report; an error means that none could go on.
+
+        Args:
+            inputs: One or more slides, folders of slides or of patches, or manifest tables.
+            out: The store: a folder, new or from an earlier run.
+            settings: The tiles' scale and size, and the other choices that decide the stored values. Where `mpp` or
+                `tile` is left out, an existing folder keeps its own and a new one takes its encoder's.
+            slide_mpp: The microns per pixel of slides that state no believable scale.
+            kind: Whether small plain images are `slides` or `patches`. `auto` decides by their headers.
+            masks: A folder of your own tissue masks, named by slide id.
+            regions: A folder of annotations, named by slide id. Only the tissue inside them is embedded.
+            region_classes: The classes of annotation that count as regions. By default, all do.
+            shard: `I/N`, to do only one of N shares of the inputs.
+            overwrite: Whether to redo slides whose file, mask or scale has changed.
+            observer: Hears of progress, notes and warnings.
+            skip: Folders among the inputs that are to be passed over.
+        """
+        began = time.perf_counter()
+        observer = as_observer(observer)
         classes = chosen_classes(regions, region_classes)
         request = Request(settings or Settings(), slide_mpp, masks is not None, overwrite, region_classes=classes)
-        share = parse_shard(shard) if shard is not None else None
+        share = None if shard is None else parse_shard(shard)
         out = user_path(out)
-        self._pool.switch(self._runtime_for(request.settings))
-        self._pool.launch()
+        self._launch(request.settings)  # the encoders load while the inputs are listed
         found = collect(inputs, kind, masks, skip=[out, *skip], regions=regions, region_classes=classes)
-        for note in found.notes + [BETTER_ENCODERS] * (self.specs == [DEFAULT_ENCODER]):
+        for note in found.notes:
             observer.note(note)
+        if self.specs == [DEFAULT_ENCODER]:
+            observer.note(BETTER_ENCODERS)
 
-        loaded = self._pool.load()
-        plan = Plan(create_store(out), request, loaded.encoders)
+        loaded = self.load(request.settings)
+        if self.expected_folder:
+            check_loaded([self.expected_folder], loaded)
+        refuse_foreign_files(out, found.sources, list(loaded.encoders))
+        store = create_store(out)
+        request = replace(request, settings=choose_scale(request.settings, loaded.presets, _kept_scale(store, loaded)))
+        plan = Plan(store, request, loaded.encoders)
         sources = plan.register(found.sources)
-        for source in take_shard(sources, *share) if share else sources:
+        if share:
+            sources = take_shard(sources, *share)
+        for source in sources:
             plan.add(source)
-        report = Report(plan.store, loaded.device, already_done=sum(r.status == "done" for r in plan.results.values()))
+
+        report = Report(store, loaded.device, settings=request.settings)
+        report.already_done = sum(record.status == "done" for record in plan.results.values())
+        if any(not source.patches for source in sources):
+            observer.note(f"Tiles are {request.settings.tile} px at {request.settings.mpp:g} µm/px.")
+            report.run_warnings = off_scale(request.settings, loaded.presets)
+        for warning in report.run_warnings:
+            observer.warn(warning)
+        if plan.shrunk and not overwrite:
+            observer.note(
+                f"Some patches of {some(plan.shrunk)} are no longer in their folder, so their features go out of use. "
+                f"The earlier files are kept in {store.root / REPLACED}, which you may delete."
+            )
+        self.carry_out(plan, loaded, report, observer, began)
+        return report
+
+    def load(self, settings: Settings) -> Loaded:
+        """Wait until the encoders are loaded, on a device that can work with these settings."""
+        self._launch(settings)
+        return self._pool.load()
+
+    def carry_out(self, plan: Plan, loaded: Loaded, report: Report, observer: Observer, began: float) -> None:
+        """Do the plan's tasks and add the results to `report`. Start-up counts from the `perf_counter` time `began`."""
         for record in plan.results.values():
             if record.status == "failed":
                 observer.settled(record)
@@ -115,16 +175,21 @@ class Embedder:
             raise
         finally:
             plan.store.sweep()
-        report.records, report.start_up_s = list(plan.results.values()), started - began
-        return report
+        failed_before = {record.id: record for record in report.failed}
+        records = {record.id: record for record in report.records} | plan.results | failed_before
+        report.records = list(records.values())
+        report.device = loaded.device
+        report.start_up_s += started - began
 
-    def _runtime_for(self, settings: Settings) -> Runtime:
+    def _launch(self, settings: Settings) -> None:
         """A lossy precision takes the CPU even where there is a GPU, so that a store's setting works everywhere."""
-        if settings.precision == FAITHFUL:
-            return self.runtime
-        if self.runtime.device == "cuda":
-            raise SlidewiseError(f"--precision {settings.precision} runs only on a CPU, not with --device cuda.")
-        return replace(self.runtime, device="cpu")
+        runtime = self.runtime
+        if settings.precision != FAITHFUL:
+            if runtime.device == "cuda":
+                raise SlidewiseError(f"--precision {settings.precision} runs only on a CPU, not with --device cuda.")
+            runtime = replace(runtime, device="cpu")
+        self._pool.switch(runtime)
+        self._pool.launch()
 
     def _run(self, plan: Plan, loaded: Loaded, report: Report, observer: Observer) -> float:
         """Do the plan's tasks, largest first. Returns the time at which start-up ended."""
@@ -138,10 +203,10 @@ class Embedder:
                     observer.settled(plan.finish(event.task, event.outcome))
                 progress.add(event)
         assert progress.started is not None
-        report.seconds = time.perf_counter() - progress.started
+        report.seconds += time.perf_counter() - progress.started
         if plan.request.slide_mpp is not None and progress.kept_own_scale:
             observer.note(
-                f"--slide-mpp was not used for {progress.kept_own_scale:,} slide(s) that state their own scale; "
+                f"--slide-mpp was not used for {counted(progress.kept_own_scale, 'slide')} with a stated scale; "
                 "a manifest's mpp column overrides a stated scale."
             )
         return progress.started
@@ -150,13 +215,73 @@ class Embedder:
 def embed(
     inputs: Inputs,
     out: str | Path,
-    encoders: str | Sequence[str] = DEFAULT_ENCODER,
+    encoders: str | Sequence[str] | None = None,
     settings: Settings | None = None,
     runtime: Runtime | None = None,
     *,
     ray: str | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[EmbedOptions],
 ) -> Report:
-    """Embed slides, folders of slides or patches, and manifests into the store `out`. See `Embedder.embed`."""
+    """Find the tissue, cut tiles, encode them and store the features. The same call resumes.
+
+    Args:
+        inputs: One or more slides, folders of slides or of patches, or manifest tables.
+        out: The store: a folder, new or from an earlier run.
+        encoders: One or more of `NAME` or `NAME@WEIGHTS`. By default, the store's encoder if it has just one, and
+            otherwise `resnet50`.
+        settings: The tiles' scale and size, and the other choices that decide the stored values.
+        runtime: The device, the number of cores and the other choices that change only the speed.
+        ray: The address of a running Ray cluster to do the work on.
+        options: The keywords of `Embedder.embed`, such as `slide_mpp`, `masks` and `overwrite`.
+    """
+    folder = None
+    if encoders is None:
+        store = existing_store(user_path(out))
+        folders = [name for name in store.encoders if store.settings_of(name)] if store else []
+        encoders = DEFAULT_ENCODER
+        if store and len(folders) == 1:
+            folder = folders[0]
+            encoders = spec_of_folder(store, folder, "Name them with --encoder NAME@FILE.")
+            as_observer(options.get("observer")).note(f"Using the store's encoder, {folder}.")
     with Embedder(encoders, runtime, ray) as embedder:
+        embedder.expected_folder = folder
         return embedder.embed(inputs, out, settings, **options)
+
+
+def spec_of_folder(store: Store, folder: str, advice: str, weights: str | Path | None = None) -> str:
+    """What `--encoder` would have to say to add to a store's folder.
+
+    Args:
+        store: The store.
+        folder: The name of an encoder's folder in it.
+        advice: What to tell the user if the file of weights is no longer where the store last saw it.
+        weights: The file to use in that case.
+    """
+    weights_hash = (store.settings_of(folder) or {})["weights_hash"]
+    recorded = (file.provenance.get("spec") for file in store.readable_files(folder))
+    try:
+        return stored_spec(folder, weights_hash, recorded, None)
+    except SlidewiseError as error:
+        if weights is None:
+            raise SlidewiseError(f"The weights that made {store.root / folder} cannot be found. {advice}") from error
+        return stored_spec(folder, weights_hash, [], weights)
+
+
+def check_loaded(folders: Iterable[str], loaded: Loaded) -> None:
+    """Refuse to go on where a file of weights that a store names now holds other weights."""
+    for folder in folders:
+        if folder not in loaded.encoders:
+            raise SlidewiseError(f"The weights that were loaded ({some(loaded.encoders)}) did not make {folder}.")
+
+
+def _kept_scale(store: Store, loaded: Loaded) -> dict[str, Any] | None:
+    """The settings of a folder that the run continues. New encoders without a scale of their own join the store's."""
+    for name in loaded.encoders:
+        settings = store.settings_of(name)
+        if settings:
+            return settings
+    if any(preset.mpp for preset in loaded.presets.values()):
+        return None
+    others = [settings for settings in map(store.settings_of, store.encoders) if settings]
+    scales = {(settings.get("mpp"), settings.get("tile")) for settings in others}
+    return others[0] if len(scales) == 1 else None

@@ -21,7 +21,6 @@ from slidewise.engine.pipeline.provenance import (
     Contents,
     Tally,
     check_dropped,
-    encoder_identity,
     provenance_of,
     slide_facts,
 )
@@ -187,7 +186,7 @@ class Job:
         with ExitStack() as files:
             for name, writer in self.writers.items():
                 encoder = self.encoders[name]
-                identity = task.request.identity(encoder_identity(encoder))
+                identity = task.request.identity(encoder.identity())
                 task.store.check_settings(name, identity)  # another job may have started this folder meanwhile
                 if writer.path.exists() and not self._may_replace(name):
                     continue

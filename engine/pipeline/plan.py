@@ -186,11 +186,11 @@ class Plan:
         """An encoder whose tiles of this slide the `missing` ones must take, since today's rule may choose others."""
         others = [name for name in self._ledger.stored.get(record.id, []) if name not in missing]
         identity = self._identities[missing[0]]
-        rules = {
-            name: record.rule_of(name, provenance) or RULE_VERSION
-            for name, provenance in self.store.current_files(record, others).items()
-            if share_tiles(provenance["settings"], identity)
-        }
+        rules = {}
+        for name, provenance in self.store.current_files(record, others).items():
+            rule = record.rule_of(name, provenance)
+            if rule is not None and share_tiles(provenance["settings"], identity):
+                rules[name] = rule
         newest = max(rules, key=rules.__getitem__, default=None)
         return newest if newest and rules[newest] != RULE_VERSION else None
 

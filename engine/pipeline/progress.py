@@ -10,15 +10,21 @@ from slidewise.engine.workers.pool import Event
 
 
 class Progress:
+    """Adds up the events of a run, for its observer and its report."""
+
     def __init__(self, tasks: list[Task], report: Report, observer: Observer) -> None:
-        self.report, self.observer = report, observer
+        self.report = report
+        self.observer = observer
         self.sizes = {task.source.id: max(1, size_of(task.source)) for task in tasks}
         self.started: float | None = None  # when the first worker was ready
-        self.kept_own_scale = self._slides = self._done_bytes = 0
+        self.kept_own_scale = 0  # slides whose scale came from their file
+        self._slides = 0
+        self._done_bytes = 0
         self._all_bytes = sum(self.sizes.values())
         self._under_way: dict[str, tuple[int, int]] = {}
 
     def add(self, event: Event[Task, Outcome]) -> None:
+        """Take in one event from the workers, and tell the observer."""
         if event.lost:
             self.observer.note(event.lost)
             return
@@ -27,7 +33,10 @@ class Progress:
             self._under_way.pop(event.task.source.id, None)
             self._slides += 1
             self._done_bytes += self.sizes[event.task.source.id]
-            self.kept_own_scale += event.outcome.mpp_source == "file"
+            if event.outcome.mpp_source == "file":
+                self.kept_own_scale += 1
+            if event.outcome.same_tiles and not event.outcome.tiles:
+                self.report.same_tiles.add(event.task.source.id)
             self.report.tiles += event.outcome.tiles
             for stage, seconds in event.outcome.seconds.items():
                 self.report.stage_seconds[stage] += seconds
@@ -42,7 +51,7 @@ class Progress:
         self.observer.progress(tiles, self._slides, len(self.sizes), self._fraction(tiles))
 
     def _fraction(self, tiles: int) -> float:
-        """Of all tiles. Slides whose grid is not yet laid are taken to hold as many tiles a byte as the others."""
+        """The share of all tiles that is done. Unopened slides are taken to hold as many tiles a byte as the others."""
         laid = {name: total for name, (_, total) in self._under_way.items() if total}
         known_tiles = self.report.tiles + sum(laid.values())
         known_share = (self._done_bytes + sum(self.sizes[name] for name in laid)) / self._all_bytes

@@ -80,18 +80,6 @@ class Contents:
         )
 
 
-def encoder_identity(encoder: Encoder) -> dict[str, Any]:
-    """The facts about an encoder that decide its features."""
-    return {
-        "architecture": encoder.architecture,
-        "weights_hash": encoder.weights_hash,
-        "input_size": encoder.size,
-        "interpolation": encoder.interpolation,
-        "mean": list(encoder.mean),
-        "std": list(encoder.std),
-    }
-
-
 def slide_facts(task: Task, slide: Slide, scale: Scale, tiling: Tiling) -> dict[str, Any]:
     """The part of the provenance that a slide has and patches have not."""
     has_profile = slide.icc_profile is not None

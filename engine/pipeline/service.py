@@ -44,7 +44,6 @@ def load(specs: list[str], runtime: Runtime) -> Loaded:
     from slidewise.engine.core.devices import usable_gpus
     from slidewise.engine.encoders.load import load_encoders
     from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS
-    from slidewise.engine.pipeline.job import encoder_identity
 
     torch.set_num_threads(1)  # each stream has one core
     gpus = usable_gpus(runtime.device)
@@ -55,8 +54,9 @@ def load(specs: list[str], runtime: Runtime) -> Loaded:
     _state.encoders = load_encoders(specs)
     gc.freeze()
     gc.enable()
-    identities = {name: encoder_identity(encoder) for name, encoder in _state.encoders.items()}
-    return Loaded(identities, _state.device.type, gpus)
+    identities = {name: encoder.identity() for name, encoder in _state.encoders.items()}
+    presets = {name: encoder.preset for name, encoder in _state.encoders.items()}
+    return Loaded(identities, _state.device.type, gpus, presets)
 
 
 def start(threads: int) -> None:

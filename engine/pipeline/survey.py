@@ -15,6 +15,8 @@ MAX_SURVEY_PX = 400_000_000  # a slide whose overview needs more is not decoded 
 
 @dataclass(frozen=True)
 class Survey:
+    """What `inspect` found out about one input."""
+
     id: str
     path: str
     patient: str | None = None
@@ -34,6 +36,7 @@ class Survey:
 
 
 def survey(source: Source, settings: Settings, slide_mpp: float | None) -> Survey:
+    """Open one source and find its tissue. Whatever would make `embed` fail it is in the result's `problem`."""
     found = Survey(source.id, str(source.path), source.patient)
     if source.patches:
         return replace(found, format="patches", tiles=len(source.patches))
@@ -54,8 +57,11 @@ def survey(source: Source, settings: Settings, slide_mpp: float | None) -> Surve
             tiling = tile_slide(
                 slide, scale, read_overview(slide, scale, level), settings, source.mask, level, source.regions
             )
-            doubts = [*tiling.doubts, *([tiling.why_empty] if tiling.why_empty else [])]
-            doubts += ["some stored tiles cannot be read"] if tiling.overview.unreadable.any() else []
+            doubts = list(tiling.doubts)
+            if tiling.why_empty:
+                doubts.append(tiling.why_empty)
+            if tiling.overview.unreadable.any():
+                doubts.append("some stored tiles cannot be read")
             return replace(found, level=level, tiles=len(tiling.grid), doubts=doubts)
     except SlideError as error:
         return replace(found, problem=str(error))

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slidewise.engine.core.identity import stored_settings
-from slidewise.engine.core.settings import FAITHFUL, MICROSCOPE_MPP, Settings, make_plain
-from slidewise.engine.core.validation import check_range
-from slidewise.engine.encoders.agreement import Agreement
+from slidewise.engine.core.settings import FAITHFUL, MICROSCOPE_MPP, Settings
+from slidewise.engine.core.validation import check_range, checked
+from slidewise.engine.encoders.agreement import LOSSY_VERSION, Agreement
+from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.store.records import Record, Status
 from slidewise.engine.store.store import Store
 from slidewise.engine.tissue.rule import RULE_VERSION
 
-LOSSY_VERSION = 1  # raise it with any change to the calibration, or to which layers are lossy
 STORED_SETTINGS = ("mpp", "tile", "overlap", "min_tissue", "icc", "dtype", "precision")  # fixed by the format
 OnProgress = Callable[[int, int], None]  # the tiles of one slide that are done, and their total
 
@@ -25,6 +25,7 @@ class Loaded:
     encoders: dict[str, dict[str, Any]]
     device: str
     gpus: int
+    presets: dict[str, Preset] = field(default_factory=dict)  # which say at what scale each is meant to be used
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ class Request:
     region_classes: tuple[str, ...] | None = None  # None without --regions, and empty for all classes
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "slide_mpp", checked("slide_mpp", self.slide_mpp, float | None))
         check_range("slide_mpp", self.slide_mpp, *MICROSCOPE_MPP)
-        make_plain(self, slide_mpp=float)
 
     def identity(self, encoder: dict[str, Any]) -> dict[str, Any]:
         """What all the files in one encoder's folder have in common. Only a lossy precision is named."""

@@ -68,10 +68,17 @@ class Record:
             return None
         return max(made_with, self.same_tiles_under.get(encoder, 0))
 
+    @property
+    def rule_that_found_nothing(self) -> int | None:
+        """The tissue rule by which an empty slide is empty. Records did not name it while there was only one."""
+        if self.tissue_rule is not None or self.mask or self.copy_of:
+            return self.tissue_rule
+        return 1
+
     def oldest_rule(self, files: Mapping[str, Provenance]) -> int | None:
         """The oldest tissue rule among the slide's feature files, which are given by encoder."""
         rules = [self.rule_of(encoder, provenance) for encoder, provenance in files.items()]
-        return min(filter(None, rules), default=None)
+        return min((rule for rule in rules if rule is not None), default=None)
 
     def done(self, files: Mapping[str, Provenance]) -> "Record":
         """The record of a finished slide, whose feature files are given by encoder."""

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from slidewise.engine.core.atomic import write_atomically
 from slidewise.engine.core.errors import SlidewiseError, writing
+from slidewise.engine.core.text import counted
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store
 
@@ -34,22 +35,25 @@ def write_sheet(store: Store, records: list[Record], out: Path) -> None:
         if out.is_dir() or (out.exists() and not out.read_bytes().startswith(HEAD.encode())):
             raise SlidewiseError(f"{out} exists and is not a contact sheet; name another file.")
     usual = median([record.tiles for record in records if record.status == "done"] or [0])
-    cards = sorted((card(store, record, usual, out.absolute().parent) for record in records), key=lambda c: c[0])
+    cards = [card(store, record, usual, out.absolute().parent) for record in records]
+    cards.sort(key=lambda ranked: ranked[0])
     counts = ", ".join(f"{n:,} {status}" for status, n in Counter(record.status for record in records).items())
     page = f"{HEAD}{PAGE}<p>{counts}.</p><p>{LEGEND}</p><main>{''.join(html for _, html in cards)}</main></html>"
     write_atomically(out, page.encode(errors="backslashreplace"))
 
 
 def card(store: Store, record: Record, usual_tiles: float, folder: Path) -> tuple[int, str]:
+    """One slide's rank in `ORDER`, and its HTML for a page that lies in `folder`."""
     doubts = [*record.doubts]
     if record.status == "done" and record.tiles < FEW_TILES * usual_tiles:
         doubts.append("far fewer tiles than most slides")
     rank = "doubtful" if doubts and record.status == "done" else record.status
     picture = ""
-    if (overlay := store.overlay_path(record.id)).exists():
+    overlay = store.overlay_path(record.id)
+    if overlay.exists():
         link = quote(os.fsencode(os.path.relpath(overlay.resolve(), folder.resolve())))
         picture = f'<a href="./{link}"><img loading="lazy" alt="" src="./{link}"></a>'
-    tiles = f", {record.tiles:,} tile{'s' * (record.tiles != 1)}" if record.tiles else ""
+    tiles = f", {counted(record.tiles, 'tile')}" if record.tiles else ""
     lines = [record.status + tiles, record.reason, *doubts]
     text = "".join(f"<p>{escape(line)}</p>" for line in lines if line)
     return ORDER.index(rank), f'<figure class="{rank}">{picture}<p><b>{escape(record.id)}</b></p>{text}</figure>\n'

@@ -174,9 +174,9 @@ class Store:
         if files and len(files) == len(encoders) and not problem:
             others = [] if asked else [encoder for encoder in stored if encoder not in files]
             return record.done(files | self.current_files(record, others))
-        if record.status == "empty" and record.tissue_rule is None and not (record.mask or record.copy_of):
-            return replace(record, tissue_rule=1)  # records did not name their rule while there was only one
-        if record.status in ("empty", "failed"):
+        if record.status == "empty":
+            return replace(record, tissue_rule=record.rule_that_found_nothing)
+        if record.status == "failed":
             return record
         being_redone = record.status == "pending" and record.fingerprint and set(encoders) <= set(record.encoders)
         if problem and not being_redone:

@@ -14,17 +14,20 @@ HOW_TO_GIVE = "give the true value with --slide-mpp, or in a manifest's mpp colu
 
 @dataclass(frozen=True)
 class Scale:
+    """A slide's microns per pixel, and who said so."""
+
     mpp: XY  # of level 0
     source: str  # "file", "manifest" or "--slide-mpp"
 
 
 def is_believable(stated: StatedScale) -> bool:
+    """Whether the file states a scale that a microscope could have."""
     low, high = MICROSCOPE_MPP
     return stated.mpp is not None and all(low <= mpp <= high for mpp in stated.mpp)
 
 
 def resolve_scale(stated: StatedScale, manifest_mpp: float | None, slide_mpp: float | None) -> Scale:
-    """A manifest speaks of one slide, and wins. `slide_mpp` speaks of many, so it only fills gaps."""
+    """The slide's scale. A manifest's value wins over the file's; `slide_mpp` is for all slides, so only fills gaps."""
     if manifest_mpp is not None:
         return Scale((manifest_mpp, manifest_mpp), "manifest")
     if stated.mpp is not None and is_believable(stated):
@@ -38,6 +41,7 @@ def resolve_scale(stated: StatedScale, manifest_mpp: float | None, slide_mpp: fl
 
 
 def level_mpp(slide: Slide, scale: Scale, level: int) -> XY:
+    """The microns per pixel of one level."""
     x, y = slide.levels[level].downsample
     return scale.mpp[0] * x, scale.mpp[1] * y
 
@@ -49,10 +53,11 @@ def coarsest_level(slide: Slide, scale: Scale, mpp: float) -> int:
 
 
 def choose_level(slide: Slide, scale: Scale, mpp: float) -> int:
+    """The level from which to read tiles at `mpp`. A slide that is much coarser than that is refused."""
     if min(scale.mpp) > MAX_ENLARGEMENT * mpp or max(scale.mpp) > 2 * MAX_ENLARGEMENT * mpp:
         remedy = HOW_TO_GIVE if max(scale.mpp) > MICROSCOPE_MPP[1] else "correct it in a manifest's mpp column"
         raise SlideError(
             f"it is too coarse: {max(scale.mpp):.4g} µm/px, and {mpp:g} µm/px was asked for. "
             f"Ask for a larger --mpp or, if that scale is wrong, {remedy}"
         )
-    return coarsest_level(slide, scale, mpp)
+    return slide.exact_level(coarsest_level(slide, scale, mpp))

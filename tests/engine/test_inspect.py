@@ -46,4 +46,4 @@ def test_inspect_shows_the_scale_its_origin_and_the_disk(tmp_path):
     ]
     for row in rows:
         assert (row["width"], row["levels"], row["problem"]) == (SIDE, 2, None)
-        assert row["bytes"] == row["tiles"] * (2048 * 2 + 16) > 0
+        assert row["bytes"] == row["tiles"] * (2048 * 2 + 24) > 0
