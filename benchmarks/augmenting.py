@@ -16,12 +16,12 @@ import torch
 from PIL import Image
 
 from benchmarks.harness import Bench
+from slidewise.engine.core.allocator import allow_memory_recycling, recycled_memory
 from slidewise.engine.training.data.augmenters import choose_augmenter
 from slidewise.engine.training.data.corpus import Corpus, open_corpus
 from slidewise.engine.training.data.draws import NUMBERS, draw
 from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.data.recipes import plain, recipe
-from slidewise.engine.training.fast import recycled_memory
 
 SIZE, BATCH, TILE = 224, 64, 256
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -89,6 +89,7 @@ def on_the_cpu(bench: Bench, slides: dict[tuple[str, str], Corpus], rounds: int)
     corpora = {("patch files", codec): open_corpus(folder) for codec, folder in folders.items()} | slides
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
+    allow_memory_recycling()
     with recycled_memory():  # as in training, and for lightly too
         feed_rate(next(iter(corpora.values())))
         medians = np.median([[feed_rate(corpus) for corpus in corpora.values()] for _ in range(rounds)], axis=0)

@@ -14,11 +14,11 @@ from benchmarks.gpu_case import TINY, Case, of_kind
 from benchmarks.gpu_profile import profiled
 from benchmarks.gpu_training_case import TRAINING_KIND
 from benchmarks.schedule import is_installed, record
-from slidewise.engine import Hardware, Settings, SlidewiseError, Training, TrainingObserver, train
+from slidewise.engine import Hardware, Observer, Settings, SlidewiseError, Training, train
 from slidewise.engine.core.settings import usable_cores
 from slidewise.engine.training.data.corpus import Corpus, open_corpus
 from slidewise.engine.training.methods import barlow_twins, dino
-from slidewise.engine.training.report import Reading, Run
+from slidewise.engine.training.report import LogEntry, Run
 
 BACK_ENDS = {
     "DALI": "nvidia-dali",
@@ -38,19 +38,19 @@ class Enough(Exception):
     """Ends a run."""
 
 
-class Watcher(TrainingObserver):
+class Watcher(Observer):
     """Lets a run take `readings` readings, profiles `steps` more steps, and ends it."""
 
     def __init__(self, device: str, readings: int, steps: int) -> None:
         self.device, self.wanted, self.left = device, readings, steps
-        self.readings: list[Reading] = []
+        self.readings: list[LogEntry] = []
         self.profile: dict[str, Any] | None = None
         self._profiling = ExitStack()
 
     def note(self, message: str) -> None:
         print(message)
 
-    def stepped(self, done: int, steps: int, latest: Reading | None) -> None:
+    def stepped(self, done: int, steps: int, latest: LogEntry | None) -> None:
         if self.profile is not None:
             self.left -= 1
             if not self.left:
@@ -89,12 +89,12 @@ def losses_fall(methods: list[str], case: dict) -> None:
     this = Case(**case)
     if this.rehearse:
         barlow_twins.WIDTH, dino.OUTPUTS = 256, 512
-    corpus, hardware = small_corpus(this, methods[0]), Hardware(this.device, "bfloat16", compile=False)
+    corpus, hardware = small_corpus(this, methods[0]), Hardware(device=this.device, precision="bfloat16", compile=False)
 
     def by_epoch(method: str, lr: float) -> tuple[Run, np.ndarray]:
         own, out = {"mining_warm_up": 0} if method == "srcl" else {}, this.bench(f"{method}-{lr}").folder
         epochs = EPOCHS * (4 if method == "moco-v2" else 1)  # its rate falls tenfold after a quarter of the run
-        training = Training(method, epochs, BATCH, size=32, lr=lr, warm_up=0.5, recipe="H", **own)
+        training = Training(method, epochs=epochs, batch=BATCH, size=32, lr=lr, warm_up=0.5, recipe="H", **own)
         run = train(corpus, out, TINY, training, hardware=hardware)
         return run, np.reshape([reading["loss"] for reading in run.history], (epochs, -1)).mean(1)
 
@@ -131,9 +131,12 @@ def pixels_stay(case: dict) -> None:
         record(title, installed=bool(found), **{"version": found[0]} if found else {})
 
     corpus, steps = small_corpus(this, "pixels"), TILES // BATCH
-    training = Training("srcl", 100, BATCH, size=32, mining_warm_up=0)  # which takes one reading an epoch
+    training = Training("srcl", epochs=100, batch=BATCH, size=32, mining_warm_up=0)  # which takes one reading an epoch
     for decoder in (name for name, module in DECODERS.items() if is_installed(module)):
-        hardware, out = Hardware(this.device, decoder=decoder, compile=False), this.bench(f"pixels-{decoder}").folder
+        hardware, out = (
+            Hardware(device=this.device, decoder=decoder, compile=False),
+            this.bench(f"pixels-{decoder}").folder,
+        )
         try:
             profile = Watcher(this.device, 1, steps).watch(corpus, out, TINY, training, hardware=hardware)
         except SlidewiseError as error:

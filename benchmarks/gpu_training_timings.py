@@ -14,10 +14,10 @@ from benchmarks.gpu_training_checks import Watcher, back_ends_of, record_profile
 from benchmarks.schedule import record, skip
 from slidewise.engine import Hardware, Training
 from slidewise.engine.training.data.corpus import Corpus, open_corpus
-from slidewise.engine.training.memory import Memory
+from slidewise.engine.training.memory_bank import MemoryBank
 from slidewise.engine.training.methods import moco_v3, srcl
-from slidewise.engine.training.methods.base import Course
-from slidewise.engine.training.monitor import READINGS
+from slidewise.engine.training.methods.base import Schedule
+from slidewise.engine.training.monitor import LOG_ENTRIES
 from slidewise.engine.training.start import load_start
 from slidewise.engine.training.trainer import Trainer, build_method
 from slidewise.kernels.topk import choose_search, faiss_problem
@@ -29,8 +29,10 @@ READY = "ready"
 def setup(case: Case, method: str, tiles: int) -> tuple[str, Training]:
     """The run is of such a length that it takes a reading every `sizes.steps` steps."""
     sizes, own = sizes_of(case), {"mining_warm_up": 0} if method == "srcl" else {}
-    epochs = math.ceil(READINGS * sizes.steps / (tiles // sizes.batch))
-    return TINY if case.rehearse else TIMED[method], Training(method, epochs, sizes.batch, sizes.view_px, **own)
+    epochs = math.ceil(LOG_ENTRIES * sizes.steps / (tiles // sizes.batch))
+    return TINY if case.rehearse else TIMED[method], Training(
+        method, epochs=epochs, batch=sizes.batch, size=sizes.view_px, **own
+    )
 
 
 def corpus_of(case: Case) -> Corpus:
@@ -57,7 +59,7 @@ def compile_graph(method: str, graph: str, case: dict) -> None:
     batch = sizes_of(this).batch
     encoder, training = setup(this, method, batch)
     start, views = load_start(encoder, training)
-    trainer = Trainer(build_method(start, Course(training, batch)), torch.device(this.device))
+    trainer = Trainer(build_method(start, Schedule(training, batch)), torch.device(this.device))
     torch.backends.cudnn.benchmark = False  # its findings are not kept, and its trials would crowd the card
     images = [
         torch.randn(batch, view.size, view.size, 3, device=this.device, dtype=trainer.dtype).permute(0, 3, 1, 2)
@@ -74,7 +76,7 @@ def compile_graph(method: str, graph: str, case: dict) -> None:
 def top_s(case: Case, training: Training) -> None:
     """The search of a full bank, with the exclusion of each tile's own entries. It is waited for every time."""
     device, entries = torch.device(case.device), 1024 if case.rehearse else srcl.BANK
-    bank, search = Memory(entries, entries, training.batch, moco_v3.WIDTH).to(device), choose_search("auto", device)
+    bank, search = MemoryBank(entries, entries, training.batch, moco_v3.WIDTH).to(device), choose_search("auto", device)
     queries, ids = bank.rows[: training.batch].clone(), torch.arange(training.batch, device=device)
 
     def once() -> int:
@@ -106,6 +108,6 @@ def side_by_side(method: str, case: dict) -> None:
             record(method, **rates, waiting=timed["waiting"], **losses, encoder=encoder, **back_ends_of(out))
 
     profile = Timer(this.device, 2, PROFILED_STEPS).watch(
-        corpus, out, encoder, training, hardware=Hardware(this.device)
+        corpus, out, encoder, training, hardware=Hardware(device=this.device)
     )
     record_profile(f"{method}, profile", profile, this, PROFILED_STEPS * training.batch * 3 * corpus.settings.tile**2)

@@ -17,9 +17,9 @@ from torchvision import transforms as T
 
 from slidewise.engine import Hardware, Training
 from slidewise.engine.core.settings import usable_cores
-from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.data.recipes import View
-from slidewise.engine.training.methods.base import Course
+from slidewise.engine.training.methods.base import Schedule
 from slidewise.engine.training.start import load_start
 from slidewise.engine.training.trainer import Trainer, build_method
 
@@ -34,7 +34,7 @@ def in_pillow(view: View) -> T.Compose:
     def blur(image: Image.Image) -> Image.Image:
         return image.filter(ImageFilter.GaussianBlur(random.uniform(*view.sigma)))
 
-    chances = [
+    probabilities = [
         (T.RandomResizedCrop(view.size, view.area) if view.area[0] < 1 else T.Resize(view.size), 1),
         (T.functional.hflip, view.flip_p),
         (turn, view.turns),
@@ -44,7 +44,7 @@ def in_pillow(view: View) -> T.Compose:
         (blur, view.blur_p),
         (T.RandomSolarize(128, 1), view.solarise_p),
     ]
-    return T.Compose([*(T.RandomApply([step], float(p)) for step, p in chances if p), T.PILToTensor()])
+    return T.Compose([*(T.RandomApply([step], float(p)) for step, p in probabilities if p), T.PILToTensor()])
 
 
 class Patches(Dataset):
@@ -66,7 +66,7 @@ def time_steps(patches: Path, encoder: str, training: Training, tiles: int, devi
     sampler = RandomSampler(dataset, num_samples=2 * (warm_up + steps) * training.batch)
     options = {"num_workers": workers, "prefetch_factor": PREFETCH, "pin_memory": device == "cuda"}
     loader = iter(DataLoader(dataset, training.batch // PARTS, sampler=sampler, **options))
-    trainer = Trainer(build_method(start, Course(training, tiles)), torch.device(device), Hardware(compile=False))
+    trainer = Trainer(build_method(start, Schedule(training, tiles)), torch.device(device), Hardware(compile=False))
     mean, std = (255 * torch.tensor(each, device=device).view(3, 1, 1) for each in (start.mean, start.std))
     for step in range(warm_up + steps):
         if step == warm_up:
@@ -77,7 +77,7 @@ def time_steps(patches: Path, encoder: str, training: Training, tiles: int, devi
             waited += time.perf_counter() - asked
         ids, *pixels = (torch.cat([p.to(device, non_blocking=True) for p in each]) for each in zip(*parts, strict=True))
         images = [((each.contiguous(memory_format=torch.channels_last) - mean) / std) for each in pixels]
-        loss = trainer.step(Batch(ids, [each.to(trainer.dtype) for each in images]), step)["loss"]
+        loss = trainer.step(ViewBatch(ids, [each.to(trainer.dtype) for each in images]), step)["loss"]
     driver.synchronize()
     seconds = time.perf_counter() - began
     rates = {"step_s": seconds / steps, "tiles_per_s": steps * training.batch / seconds}

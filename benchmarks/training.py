@@ -22,11 +22,13 @@ def rate(times: list[float], batch: int) -> float:
 
 
 def slidewise(inputs: str, steps: int, batch: int, size: int, precision: str) -> float:
-    from slidewise.engine import Hardware, Training, TrainingObserver, train
+    from slidewise.engine import Hardware, Observer, Training, allow_memory_recycling, train
 
     times = []
 
-    class Clock(TrainingObserver):
+    allow_memory_recycling()  # as the command does
+
+    class Clock(Observer):
         def stepped(self, done: int, *_: object) -> None:
             times.append(time.perf_counter())
             if done == WARM_UP + 1 + steps:
@@ -34,7 +36,14 @@ def slidewise(inputs: str, steps: int, batch: int, size: int, precision: str) ->
 
     with tempfile.TemporaryDirectory() as out, suppress(StopIteration):
         training = Training("simclr", batch=batch, size=size)
-        train(inputs, out, "resnet18@random", training, hardware=Hardware("cpu", precision), observer=Clock())
+        train(
+            inputs,
+            out,
+            "resnet18@random",
+            training,
+            hardware=Hardware(device="cpu", precision=precision),
+            observer=Clock(),
+        )
     return rate(times[1:], batch)  # its heap takes a step more to reach its size
 
 

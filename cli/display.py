@@ -11,10 +11,11 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, TextColumn
 
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.text import printable
 from slidewise.engine.pipeline.report import Report
 from slidewise.engine.store.records import Record
-from slidewise.engine.training.report import Run, TrainingObserver
+from slidewise.engine.training.report import Run
 
 if TYPE_CHECKING:
     from slidewise.engine.pipeline.survey import Survey
@@ -61,7 +62,7 @@ def tally(records: Sequence[Record]) -> str:
     )
 
 
-class Display(TrainingObserver):
+class Display(Observer):
     def __init__(self) -> None:
         self._bar = Progress(
             BarColumn(24), TextColumn("{task.description}"), console=err, transient=True, disable=not err.is_terminal
@@ -110,9 +111,6 @@ class Display(TrainingObserver):
         if taken := done - self._first[0]:
             line += f", {timedelta(seconds=round((time.monotonic() - self._first[1]) * (steps - done) / taken))} left"
         self._show(line, done / steps)
-
-    def alarm(self, message: str) -> None:
-        alarm(message)
 
     def _show(self, line: str, fraction: float) -> None:
         now = time.monotonic()

@@ -75,8 +75,10 @@ def make_app() -> "Typer":
 
 
 def run_commands() -> None:
+    from slidewise.engine.core.allocator import allow_memory_recycling
     from slidewise.engine.core.errors import SlidewiseError, StoppedError
 
+    allow_memory_recycling()  # this process is ours
     try:
         make_app()()
     except SlidewiseError as error:

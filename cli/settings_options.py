@@ -28,7 +28,8 @@ def expand_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command an option for each field of each parameter that is annotated with a settings class.
 
     The command is called with the settings built from those options. Fields of two classes that have the same flag
-    share one option. Typer reads options from a signature, so one is assembled.
+    share one option. A required field that is not offered comes from the command's own parameter of that name, as
+    `train`'s METHOD does. Typer reads options from a signature, so one is assembled.
     """
     parameters: dict[str, inspect.Parameter] = {}
     groups: dict[str, tuple[type, dict[str, SettingOption]]] = {}
@@ -51,6 +52,7 @@ def expand_settings(command: Callable[..., None]) -> Callable[..., None]:
         arguments = {name: value for name, value in given.items() if not name.startswith("setting_")}
         for name, (kind, options) in groups.items():
             values = {field: option.parse(given[option.key]) for field, option in options.items()}
+            values |= {f.name: given[f.name] for f in fields(kind) if f.name not in options and is_required(f)}
             arguments[name] = kind(**{field: value for field, value in values.items() if value is not None})
         command(**arguments)
 
@@ -58,6 +60,10 @@ def expand_settings(command: Callable[..., None]) -> Callable[..., None]:
     invoke.__annotations__ = {}
     del invoke.__wrapped__
     return invoke
+
+
+def is_required(field: Field[Any]) -> bool:
+    return field.default is MISSING and field.default_factory is MISSING
 
 
 class SettingOption:

@@ -6,18 +6,15 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from slidewise import probes
-from slidewise.cli import training
+from slidewise.cli.settings_options import Offer, expand_settings
 from slidewise.engine.training.settings import Hardware
 
 
+@expand_settings
 def study(
     file: Annotated[Path, Argument(metavar="STUDY.toml", help="The data, runs, baselines, probes and tasks.")],
     out: Annotated[Path, Option(help="The folder for the runs, the store and the report; new, or to be resumed.")],
-    device: training.DeviceOption = Hardware.device,
-    precision: training.PrecisionOption = Hardware.precision,
-    decoder: training.DecoderOption = Hardware.decoder,
-    augment: training.AugmentOption = Hardware.augment,
-    compile: training.CompileOption = Hardware.compile,
+    hardware: Annotated[Hardware, Offer(without=("search", "checkpoint_s"))],
 ) -> None:
     """Train several methods, embed and probe their snapshots, and rank them in one report. Run it again to resume.
 
@@ -29,7 +26,7 @@ def study(
     from slidewise.probes.study.report import ranking_table, warnings_of
 
     with Display() as display:
-        findings = probes.run_study(file, out, Hardware(device, precision, decoder, augment, compile=compile), display)
+        findings = probes.run_study(file, out, hardware, display)
     if findings:
         headers, lines = ranking_table(findings)
         print_table(["Encoder", *headers], ([entry.name, *map(score_text, cells)] for entry, cells in lines))

@@ -20,9 +20,9 @@ def view(
     encoder: options.StoredEncoder = None,
     model: Annotated[
         list[Path] | None,
-        Option(metavar="RUN", help="A linear probe or a MIL run, to overlay its classes or attention. Repeat it."),
+        Option(metavar="RUN", help="Overlay the scores of this linear probe or MIL run. Repeat it for several."),
     ] = None,
-    port: Annotated[int | None, Option(help="The port on 127.0.0.1.", show_default="a free one")] = None,
+    port: Annotated[int | None, Option(help="The port to listen on, at 127.0.0.1.", show_default="a free one")] = None,
     labels: PatientTables = None,
 ) -> None:
     """Browse the slides and their features, and search by clicking, in a page that only this machine can open.

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from slidewise.engine.core.allocator import allow_memory_recycling
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.lazy import lazy_names
 from slidewise.engine.core.progress import Notice, Observer
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from slidewise.engine.slides.formats import open_slide
     from slidewise.engine.store.export import export
     from slidewise.engine.store.store import Store
-    from slidewise.engine.training.report import Run, TrainingObserver
+    from slidewise.engine.training.report import Run
     from slidewise.engine.training.run import train
 
 __all__ = [
@@ -33,7 +34,7 @@ __all__ = [
     "SlidewiseError",
     "Store",
     "Training",
-    "TrainingObserver",
+    "allow_memory_recycling",
     "embed",
     "export",
     "inspect",
@@ -53,7 +54,6 @@ _MODULES = {
     "export": "store.export",
     "inspect": "inspection",
     "Run": "training.report",
-    "TrainingObserver": "training.report",
     "train": "training.run",
 }
 __getattr__ = lazy_names(__name__, _MODULES)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from ray_cluster import loopback_network
 
 from slidewise.engine import Embedder, Runtime
 from slidewise.engine.sample.kidney import draw_kidney
+from slidewise.engine.workers.worker import Worker
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
@@ -67,11 +69,23 @@ def kidney():
 
 
 @pytest.fixture
-def narrow_heads(monkeypatch):
+def narrow_heads(monkeypatch, warm_reader):
     from training_parts import NARROW  # it loads timm, which most tests do without
 
     for change in NARROW:
         monkeypatch.setattr(*change)
+
+
+@pytest.fixture(scope="session")
+def warm_worker():
+    with Worker() as worker:
+        yield SimpleNamespace(call=worker.call, close=lambda: None)
+
+
+@pytest.fixture
+def warm_reader(warm_worker, monkeypatch):
+    """Training reads its tiles in one real child process that is kept between tests, and not in a new one each time."""
+    monkeypatch.setattr("slidewise.engine.training.data.reader.Worker", lambda: warm_worker)
 
 
 def isolated_network():

@@ -9,6 +9,8 @@ from urllib.request import ProxyHandler, build_opener
 
 from slidewise import engine, probes
 
+engine.allow_memory_recycling()  # as the commands do
+
 
 def inspect(given: Path, out: Path) -> None:
     assert not any(survey.problem for survey in engine.inspect(given))

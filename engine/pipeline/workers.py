@@ -37,6 +37,7 @@ class EmbeddingWorker(Worker):
         self.threads = threads
         self._loaded: Loaded | None = None
         self._unfit: str | None = None  # why this worker can do no slide at all
+        self._started = False
         self._begin_loading(process)
 
     @property

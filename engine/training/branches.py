@@ -1,4 +1,4 @@
-"""A backbone with its projector, the heads that go on it, and its slowly following copy."""
+"""A backbone with its projector, the heads that go on it, and its momentum copy."""
 
 import copy
 from collections.abc import Sequence
@@ -15,8 +15,13 @@ def mlp(
     """Hidden layers have batch norm if `norm`; `last_norm` ends it in one without parameters."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths[:-1]):
-        layers += [nn.Linear(inputs, outputs, bias), *[nn.BatchNorm1d(outputs)] * norm, activation()]
-    layers += [nn.Linear(widths[-2], widths[-1], bias), *[nn.BatchNorm1d(widths[-1], affine=False)] * last_norm]
+        layers.append(nn.Linear(inputs, outputs, bias))
+        if norm:
+            layers.append(nn.BatchNorm1d(outputs))
+        layers.append(activation())
+    layers.append(nn.Linear(widths[-2], widths[-1], bias))
+    if last_norm:
+        layers.append(nn.BatchNorm1d(widths[-1], affine=False))
     return nn.Sequential(*layers)
 
 
@@ -30,7 +35,9 @@ class Branch(nn.Module):
 
     def __init__(self, backbone: nn.Module, projector: nn.Module, predictor: nn.Module | None = None) -> None:
         super().__init__()
-        self.backbone, self.projector, self.predictor = backbone, projector, predictor
+        self.backbone = backbone
+        self.projector = projector
+        self.predictor = predictor
         self.dtype = torch.float32
         self.spread = torch.ones(())  # of the latest batch: the lesser of its features' and its projections'
 
@@ -46,7 +53,8 @@ class Branch(nn.Module):
         """Views of one size pass through the backbone together, and all of them through the projector."""
         with self._precision(views[0]):
             sized = [self.backbone(torch.cat(list(group))) for _, group in groupby(views, lambda view: view.shape)]
-            projections = self.projector(features := torch.cat(sized)).float().chunk(len(views))
+            features = torch.cat(sized)
+            projections = self.projector(features).float().chunk(len(views))
         self.spread = torch.minimum(spread(features[: len(views[0])]), spread(projections[0]))
         return projections
 
@@ -69,7 +77,7 @@ def target_of(online: Branch) -> Branch:
 
 
 @torch.no_grad()
-def follow(target: Branch, online: Branch, momentum: float) -> None:
-    """The moving average, of parameters alone."""
-    leaders: list[Tensor] = [*online.backbone.parameters(), *online.projector.parameters()]
-    torch._foreach_lerp_(list(target.parameters()), leaders, 1 - momentum)
+def ema_update(target: Branch, online: Branch, momentum: float) -> None:
+    """Move the target's parameters, and not its buffers, towards the online branch's."""
+    sources: list[Tensor] = [*online.backbone.parameters(), *online.projector.parameters()]
+    torch._foreach_lerp_(list(target.parameters()), sources, 1 - momentum)

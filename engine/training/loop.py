@@ -1,114 +1,139 @@
 """The training loop, which every method shares."""
 
 import math
-import signal
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
 
+from slidewise.engine.core.checkpoint import deferred_signals
 from slidewise.engine.core.errors import StoppedError
+from slidewise.engine.core.progress import Notice, Observer
 from slidewise.engine.training import ranks
-from slidewise.engine.training.board import Board
-from slidewise.engine.training.data.feed import Feed
-from slidewise.engine.training.folder import TENSORBOARD, Checkpoint, RunFolder
+from slidewise.engine.training.data.feed import Feed, ViewBatch
+from slidewise.engine.training.folder import TENSORBOARD, TrainingFolder, TrainingState
 from slidewise.engine.training.monitor import Monitor, collapse
-from slidewise.engine.training.report import Reading, TrainingObserver
+from slidewise.engine.training.report import LogEntry
+from slidewise.engine.training.tensorboard_log import open_tensorboard_log
 from slidewise.engine.training.trainer import Trainer
+
+MAX_SHARE_OUT_OF_REACH = 0.1  # of the tiles: a long run outlives a lost slide, but not a lost disk
 
 
 @dataclass
-class Loop:
+class TrainingLoop:
+    """Takes the steps that `state` still lacks. Every process runs it, and only the first one writes."""
+
     trainer: Trainer
     feed: Feed
-    folder: RunFolder
-    state: Checkpoint
-    snapshot: Callable[[int], None]
-    observer: TrainingObserver
-    checkpoint_s: float
+    folder: TrainingFolder
+    state: TrainingState
+    write_snapshot: Callable[[int], None]
+    observer: Observer
 
     def run(self) -> None:
-        course, state = self.trainer.course, self.state
+        schedule = self.trainer.schedule
+        state = self.state
+        self._prepare()
+        vote = ranks.voting()  # hosts run ahead of their GPUs, so one signal finds them at different steps
+        with deferred_signals() as signals, closing(self._batches()) as batches:
+            while state.done < schedule.steps:
+                try:
+                    batch = next(batches)
+                    why_stop = "Training was stopped." if signals else self._data_out_of_reach()
+                except StoppedError as error:
+                    why_stop = str(error)
+                if vote(bool(why_stop)):
+                    raise self._stop(why_stop, vote)
+                metrics = self.trainer.step(batch, state.done)
+                state.done += 1
+                if entry := self._monitor.add(metrics, state.done, self.trainer.lr, self.feed.waited_s):
+                    self._log(entry)
+                self.observer.stepped(state.done, schedule.steps, state.history[-1] if state.history else None)
+                self._save_what_is_due()
+            # torchrun ends all processes when one fails, so none leaves before the last snapshot is written.
+            vote(False)
+
+    def _prepare(self) -> None:
+        state = self.state
         if state.trainer:
             self.trainer.load_state_dict(state.trainer)
             state.trainer = None
-        elif not ranks.rank():
-            self.snapshot(0)
-        self.monitor, self.saved, self.alarmed = Monitor(course, state.history), time.monotonic(), False
-        anyone = ranks.poll()  # hosts run ahead of their GPUs, so one signal finds them at different steps
-        self.board = None if ranks.rank() else Board(self.folder.root / TENSORBOARD, state.done + 1)
-        with _held_signals() as signals:
-            while state.done < course.steps:
-                with closing(self.feed.batches(*divmod(state.done, course.epoch_steps))) as batches:
-                    for batch in batches:
-                        gauges = self.trainer.step(batch, state.done)
-                        state.done += 1
-                        if reading := self.monitor.add(gauges, state.done, self.trainer.lr, self.feed.waited_s):
-                            self._log(reading)
-                        self.observer.stepped(state.done, course.steps, state.history[-1] if state.history else None)
-                        self._keep(stopping := anyone(bool(signals)))
-                        if stopping:
-                            anyone(stopping)  # the first process needs the others until its checkpoint is written
-                            raise StoppedError("Training was stopped. The same call goes on from its checkpoint.")
+        elif ranks.is_first():
+            self.write_snapshot(0)
+        self._monitor = Monitor(self.trainer.schedule, state.history)
+        self._saved_step = state.done
+        self._collapsed = False
+        self._tensorboard = None
+        if ranks.is_first():
+            self._tensorboard = open_tensorboard_log(self.folder.root / TENSORBOARD, state.done + 1)
 
-    def _keep(self, stopping: bool) -> None:
-        """Write what is due. A snapshot goes before the checkpoint, so that a resumed run never lacks one."""
-        course, state = self.trainer.course, self.state
-        epoch, within = divmod(state.done, course.epoch_steps)
-        snapshot = not within and epoch in course.training.snapshots
-        if ranks.rank() or not (snapshot or stopping or time.monotonic() - self.saved >= self.checkpoint_s):
-            return
+    def _batches(self) -> Generator[ViewBatch, None, None]:
+        schedule = self.trainer.schedule
+        first_epoch, first_step = divmod(self.state.done, schedule.epoch_steps)
+        for epoch in range(first_epoch, schedule.training.epochs):
+            yield from self.feed.batches(epoch, first_step if epoch == first_epoch else 0)
+
+    def _data_out_of_reach(self) -> str | None:
+        """Why the run must not go on with substitutes, if so much of its data has gone."""
+        share = self.feed.tiles_out_of_reach / len(self.feed.corpus)
+        if share <= MAX_SHARE_OUT_OF_REACH:
+            return None
+        name, reason = next(reversed(self.feed.failed.items()))
+        return (
+            f"At least {share:.0%} of the tiles can no longer be read, and the limit is {MAX_SHARE_OUT_OF_REACH:.0%} "
+            f"({name}: {reason}). Put the files back."
+        )
+
+    def _stop(self, why: str | None, vote: Callable[[bool], bool]) -> StoppedError:
+        """Every process comes here at the same step, though only some may know why."""
+        why = next(filter(None, ranks.gather_objects(why)))
+        if ranks.is_first() and self.state.done > self._saved_step:
+            self._save()
+        vote(True)  # the first process needs the others until its checkpoint is written
+        return StoppedError(f"{why} The same command goes on from step {self.state.done:,}.")
+
+    def _save_what_is_due(self) -> None:
+        schedule = self.trainer.schedule
+        epoch, step_in_epoch = divmod(self.state.done, schedule.epoch_steps)
+        snapshot_is_due = step_in_epoch == 0 and epoch in schedule.training.snapshots
+        if ranks.is_first() and (snapshot_is_due or self.folder.checkpoint.is_due):
+            self._save(epoch if snapshot_is_due else None)
+
+    def _save(self, snapshot_epoch: int | None = None) -> None:
+        """A snapshot goes before the checkpoint, so that a resumed run never lacks one."""
         if not self.trainer.is_finite():
             raise self._diverged()
-        if snapshot:
-            self.snapshot(epoch)
-        trainer = self.trainer.state_dict() if state.done < course.steps else None
-        self.folder.save(Checkpoint(state.done, state.history, state.damaged, trainer))
-        self.saved = time.monotonic()
+        self.folder.check_held()
+        if snapshot_epoch is not None:
+            self.write_snapshot(snapshot_epoch)
+        finished = self.state.done == self.trainer.schedule.steps
+        self.folder.save(replace(self.state, trainer=None if finished else self.trainer.state_dict()))
+        self._saved_step = self.state.done
 
-    def _log(self, reading: Reading) -> None:
-        if not math.isfinite(reading["loss"]):
+    def _log(self, entry: LogEntry) -> None:
+        if not math.isfinite(entry["loss"]):
             raise self._diverged()
-        met = (f"{name}: {why}" for damaged in ranks.everyone(self.feed.damaged) for name, why in damaged.items())
-        self.state.damaged = sorted({*self.state.damaged, *met})
-        if self.board:
-            self.board.add(reading)
-        course = self.trainer.course
-        why = collapse(self.state.history, course.training.epochs, self.trainer.method.chance(course))
-        if why and not self.alarmed:
-            self.observer.alarm(f"COLLAPSE at epoch {reading['epoch']:.3g}: {why}. Try a lower --lr.")
-        self.alarmed = bool(why)
+        self._record_unreadable()
+        if self._tensorboard:
+            self._tensorboard.add(entry)
+        schedule = self.trainer.schedule
+        why = collapse(self.state.history, schedule.training.epochs, self.trainer.method.chance(schedule))
+        if why and not self._collapsed:
+            self.observer.warn(Notice("collapse", f"COLLAPSE at epoch {entry['epoch']:.3g}: {why}. Try a lower --lr."))
+        self._collapsed = bool(why)
+
+    def _record_unreadable(self) -> None:
+        """Collect what any process has failed to read."""
+        state = self.state
+        for damaged, failed in ranks.gather_objects((self.feed.damaged, self.feed.failed)):
+            state.damaged = sorted({*state.damaged, *(f"{name}: {reason}" for name, reason in damaged.items())})
+            for name, reason in failed.items():
+                if name not in state.failed:
+                    state.failed[name] = reason
+                    self.observer.warn(Notice("slide-failed", f"{name} is left out from now on: {reason}."))
 
     def _diverged(self) -> StoppedError:
         return StoppedError(
             f"Training diverged by step {self.state.done:,}: the loss or the weights are not finite. "
             "Earlier snapshots are kept. Try a lower --lr, in another --out."
         )
-
-
-@contextmanager
-def _held_signals() -> Iterator[list[int]]:
-    """Ctrl-C or a scheduler's SIGTERM waits for the step and its checkpoint, and then does what it would have done."""
-    held: list[int] = []
-    since: list[float] = []
-
-    def hold(number: int, _: object) -> None:
-        held.append(number)
-        since.append(time.monotonic())
-        if since[-1] - since[0] > 1:  # a second Ctrl-C, and not a wrapper's echo of the first
-            release()
-
-    def release() -> None:
-        while earlier:
-            signal.signal(*earlier.popitem())
-        if held:
-            number, held[:] = held[0], []
-            signal.raise_signal(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {n: signal.signal(n, hold) for n in numbers if signal.getsignal(n) not in (None, signal.SIG_IGN)}
-    try:
-        yield held
-    finally:
-        release()

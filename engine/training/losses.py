@@ -12,39 +12,41 @@ from torch.nn import functional as F
 from slidewise.engine.training import ranks
 
 
-def own_places(everyone: Tensor) -> Tensor:
+def local_indices(gathered: Tensor) -> Tensor:
     """(b,): where this process's rows lie among gathered ones."""
-    return ranks.own(torch.arange(len(everyone), device=everyone.device))
+    return ranks.local_rows(torch.arange(len(gathered), device=gathered.device))
 
 
 def nt_xent(first: Tensor, second: Tensor, temperature: float) -> Tensor:
     """SimCLR (Chen et al. 2020): each of 2b views picks its partner from the other 2B - 1."""
-    firsts, seconds = ranks.gather(first), ranks.gather(second)
-    places = own_places(firsts)
-    selves, partners = torch.cat([places, places + len(firsts)]), torch.cat([places + len(firsts), places])
+    firsts = ranks.gather(first)
+    seconds = ranks.gather(second)
+    indices = local_indices(firsts)
+    selves = torch.cat([indices, indices + len(firsts)])
+    partners = torch.cat([indices + len(firsts), indices])
     logits = torch.cat([first, second]) @ torch.cat([firsts, seconds]).T / temperature
     return F.cross_entropy(logits.scatter(1, selves[:, None], -torch.inf), partners)
 
 
-def queue_nce(queries: Tensor, keys: Tensor, negatives: Tensor, same_image: Tensor, temperature: float) -> Tensor:
+def queue_info_nce(queries: Tensor, keys: Tensor, negatives: Tensor, same_image: Tensor, temperature: float) -> Tensor:
     """MoCo (He et al. 2020): each query picks its key from (K, D) negatives, less those where (b, K) `same_image`."""
     positive = (queries * keys).sum(1, keepdim=True)
     logits = torch.cat([positive, (queries @ negatives.T).masked_fill(same_image, -torch.inf)], 1) / temperature
     return -logits.log_softmax(1)[:, 0].mean()
 
 
-def batch_nce(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
+def batch_info_nce(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
     """MoCo v3 (Chen et al. 2021), one direction: each query picks its key from the batch's."""
     keys = ranks.gather(keys)
-    return F.cross_entropy(queries @ keys.T / temperature, own_places(keys))
+    return F.cross_entropy(queries @ keys.T / temperature, local_indices(keys))
 
 
-def relevant_nce(queries: Tensor, keys: Tensor, extras: Tensor, present: Tensor, temperature: float) -> Tensor:
+def srcl_loss(queries: Tensor, keys: Tensor, extras: Tensor, present: Tensor, temperature: float) -> Tensor:
     """SRCL (Wang et al. 2022), one direction: (b, S, D) `extras` are positives too, where (b, S) `present`."""
     keys = ranks.gather(keys)
     batch = queries @ keys.T / temperature
     extra = ((queries[:, None] * extras).sum(2) / temperature).masked_fill(~present, -torch.inf)
-    positives = torch.cat([batch.gather(1, own_places(keys)[:, None]), extra], 1)
+    positives = torch.cat([batch.gather(1, local_indices(keys)[:, None]), extra], 1)
     return (torch.cat([batch, extra], 1).logsumexp(1) - positives.logsumexp(1)).mean()
 
 
@@ -53,7 +55,7 @@ def negative_cosine(predictions: Tensor, targets: Tensor) -> Tensor:
     return -(predictions * targets.detach()).sum(1).mean()
 
 
-def redundancy(first: Tensor, second: Tensor, off_diagonal: float) -> Tensor:
+def barlow_twins_loss(first: Tensor, second: Tensor, off_diagonal: float) -> Tensor:
     """Barlow Twins (Zbontar et al. 2021), on raw projections.
 
     The (D, D) correlations are never formed: the sum of their squares is that of the product of two (B, B) matrices.

@@ -1,4 +1,4 @@
-"""Readings of a run as it goes, and the alarm that they raise."""
+"""The log of a run as it goes, and the check for collapse."""
 
 import time
 from collections.abc import Sequence
@@ -8,47 +8,55 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.training import ranks
-from slidewise.engine.training.methods.base import Course
-from slidewise.engine.training.report import Reading
+from slidewise.engine.training.methods.base import Schedule
+from slidewise.engine.training.report import LogEntry
 
-READINGS, LONGEST_GAP = 100, 100  # about so many in a run, and at most so many steps apart
-ALARM_READINGS = 3
+LOG_ENTRIES = 100  # about so many in a run
+LONGEST_GAP = 100  # steps between two entries
+COLLAPSE_ENTRIES = 3
 LEAST_SPREAD = 0.01
 NEAR_CHANCE = 0.002
-PATIENCE, PATIENT_EPOCHS = 0.2, 2  # a falling loss passes through chance: it may stay for this share, or so many epochs
+# A falling loss passes through chance. It may stay there for this share of the run, or for so many epochs.
+PATIENCE = 0.2
+PATIENT_EPOCHS = 2
 
 
 class Monitor:
-    """Sums the gauges on the device, and waits for it only to take a reading."""
+    """Sums the metrics on the device, and waits for it only to write an entry of the log."""
 
-    def __init__(self, course: Course, history: list[Reading]) -> None:
-        self.course, self.history = course, history
-        self.gap = max(1, min(course.steps // READINGS, LONGEST_GAP))
-        self._gauges: list[Tensor] = []
-        self._since, self._waited_s = time.perf_counter(), 0.0
+    def __init__(self, schedule: Schedule, history: list[LogEntry]) -> None:
+        self.schedule = schedule
+        self.history = history
+        self.gap = max(1, min(schedule.steps // LOG_ENTRIES, LONGEST_GAP))
+        self._metrics: list[Tensor] = []
+        self._since = time.perf_counter()
+        self._waited_s = 0.0
 
-    def add(self, gauges: dict[str, Tensor], done: int, lr: float, waited_s: float) -> Reading | None:
-        """The means since the last reading, if one is due after `done` steps."""
-        self._gauges.append(torch.stack(list(gauges.values())))
-        if done % self.gap and done % self.course.epoch_steps:
+    def add(self, metrics: dict[str, Tensor], done: int, lr: float, waited_s: float) -> LogEntry | None:
+        """The means since the last entry, if one is due after `done` steps."""
+        self._metrics.append(torch.stack(list(metrics.values())))
+        if done % self.gap and done % self.schedule.epoch_steps:
             return None
-        means = dict(zip(gauges, ranks.mean(torch.stack(self._gauges).mean(0)).tolist(), strict=True))
+        means = dict(zip(metrics, ranks.mean(torch.stack(self._metrics).mean(0)).tolist(), strict=True))
         seconds = time.perf_counter() - self._since
-        rate = len(self._gauges) * self.course.training.batch / seconds
-        reading = {"step": done, "epoch": done / self.course.epoch_steps, **means, "lr": lr, "tiles_per_s": rate}
-        self.history.append(reading | {"waiting": (waited_s - self._waited_s) / seconds})
-        self._gauges, self._since, self._waited_s = [], self._since + seconds, waited_s
+        rate = len(self._metrics) * self.schedule.training.batch / seconds
+        entry = {"step": done, "epoch": done / self.schedule.epoch_steps, **means, "lr": lr, "tiles_per_s": rate}
+        self.history.append(entry | {"waiting": (waited_s - self._waited_s) / seconds})
+        self._metrics = []
+        self._since += seconds
+        self._waited_s = waited_s
         return self.history[-1]
 
 
-def collapse(history: Sequence[Reading], epochs: int, chance: float | None) -> str | None:
-    """Why the latest readings look like collapse, if they do."""
-    if len(latest := history[-ALARM_READINGS:]) < ALARM_READINGS:
+def collapse(history: Sequence[LogEntry], epochs: int, chance: float | None) -> str | None:
+    """Why the latest entries look like collapse, if they do."""
+    latest = history[-COLLAPSE_ENTRIES:]
+    if len(latest) < COLLAPSE_ENTRIES:
         return None
-    if all(reading["spread"] < LEAST_SPREAD for reading in latest):
+    if all(entry["spread"] < LEAST_SPREAD for entry in latest):
         return f"all tiles get nearly the same output (their spread is {latest[-1]['spread']:.1g})"
     since = min(latest[0]["epoch"], latest[-1]["epoch"] - min(PATIENCE * epochs, PATIENT_EPOCHS))
-    recent = takewhile(lambda reading: reading["epoch"] >= since, reversed(history))
+    recent = takewhile(lambda entry: entry["epoch"] >= since, reversed(history))
     if chance and since > PATIENCE * epochs and all(abs(r["loss"] / chance - 1) < NEAR_CHANCE for r in recent):
         return f"the loss is stuck at chance ({chance:.2f})"
     return None

@@ -9,7 +9,8 @@ from torch import nn
 
 from slidewise.engine.training.settings import Training
 
-MOMENTUM, TRUST = 0.9, 0.001
+MOMENTUM = 0.9
+TRUST = 0.001  # LARS's trust coefficient
 
 
 def cosine(start: float, end: float, progress: float) -> float:
@@ -33,13 +34,16 @@ class Lars(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if not weights:
                 continue
             gradients = [weight.grad for weight in weights]
             if group["adapted"]:
                 torch._foreach_add_(gradients, weights, alpha=group["weight_decay"])
-                size, push = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, gradients))
-                torch._foreach_mul_(gradients, torch.where((size > 0) & (push > 0), TRUST * size / push, 1).unbind())
+                weight_norms = torch.stack(torch._foreach_norm(weights))
+                gradient_norms = torch.stack(torch._foreach_norm(gradients))
+                usable = (weight_norms > 0) & (gradient_norms > 0)
+                torch._foreach_mul_(gradients, torch.where(usable, TRUST * weight_norms / gradient_norms, 1).unbind())
             for weight in weights:
                 if not self.state[weight]:
                     self.state[weight]["velocity"] = torch.zeros_like(weight)
@@ -49,13 +53,18 @@ class Lars(torch.optim.Optimizer):
             torch._foreach_add_(weights, velocities, alpha=-group["lr"])
 
 
-def make_optimiser(model: nn.Module, training: Training, steady: Iterable[nn.Parameter] = ()) -> torch.optim.Optimizer:
-    """LARS and AdamW spare biases and norms their decay. The `steady` parameters keep the peak rate."""
-    kind, fixed = training.published.optimiser, set(steady)
+def make_optimiser(
+    model: nn.Module, training: Training, constant_lr: Iterable[nn.Parameter] = ()
+) -> torch.optim.Optimizer:
+    """LARS and AdamW spare biases and norms their decay. The `constant_lr` parameters keep the peak rate."""
+    kind = training.published.optimiser
+    constant = set(constant_lr)
     groups: dict[tuple[bool, bool], dict[str, Any]] = {}
     for weight in (weight for weight in model.parameters() if weight.requires_grad):
-        key = (kind == "sgd" or weight.ndim > 1, weight in fixed)
-        groups.setdefault(key, {"params": [], "adapted": key[0], "steady": key[1]})["params"].append(weight)
+        decays = kind == "sgd" or weight.ndim > 1
+        keeps_rate = weight in constant
+        empty = {"params": [], "adapted": decays, "steady": keeps_rate}  # checkpoints hold these keys
+        groups.setdefault((decays, keeps_rate), empty)["params"].append(weight)
     if kind == "lars":
         return Lars(groups.values(), training.peak_lr)
     if kind == "sgd":
@@ -67,9 +76,10 @@ def make_optimiser(model: nn.Module, training: Training, steady: Iterable[nn.Par
     return torch.optim.AdamW(groups.values(), training.peak_lr, fused=True)
 
 
-def schedule(optimiser: torch.optim.Optimizer, training: Training, step: int, epoch_steps: int) -> float:
+def apply_schedule(optimiser: torch.optim.Optimizer, training: Training, step: int, epoch_steps: int) -> float:
     """Set the rate and the decay of this step, and return the rate."""
-    published, steps = training.published, training.epochs * epoch_steps
+    published = training.published
+    steps = training.epochs * epoch_steps
     warm_up = training.scaled(published.warm_up, training.warm_up) * epoch_steps
     share = warm_cosine(step, steps, warm_up, published.final_lr)
     if published.milestones and step >= warm_up:
@@ -77,5 +87,5 @@ def schedule(optimiser: torch.optim.Optimizer, training: Training, step: int, ep
     decay = cosine(published.decay, published.final_decay or published.decay, step / steps)
     for group in optimiser.param_groups:
         group["lr"] = training.peak_lr * (1 if group["steady"] else share)
-        group["weight_decay"] = decay * group["adapted"]
+        group["weight_decay"] = decay if group["adapted"] else 0.0
     return training.peak_lr * share

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -17,25 +17,34 @@ TISSUE_WAIT = timedelta(hours=48)  # the others wait while the first process fin
 
 
 def rank() -> int:
+    """This process's number, from 0."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def world() -> int:
+    """How many processes there are."""
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_first() -> bool:
+    """Whether this is the process that writes and reports."""
+    return rank() == 0
 
 
 @contextmanager
 def joined(asked: Device) -> Iterator[torch.device]:
-    """This process's device, within torchrun's group if there is one."""
-    device = torch.device("cpu")
-    if usable_gpus(asked):
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
-    if ours := dist.is_torchelastic_launched() and not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
+    """This process's device, within torchrun's group if there is one.
+
+    After an error the group is left as it is. Under NCCL, destroying it waits for the other processes, which wait for
+    this one: the job would hang, and the error would never be shown. torchrun ends them once this process has exited.
+    """
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if usable_gpus(asked) else torch.device("cpu")
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        starts_group = dist.is_torchelastic_launched() and not dist.is_initialized()
+        if starts_group:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         yield device
-    finally:
-        if ours:
+        if starts_group:
             dist.destroy_process_group()
 
 
@@ -43,28 +52,29 @@ def joined(asked: Device) -> Iterator[torch.device]:
 def first_rank_first() -> Iterator[None]:
     """The other processes enter the block when the first has left it."""
     group: Any = dist.new_group(backend="gloo", timeout=TISSUE_WAIT) if world() > 1 else None
-    if group and rank() > 0:
+    if group and not is_first():
         dist.barrier(group)
     yield
-    if group and rank() == 0:
+    if group and is_first():
         dist.barrier(group)
 
 
-def poll() -> Callable[[bool], bool]:
+def voting() -> Callable[[bool], bool]:
     """A function that tells whether any process says yes. It passes between hosts, and so waits for no GPU."""
     if world() == 1:
         return bool
     hosts: Any = dist.new_group(backend="gloo")
 
-    def anyone(yes: bool) -> bool:
-        dist.all_reduce(votes := torch.tensor([int(yes)]), group=hosts)
+    def vote(yes: bool) -> bool:
+        votes = torch.tensor([int(yes)])
+        dist.all_reduce(votes, group=hosts)
         return bool(votes)
 
-    return anyone
+    return vote
 
 
-def everyone(value: Any) -> list[Any]:
-    """Each process's value."""
+def gather_objects(value: Any) -> list[Any]:
+    """Each process's value, in order of rank."""
     values = [value] * world()
     if world() > 1:
         dist.all_gather_object(values, value)
@@ -74,13 +84,15 @@ def everyone(value: Any) -> list[Any]:
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, rows: Tensor) -> Tensor:
-        dist.all_gather(parts := [torch.empty_like(rows) for _ in range(world())], rows)
+        parts = [torch.empty_like(rows) for _ in range(world())]
+        dist.all_gather(parts, rows)
         return torch.cat(parts)
 
     @staticmethod
     def backward(_: Any, gradient: Tensor) -> Tensor:
-        dist.all_reduce(gradient := gradient.clone(memory_format=torch.contiguous_format))
-        return own(gradient)
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return local_rows(total)
 
 
 def gather(rows: Tensor) -> Tensor:
@@ -88,7 +100,7 @@ def gather(rows: Tensor) -> Tensor:
     return _Gather.apply(rows.contiguous()) if world() > 1 else rows
 
 
-def own(rows: Tensor) -> Tensor:
+def local_rows(rows: Tensor) -> Tensor:
     """(B, ...) -> (b, ...): this process's share."""
     return rows.chunk(world())[rank()]
 

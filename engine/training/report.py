@@ -1,30 +1,32 @@
-"""What a training run tells its caller: as it goes, and at its end."""
+"""What a training run returns."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from slidewise.engine.core.progress import Observer
-
-Reading = dict[str, float]  # step, epoch, loss, spread, lr, tiles_per_s, waiting, and the method's own gauges
-
-
-class TrainingObserver(Observer):
-    """Hears of the search for tissue as an `Observer` does, and then of the steps."""
-
-    def alarm(self, message: str) -> None:
-        """The run goes on, but something is wrong."""
-        self.note(message)
+LogEntry = dict[str, float]  # step, epoch, loss, spread, lr, tiles_per_s, waiting, and the method's own metrics
 
 
 @dataclass(frozen=True)
 class Run:
+    """A finished training run.
+
+    Args:
+        root: The run's folder.
+        snapshots: The encoder after each saved epoch, by epoch, as `--encoder` takes it.
+        history: The rows of `log.csv`.
+        tiles: How many tiles were trained on.
+        failed: The slides that were left out, from the start or during the run, each with the reason.
+        damaged: Tiles that could not be read, for which others were substituted.
+        collapsed: Why the end of the run looks like collapse, if it does.
+    """
+
     root: Path
-    snapshots: dict[int, str]  # by epoch, as `--encoder` takes them
-    history: list[Reading]
+    snapshots: dict[int, str]
+    history: list[LogEntry]
     tiles: int
-    failed: dict[str, str]  # the slides that were left out, and why
-    damaged: list[str]  # tiles that could not be read, in whose place others were used
-    collapsed: str | None  # why the run's end looks like collapse
+    failed: dict[str, str]
+    damaged: list[str]
+    collapsed: str | None
 
     @property
     def encoder(self) -> str:

@@ -1,6 +1,7 @@
 """`train`: from inputs and an encoder to a folder of snapshots."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -8,30 +9,32 @@ from typing import Any
 
 import torch
 
+from slidewise.engine.core.allocator import recycled_memory
 from slidewise.engine.core.errors import SlidewiseError, StoppedError
+from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.settings import InputKind, Settings
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.encoders.networks import ClassAndMean
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen, write_snapshot
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.inputs.collect import Inputs
+from slidewise.engine.inputs.patients import patient_of
 from slidewise.engine.training import ranks
 from slidewise.engine.training.data.corpus import Corpus, Keep, open_corpus
 from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.data.recipes import View
-from slidewise.engine.training.fast import recycled_memory
-from slidewise.engine.training.folder import TILES, RunFolder
-from slidewise.engine.training.loop import Loop
+from slidewise.engine.training.folder import TILES, TrainingFolder, TrainingState
+from slidewise.engine.training.loop import TrainingLoop
 from slidewise.engine.training.methods import METHODS
-from slidewise.engine.training.methods.base import Course
+from slidewise.engine.training.methods.base import Schedule
 from slidewise.engine.training.monitor import collapse
-from slidewise.engine.training.report import Run, TrainingObserver
+from slidewise.engine.training.report import Run
 from slidewise.engine.training.settings import Hardware, Training
 from slidewise.engine.training.start import load_start
 from slidewise.engine.training.trainer import Trainer, build_method, choose_dtype
 from slidewise.kernels.topk import faiss_problem
 
-LEAST_SHARE = 4  # of a batch, in each process: batch norm needs two rows, and MoCo halves them
+MIN_LOCAL_BATCH = 4  # in each process: batch norm needs two rows, and MoCo halves them
 
 
 def train(
@@ -47,39 +50,68 @@ def train(
     masks: str | Path | None = None,
     max_tiles: int | None = None,
     keep: Keep | Collection[str] | None = None,
-    observer: TrainingObserver | None = None,
+    observer: Observer | Callable[[str], None] | None = None,
 ) -> Run:
-    """Train on the tiles that `embed` would cut, or go on with the run in `out`. Under torchrun, call it in each."""
-    folder = RunFolder(out)
-    with ranks.joined(hardware.device) as device, torch.random.fork_rng([device] if device.type == "cuda" else []):
-        observer = observer if observer and not ranks.rank() else TrainingObserver()
+    """Train an encoder without labels on the tiles that `embed` would cut, or resume the run in `out`.
+
+    Under torchrun, call it in every process.
+
+    Args:
+        inputs: Slides, folders of slides or of patches, or manifests; or a corpus from `open_corpus`.
+        out: The run's folder: a new one, or one whose run is to be resumed.
+        encoder: The encoder to start from, as `NAME`, `NAME@WEIGHTS` or `NAME@random`.
+        training: The method, and all that decides the trained weights.
+        settings: The scale and size of the tiles.
+        hardware: The device and libraries to use. A run may be resumed with others.
+        slide_mpp: Microns per pixel of slides that state no believable scale.
+        kind: Whether small plain images are slides or patches.
+        masks: A folder of your own tissue masks, named by slide id.
+        max_tiles: Train on a random but fixed sample of at most so many tiles of each slide.
+        keep: The slide ids or patch paths to train on, or a function of such a name and its patient that says so.
+        observer: Hears of progress, notes and warnings.
+
+    Raises:
+        SlidewiseError: The run could not start, or it stopped. The same call resumes a run that stopped.
+    """
+    folder = TrainingFolder(out, hardware.checkpoint_s)
+    with ranks.joined(hardware.device) as device, _own_torch_state(device), ExitStack() as claim:
+        observer = as_observer(observer) if ranks.is_first() else as_observer(lambda message: None)
         with ranks.first_rank_first():
+            if ranks.is_first():
+                claim.enter_context(folder.claimed())
             start, views, identity = check_run(out, encoder, training, hardware, device)
-            options: dict[str, Any] = {"slide_mpp": slide_mpp, "kind": kind, "masks": masks, "max_tiles": max_tiles}
-            options |= {"keep": keep, "cache": folder.root / TILES, "skip": [folder.root], "observer": observer}
-            corpus = inputs if isinstance(inputs, Corpus) else open_corpus(inputs, settings, **options)
-        identity |= {"mpp": corpus.settings.mpp, "tile": corpus.settings.tile, "tiles": len(corpus)}
-        folder.check(identity := identity | {"data": corpus.digest})
-        course, state = Course(training, len(corpus), hardware.search), folder.load()
-        if any(other != (identity, state.done) for other in ranks.everyone((identity, state.done))):
+            if isinstance(inputs, Corpus):
+                corpus = inputs
+            else:
+                corpus = open_corpus(
+                    inputs,
+                    settings,
+                    slide_mpp=slide_mpp,
+                    kind=kind,
+                    masks=masks,
+                    max_tiles=max_tiles,
+                    keep=keep,
+                    any_split=folder.trained_on(),
+                    cache=folder.root / TILES,
+                    skip=[folder.root],
+                    observer=observer,
+                )
+            identity |= {"mpp": corpus.settings.mpp, "tile": corpus.settings.tile}
+            identity |= {"tiles": len(corpus), "data": corpus.digest}
+            folder.check(identity, whole=True)
+        schedule = Schedule(training, len(corpus), hardware.search)
+        state = folder.load()
+        if any(other != (identity, state.done) for other in ranks.gather_objects((identity, state.done))):
             raise SlidewiseError("The processes see different data or checkpoints: they need one shared file system.")
-        if state.done < max(1, course.steps):  # too few tiles for one step are refused by the feed
-            with recycled_memory(), _feed(corpus, start, views, training, hardware, device) as feed:
-                trainer = Trainer(build_method(start, course), device, hardware)
-                if not ranks.rank():
-                    folder.begin(identity, _facts(start, trainer, feed), [asdict(seen) for seen in corpus.sources])
-                for note in (*feed.notes, _opening(start, trainer, feed, state.done)):
-                    observer.note(note)
-                snapshot = _Snapshots(folder, start, trainer, corpus).write
-                try:
-                    Loop(trainer, feed, folder, state, snapshot, observer, hardware.checkpoint_s).run()
-                except StoppedError:
-                    raise
-                except SlidewiseError as error:  # such as a full disk
-                    raise StoppedError(f"{error} The same command goes on from the last checkpoint.") from error
-    specs = {epoch: f"{parse_spec(encoder).name}@{folder.snapshot(epoch)}" for epoch in training.snapshots}
-    collapsed = collapse(state.history, training.epochs, METHODS[training.method].chance(course))
-    return Run(folder.root, specs, state.history, len(corpus), corpus.failed, state.damaged, collapsed)
+        if state.done < max(1, schedule.steps):  # too few tiles for one step are refused by the feed
+            with recycled_memory(), _open_feed(corpus, start, views, training, hardware, device) as feed:
+                trainer = Trainer(build_method(start, schedule), device, hardware)
+                _run_loop(trainer, feed, folder, state, start, identity, observer)
+    name = parse_spec(encoder).name
+    snapshots = {epoch: f"{name}@{folder.snapshot(epoch)}" for epoch in training.snapshots}
+    collapsed = collapse(state.history, training.epochs, METHODS[training.method].chance(schedule))
+    failed = corpus.failed | state.failed
+    return Run(folder.root, snapshots, state.history, len(corpus), failed, state.damaged, collapsed)
 
 
 def check_run(
@@ -87,21 +119,32 @@ def check_run(
 ) -> tuple[Encoder, list[View], dict[str, Any]]:
     """Refuse what can be refused before the search for tissue. Returns the start, its views and the run's identity."""
     choose_dtype(hardware.precision, device)
-    if training.batch % ranks.world() or training.batch < LEAST_SHARE * ranks.world():
+    if training.batch % ranks.world() or training.batch < MIN_LOCAL_BATCH * ranks.world():
         raise SlidewiseError(
             f"--batch {training.batch} must give each of the {ranks.world()} processes the same number of tiles, "
-            f"and at least {LEAST_SHARE}."
+            f"and at least {MIN_LOCAL_BATCH}."
         )
     if training.method == "srcl" and hardware.search == "faiss" and (problem := faiss_problem(device)):
         raise SlidewiseError(f"FAISS cannot be used: {problem}. It comes with the `cpu` or the `gpu` extra.")
     start, views = load_start(encoder, training)
     identity = training.identity() | {"encoder": start.preset.network, "weights": start.weights_hash}
     identity |= {"size": start.size, "mean": list(start.mean), "std": list(start.std)}
-    RunFolder(out).check(identity)
+    TrainingFolder(out).check(identity)
     return start, views, identity
 
 
-def _feed(
+@contextmanager
+def _own_torch_state(device: torch.device) -> Iterator[None]:
+    """Put back the random generators and flags that training changes."""
+    benchmark = torch.backends.cudnn.benchmark
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+
+
+def _open_feed(
     corpus: Corpus, start: Encoder, views: list[View], training: Training, hardware: Hardware, device: torch.device
 ) -> Feed:
     return Feed(
@@ -121,27 +164,65 @@ def _feed(
     )
 
 
-class _Snapshots:
-    def __init__(self, folder: RunFolder, start: Encoder, trainer: Trainer, corpus: Corpus) -> None:
-        self.folder, self.start, self.trainer = folder, start, trainer
-        if (count := len(start.seen.marks) + sum(len(seen.patches) or 1 for seen in corpus.sources)) > MAX_MARKS:
+def _run_loop(
+    trainer: Trainer,
+    feed: Feed,
+    folder: TrainingFolder,
+    state: TrainingState,
+    start: Encoder,
+    identity: dict[str, Any],
+    observer: Observer,
+) -> None:
+    snapshots = _SnapshotWriter(folder, start, trainer, feed.corpus)
+    if ranks.is_first():
+        folder.begin(identity, _facts(start, trainer, feed), [asdict(info) for info in feed.corpus.sources])
+    for note in feed.notes:
+        observer.note(note)
+    observer.note(_opening(start, trainer, feed, state.done))
+    try:
+        TrainingLoop(trainer, feed, folder, state, snapshots.write, observer).run()
+    except StoppedError:
+        raise
+    except SlidewiseError as error:  # such as a full disk
+        raise StoppedError(f"{error} The same command goes on from the last checkpoint.") from error
+    if ranks.is_first():
+        folder.finish()
+
+
+class _SnapshotWriter:
+    """Writes the encoder with what it has seen, and with the scale that it was trained at."""
+
+    def __init__(self, folder: TrainingFolder, start: Encoder, trainer: Trainer, corpus: Corpus) -> None:
+        self.folder = folder
+        self.start = start
+        self.trainer = trainer
+        self.scale = {"mpp": corpus.settings.mpp, "tile": corpus.settings.tile}
+        count = len(start.seen.marks) + sum(len(info.patches) or 1 for info in corpus.sources)
+        if count > MAX_MARKS:
             raise SlidewiseError(f"A snapshot can list {MAX_MARKS:,} slides and patch files, and there are {count:,}.")
-        slides = {seen.fingerprint[:MARK_DIGITS] for seen in corpus.sources if not seen.patches}
-        patients = frozenset(seen.patient for seen in corpus.sources if seen.patient)
+        slides = {info.fingerprint[:MARK_DIGITS] for info in corpus.sources if not info.patches}
+        patients = frozenset(filter(None, (patient_of(info.id, info.patient) for info in corpus.sources)))
         self.seen = start.seen | Seen(frozenset(slides | corpus.patch_fingerprints()), patients)
 
     def write(self, epoch: int) -> None:
-        module, method = self.trainer.method.encoder, self.trainer.course.training.method
+        module = self.trainer.method.encoder
         backbone = module.backbone if isinstance(module, ClassAndMean) else module
-        seen = self.seen if epoch else self.start.seen
-        write_snapshot(self.folder.snapshot(epoch), backbone, self.start.preset, seen, method=method, epoch=epoch)
+        write_snapshot(
+            self.folder.snapshot(epoch),
+            backbone,
+            self.start.preset,
+            self.seen if epoch else self.start.seen,
+            method=self.trainer.schedule.training.method,
+            epoch=epoch,
+            trained_at=self.scale,
+        )
 
 
 def _facts(start: Encoder, trainer: Trainer, feed: Feed) -> dict[str, Any]:
     """Of the latest start; they are no part of the run's identity."""
     return {
         "start": start.spec,
-        "peak_lr": trainer.course.training.peak_lr,
+        "peak_lr": trainer.schedule.training.peak_lr,
         "device": feed.device.type,
         "processes": ranks.world(),
         "precision": str(trainer.dtype).removeprefix("torch."),
@@ -152,9 +233,10 @@ def _facts(start: Encoder, trainer: Trainer, feed: Feed) -> dict[str, Any]:
 
 
 def _opening(start: Encoder, trainer: Trainer, feed: Feed, done: int) -> str:
-    course = trainer.course
+    schedule = trainer.schedule
+    verb = "Resuming" if done else "Training"
     where = f"{ranks.world()} x {feed.device.type}" if ranks.world() > 1 else feed.device.type
     return (
-        f"{'Resuming' if done else 'Training'} {course.training.method} from {start.name} on {course.tiles:,} tiles "
-        f"at {start.size} px: {course.steps - done:,} steps of {course.training.batch:,} on {where}."
+        f"{verb} {schedule.training.method} from {start.name} on {schedule.tiles:,} tiles at {start.size} px: "
+        f"{schedule.steps - done:,} steps of {schedule.training.batch:,} on {where}."
     )

@@ -5,22 +5,24 @@ from typing import Any, Literal
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.identity import stored_settings
-from slidewise.engine.core.settings import DecoderName, Device, SearchName, make_plain
-from slidewise.engine.core.validation import check_choice, check_range
+from slidewise.engine.core.settings import SPEED, TRAINING, DecoderName, Device, SearchName
+from slidewise.engine.core.validation import REQUIRED, check_choice, check_range, setting, settings_class
 from slidewise.engine.training.data.recipes import Augment, RecipeName, View, plain, recipe
 
 MethodName = Literal[
     "simclr", "moco-v2", "swav", "barlow-twins", "srcl", "moco-v3", "byol", "simsiam", "moby", "dino"
 ]  # fmt: skip
 Positives = Literal["mined", "spatial"]
-Precision = Literal["auto", "float32", "bfloat16", "float16"]
+TrainingPrecision = Literal["auto", "float32", "bfloat16", "float16"]
 
+VIEWS = "Views"  # headings in --help
+SRCL = "SRCL"
 LOCAL_SHARE = 96 / 224  # a local crop's side, of a global one's
 Area = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Published:
+class MethodDefaults:
     """A method as its authors ran it. Periods are in epochs of a run of `length`, and shrink with a shorter one."""
 
     optimiser: Literal["lars", "sgd", "adamw"]
@@ -35,17 +37,17 @@ class Published:
     crops: tuple[Area, Area, int] | None = None  # global crops' area, local crops' area, and their number
 
 
-PUBLISHED: dict[str, Published] = {
-    "simclr": Published("lars", 0.3, 1e-6, "A", 500),
-    "moco-v2": Published("sgd", 0.03, 1e-4, "M", 500, warm_up=0, milestones=(120, 160)),
-    "swav": Published("lars", 0.3, 1e-6, "A", 500, final_lr=0.001, crops=((0.14, 1), (0.05, 0.14), 6)),
-    "barlow-twins": Published("lars", 0.2, 1e-6, "Y", 500, final_lr=0.01),
-    "srcl": Published("adamw", 1.5e-4, 0.1, "H", warm_up=40),
-    "moco-v3": Published("adamw", 1.5e-4, 0.1, "Y", warm_up=40),
-    "byol": Published("lars", 0.2, 1.5e-6, "Y"),
-    "simsiam": Published("sgd", 0.05, 1e-4, "M", warm_up=0),
-    "moby": Published("adamw", 5e-4, 0.05, "Y", warm_up=5),
-    "dino": Published("adamw", 5e-4, 0.04, "Y", final_decay=0.4, crops=((0.4, 1), (0.05, 0.4), 8)),
+PUBLISHED: dict[str, MethodDefaults] = {
+    "simclr": MethodDefaults("lars", 0.3, 1e-6, "A", 500),
+    "moco-v2": MethodDefaults("sgd", 0.03, 1e-4, "M", 500, warm_up=0, milestones=(120, 160)),
+    "swav": MethodDefaults("lars", 0.3, 1e-6, "A", 500, final_lr=0.001, crops=((0.14, 1), (0.05, 0.14), 6)),
+    "barlow-twins": MethodDefaults("lars", 0.2, 1e-6, "Y", 500, final_lr=0.01),
+    "srcl": MethodDefaults("adamw", 1.5e-4, 0.1, "H", warm_up=40),
+    "moco-v3": MethodDefaults("adamw", 1.5e-4, 0.1, "Y", warm_up=40),
+    "byol": MethodDefaults("lars", 0.2, 1.5e-6, "Y"),
+    "simsiam": MethodDefaults("sgd", 0.05, 1e-4, "M", warm_up=0),
+    "moby": MethodDefaults("adamw", 5e-4, 0.05, "Y", warm_up=5),
+    "dino": MethodDefaults("adamw", 5e-4, 0.04, "Y", final_decay=0.4, crops=((0.4, 1), (0.05, 0.4), 8)),
 }
 MINING_WARM_UP = 5
 STORED_SETTINGS = (
@@ -54,56 +56,79 @@ STORED_SETTINGS = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
+@settings_class
 class Training:
     """What decides the trained weights. One run's folder holds one `Training`."""
 
-    method: MethodName
-    epochs: int = 100
-    batch: int = 64  # over all processes
-    size: int | None = None  # of a view; None: the encoder's input
-    lr: float | None = None  # the peak; None: the published rate, scaled to the batch
-    warm_up: float | None = None  # epochs; None: the published period, scaled to the run
-    recipe: RecipeName | None = None  # None: the method's own
-    stain: float = 0.0
-    positives: int = 4  # SRCL's S
-    positives_from: Positives = "mined"
-    mining_warm_up: float | None = None  # epochs before SRCL's extra positives; None: scaled, as `warm_up` is
-    snapshot_every: int = 10
-    seed: int = 0
+    method: MethodName = setting(REQUIRED, "The self-supervised method.", positional=True)
+    epochs: int = setting(100, "Number of passes over the tiles.", low=1, high=100_000, panel=TRAINING)
+    batch: int = setting(64, "Number of tiles in a step, over all processes.", low=4, high=65_536, panel=TRAINING)
+    size: int | None = setting(
+        None, "Side of a view, in pixels.", low=32, high=1024, panel=VIEWS, default_text="the encoder's input size"
+    )
+    lr: float | None = setting(
+        None,
+        "Peak learning rate.",
+        low=1e-9,
+        high=100,
+        panel=TRAINING,
+        default_text="the method's, scaled to the batch",
+    )
+    warm_up: float | None = setting(
+        None,
+        "Number of epochs over which the learning rate rises to its peak.",
+        panel=TRAINING,
+        default_text="the method's, scaled to the run",
+    )
+    recipe: RecipeName | None = setting(
+        None,
+        "Augmentations: SimCLR's (A), MoCo v2's (M), BYOL's (Y), or SRCL's for pathology (H).",
+        panel=VIEWS,
+        default_text="the method's",
+    )
+    stain: float = setting(
+        0.0, "Strength of stain augmentation: 0.05 is light, and 0.2 is strong.", low=0, high=1, panel=VIEWS
+    )
+    positives: int = setting(4, "Number of extra positives that SRCL takes for each tile.", low=0, high=256, panel=SRCL)
+    positives_from: Positives = setting(
+        "mined",
+        "Where SRCL's extra positives come from: the most similar tiles in its memory bank, or the adjacent tiles "
+        "on the slide.",
+        panel=SRCL,
+    )
+    mining_warm_up: float | None = setting(
+        None, "Number of epochs before SRCL starts to use extra positives.", panel=SRCL, default_text="5% of the run"
+    )
+    snapshot_every: int = setting(10, "Number of epochs between snapshots of the encoder.", low=1, panel=TRAINING)
+    seed: int = setting(0, "Seed of every random choice.", low=0, high=2**31, panel=TRAINING)
 
     def __post_init__(self) -> None:
-        check_choice("method", self.method, MethodName)
-        check_choice("positives_from", self.positives_from, Positives)
-        check_range("epochs", self.epochs, 1, 100_000)
-        check_range("batch", self.batch, 4, 65_536)
-        check_range("size", self.size, 32, 1024)
-        check_range("lr", self.lr, 1e-9, 100)
         check_range("warm_up", self.warm_up, 0, self.epochs)
         check_range("mining_warm_up", self.mining_warm_up, 0, self.epochs)
-        check_range("stain", self.stain, 0, 1)
-        check_range("positives", self.positives, 0, 8 if self.positives_from == "spatial" else 256)
-        check_range("snapshot_every", self.snapshot_every, 1)
-        check_range("seed", self.seed, 0, 2**31)
-        if self.recipe is not None:
-            check_choice("recipe", self.recipe, RecipeName)
-        own = ("positives", "positives_from", "mining_warm_up")
-        if self.method != "srcl" and (given := [key for key in own if getattr(self, key) != getattr(Training, key)]):
-            raise SlidewiseError(f"{given[0]} is a setting of srcl, not of {self.method}.")
-        make_plain(self, epochs=int, batch=int, size=int, positives=int, snapshot_every=int, seed=int)
-        make_plain(self, lr=float, warm_up=float, mining_warm_up=float, stain=float)
+        if self.positives_from == "spatial":
+            check_range("positives", self.positives, 0, 8)
+        for name in ("positives", "positives_from", "mining_warm_up"):
+            if self.method != "srcl" and getattr(self, name) != getattr(Training, name):
+                raise SlidewiseError(f"{name} is a setting of srcl, not of {self.method}.")
+
+    def views(self, size: int) -> list[View]:
+        """The views of each tile. SRCL's unaugmented third view is made only if it is used to mine positives."""
+        views = views_of(self.method, size, self.stain, self.recipe)
+        mines = self.positives > 0 and self.positives_from == "mined"
+        return views[:2] if self.method == "srcl" and not mines else views
 
     def identity(self) -> dict[str, Any]:
         """These settings as `run.json` stores them."""
         return stored_settings(self, STORED_SETTINGS)
 
     @property
-    def published(self) -> Published:
+    def published(self) -> MethodDefaults:
         return PUBLISHED[self.method]
 
     @property
     def peak_lr(self) -> float:
-        return self.lr or self.published.lr * (1 if self.published.milestones else self.batch / 256)
+        scale = 1 if self.published.milestones else self.batch / 256
+        return self.lr or self.published.lr * scale
 
     @property
     def snapshots(self) -> list[int]:
@@ -115,25 +140,27 @@ class Training:
         return epochs * min(1, self.epochs / self.published.length) if given is None else given
 
 
-@dataclass(frozen=True)
+@settings_class
 class Hardware:
-    """How the steps are computed. A run may be resumed with other values."""
+    """How the steps of training are computed. A run may be resumed with other values."""
 
-    device: Device = "auto"
-    precision: Precision = "auto"  # auto: float32 on a CPU; bfloat16 on a GPU that has it, else float16
-    decoder: DecoderName = "auto"
-    augment: Augment = "auto"
-    search: SearchName = "auto"  # of SRCL's bank
-    compile: bool = True  # on a GPU
-    checkpoint_s: float = 300.0
-
-    def __post_init__(self) -> None:
-        check_choice("device", self.device, Device)
-        check_choice("precision", self.precision, Precision)
-        check_choice("decoder", self.decoder, DecoderName)
-        check_choice("augment", self.augment, Augment)
-        check_choice("search", self.search, SearchName)
-        check_range("checkpoint interval", self.checkpoint_s, 0)
+    device: Device = setting(
+        "auto", "Device to train on. auto takes a GPU if there is one; for several, use torchrun.", panel=SPEED
+    )
+    precision: TrainingPrecision = setting(
+        "auto",
+        "Precision of the networks' arithmetic. auto is float32 on a CPU, and bfloat16 or else float16 on a GPU.",
+        panel=SPEED,
+    )
+    decoder: DecoderName = setting(
+        "auto", "Library that decodes the slides. auto takes a GPU's if it gives the right pixels.", panel=SPEED
+    )
+    augment: Augment = setting(
+        "auto", "Library that makes the views. auto takes DALI on a GPU if it gives the right pixels.", panel=SPEED
+    )
+    search: SearchName = setting("auto", "Library that searches SRCL's memory bank.", panel=SPEED)
+    compile: bool = setting(True, "Compile the encoder when it runs on a GPU.", panel=SPEED)
+    checkpoint_s: float = setting(300.0, "Seconds between checkpoints.", low=0, flags="--checkpoint-every", panel=SPEED)
 
 
 def views_of(method: str, size: int, stain: float = 0.0, recipe_name: RecipeName | None = None) -> list[View]:
@@ -142,7 +169,7 @@ def views_of(method: str, size: int, stain: float = 0.0, recipe_name: RecipeName
     published = PUBLISHED[method]
     views = [replace(view, stain=stain) for view in recipe(recipe_name or published.recipe, size)]
     if published.crops:
-        whole, part, count = published.crops
-        local = replace(views[0], size=max(32, 8 * round(size * LOCAL_SHARE / 8)), area=part, blur_p=0.5)
-        return [*(replace(view, area=whole) for view in views), *[local] * count]
+        global_area, local_area, count = published.crops
+        local = replace(views[0], size=max(32, 8 * round(size * LOCAL_SHARE / 8)), area=local_area, blur_p=0.5)
+        return [*(replace(view, area=global_area) for view in views), *([local] * count)]
     return [*views, plain(size)] if method == "srcl" else views

@@ -10,7 +10,7 @@ from slidewise.engine.encoders.load import Encoder, load_encoder
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.training.data.recipes import View
 from slidewise.engine.training.methods import METHODS
-from slidewise.engine.training.settings import Training, views_of
+from slidewise.engine.training.settings import Training
 
 INTERPOLATED = {"dynamic_img_size": True, "dynamic_img_pad": True}
 # By timm's module: the options with which a transformer takes other sizes than its own.
@@ -24,24 +24,21 @@ def load_start(spec: str, training: Training) -> tuple[Encoder, list[View]]:
     """Its size is that of the global views, so that its snapshots embed at the size they were trained at."""
     for_snapshots: Preset | None = None  # without the options that only training needs
 
-    def views(size: int) -> list[View]:
-        return views_of(training.method, size, training.stain, training.recipe)
-
     def amend(preset: Preset) -> Preset:
         nonlocal for_snapshots
         size = training.size or preset.size
         family = timm.models.model_entrypoint(preset.architecture.partition(".")[0]).__module__.rpartition(".")[2]
         resized = replace(preset, size=size, options=preset.options | ANY_SIZE.get(family, {}), width=0)
         for_snapshots = preset if size == preset.size else resized
-        built = preset if all(view.size == preset.size for view in views(size)) else resized
+        built = preset if all(view.size == preset.size for view in training.views(size)) else resized
         rate = family in ANY_SIZE and METHODS[training.method].drop_path
         return replace(built, options=built.options | {"drop_path_rate": rate}) if rate else built
 
     encoder = load_encoder(spec, amend)
     encoder = replace(encoder, preset=for_snapshots or encoder.preset)
-    for size in {view.size for view in views(encoder.size)} - {encoder.size}:
+    for size in {view.size for view in training.views(encoder.size)} - {encoder.size}:
         try:
             encoder.module(torch.zeros(1, 3, size, size))
         except (AssertionError, RuntimeError) as error:
             raise SlidewiseError(f"{spec} cannot take {training.method}'s {size} px crops: {cause(error)}") from error
-    return encoder, views(encoder.size)
+    return encoder, training.views(encoder.size)

@@ -12,15 +12,16 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.training import ranks
 from slidewise.engine.training.branches import Branch
-from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.fast import accelerate
 from slidewise.engine.training.methods import METHODS
-from slidewise.engine.training.methods.base import Course, Method
-from slidewise.engine.training.optimisers import make_optimiser, schedule
-from slidewise.engine.training.settings import Hardware, Precision
+from slidewise.engine.training.methods.base import Method, Schedule
+from slidewise.engine.training.optimisers import apply_schedule, make_optimiser
+from slidewise.engine.training.settings import Hardware, TrainingPrecision
 
 
-def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+def choose_dtype(precision: TrainingPrecision, device: torch.device) -> torch.dtype:
+    """The type that the networks compute in."""
     if device.type == "cpu" and precision == "float16":
         raise SlidewiseError("--precision float16 needs a GPU.")
     if precision != "auto":
@@ -30,18 +31,24 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def build_method(encoder: Encoder, course: Course) -> Method:
+def build_method(encoder: Encoder, schedule: Schedule) -> Method:
     """On the CPU, with the same heads in every process."""
-    torch.manual_seed(course.training.seed)
+    torch.default_generator.manual_seed(schedule.training.seed)
     backbone = copy.deepcopy(encoder.module).requires_grad_(True)
-    return METHODS[course.training.method](backbone, encoder.width, course).train()
+    return METHODS[schedule.training.method](backbone, encoder.width, schedule).train()
 
 
 class Trainer:
+    """Holds a method with its optimiser, and takes steps."""
+
     def __init__(self, method: Method, device: torch.device, hardware: Hardware = Hardware()) -> None:
-        self.method, self.course, self.dtype = method, method.course, choose_dtype(hardware.precision, device)
-        on_gpu, several = device.type == "cuda", ranks.world() > 1
-        if on_gpu and several and method.shares_norm:
+        self.method = method
+        self.schedule = method.schedule
+        self.device = device
+        self.dtype = choose_dtype(hardware.precision, device)
+        on_gpu = device.type == "cuda"
+        several = ranks.world() > 1
+        if on_gpu and several and method.sync_batch_norm:
             convert_sync_batchnorm(method)
         accelerate(method.to(device))
         if on_gpu:
@@ -53,15 +60,18 @@ class Trainer:
             if on_gpu and hardware.compile:
                 branch.backbone.compile(dynamic=False)
         self.model: nn.Module = DistributedDataParallel(method, broadcast_buffers=False) if several else method
-        self.optimiser = make_optimiser(method, self.course.training, method.steady_parameters())
+        self.optimiser = make_optimiser(method, self.schedule.training, method.constant_lr_parameters())
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.lr = 0.0
 
-    def step(self, batch: Batch, step: int) -> dict[str, Tensor]:
-        """The loss and the other gauges, still on the device: nothing here waits for it."""
+    def step(self, batch: ViewBatch, step: int) -> dict[str, Tensor]:
+        """The loss and the other metrics, still on the device: nothing here waits for it."""
         # Dropped paths and shuffles depend on the step alone, so a checkpoint needs no generator's state.
-        torch.manual_seed(hash((self.course.training.seed, step, ranks.rank())))
-        self.lr = schedule(self.optimiser, self.course.training, step, self.course.epoch_steps)
+        seed = hash((self.schedule.training.seed, step, ranks.rank()))
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would seed the caller's other GPUs too
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        self.lr = apply_schedule(self.optimiser, self.schedule.training, step, self.schedule.epoch_steps)
         self.optimiser.zero_grad()
         loss = self.model(batch, step)
         self.scaler.scale(loss).backward()
@@ -70,9 +80,10 @@ class Trainer:
         self.scaler.step(self.optimiser)
         self.scaler.update()
         self.method.after_update(step)
-        return {"loss": loss.detach(), "spread": self.method.online.spread, **self.method.gauges}
+        return {"loss": loss.detach(), "spread": self.method.online.spread, **self.method.metrics}
 
     def is_finite(self) -> bool:
+        """Whether no weight or buffer holds an infinity or a NaN."""
         values = [tensor for tensor in self.method.state_dict().values() if tensor.is_floating_point()]
         return bool(torch.stack(torch._foreach_norm(values)).isfinite().all())
 

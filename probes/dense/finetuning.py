@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from slidewise.engine.core.allocator import recycled_memory
 from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.core.identity import hashed_text, stored_settings
@@ -21,7 +22,6 @@ from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.inputs.fingerprint import mask_fingerprint, patch_fingerprint
 from slidewise.engine.store.store import settings_difference
-from slidewise.engine.training.fast import recycled_memory
 from slidewise.probes.cohort.overlap import overlap_warning
 from slidewise.probes.dense.checkpoint import CHECKPOINT, Checkpoint, Progress, Validation
 from slidewise.probes.dense.classifying import Classifying

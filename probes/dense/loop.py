@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from slidewise.engine.core.allocator import recycled_memory
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import usable_cores
 from slidewise.engine.pipeline.batches import ahead
-from slidewise.engine.training.fast import accelerate, recycled_memory
+from slidewise.engine.training.fast import accelerate
 from slidewise.engine.training.optimisers import warm_cosine
 from slidewise.probes.dense.checkpoint import Checkpoint, Progress, Validation
 from slidewise.probes.dense.crops import tinted

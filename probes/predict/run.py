@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from slidewise.engine.core.allocator import recycled_memory
 from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
@@ -12,7 +13,6 @@ from slidewise.engine.inputs.collect import Inputs
 from slidewise.engine.pipeline.embedder import Embedder
 from slidewise.engine.pipeline.report import Report
 from slidewise.engine.store.store import Store
-from slidewise.engine.training.fast import recycled_memory
 from slidewise.probes.dense.settings import SETTINGS
 from slidewise.probes.predict.features import check_encoder, given_store, spec_for, tiling_for
 from slidewise.probes.predict.folder import STORE, Folder, Predictions

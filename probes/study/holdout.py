@@ -14,7 +14,7 @@ from slidewise.engine.inputs.splits import SPLITS
 from slidewise.engine.store.records import Record
 from slidewise.engine.training.data.corpus import Corpus, open_corpus, sample
 from slidewise.engine.training.data.members import Member
-from slidewise.engine.training.folder import ABOUT, RunFolder
+from slidewise.engine.training.folder import ABOUT, TrainingFolder
 from slidewise.probes.cohort.aligned import Tiles
 from slidewise.probes.cohort.annotations import Annotations
 from slidewise.probes.cohort.dataset import Dataset, Origin, Places
@@ -65,7 +65,7 @@ class Holdout:
             if training.positives_from == "spatial" and any(seen.patches for seen in self.corpus.sources):
                 raise SlidewiseError(f"[runs.{name}]: spatial positives need slides, and there are patch images.")
             try:
-                RunFolder(out / RUNS / name).check({"data": self.corpus.digest})
+                TrainingFolder(out / RUNS / name).check({"data": self.corpus.digest})
             except SlidewiseError as error:
                 raise SlidewiseError(
                     f"{out / RUNS / name} was trained on other tiles than the study now allows: the inputs, their "

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.settings import Runtime
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.inputs.splits import SPLITS
 from slidewise.engine.pipeline.embedder import Embedder
 from slidewise.engine.sample.files import write_sample
 from slidewise.engine.training import ranks
-from slidewise.engine.training.report import Run, TrainingObserver
+from slidewise.engine.training.report import Run
 from slidewise.engine.training.run import check_run, train
 from slidewise.engine.training.settings import Hardware
 from slidewise.probes.cohort.dataset import Dataset
@@ -33,14 +34,14 @@ STORE, TASKS, SAMPLE = "store", "tasks", "sample"
 
 
 def run_study(
-    file: str | Path, out: str | Path, hardware: Hardware = Hardware(), observer: TrainingObserver | None = None
+    file: str | Path, out: str | Path, hardware: Hardware = Hardware(), observer: Observer | None = None
 ) -> Findings | None:
     """Under torchrun every process trains, and the first goes on alone: the others return None."""
     study, out = read_study(file), user_path(out).absolute()
     check_folder(out, FILES)
     check_tasks(study)
     with ranks.joined(hardware.device) as device:
-        observer = observer if observer and not ranks.rank() else TrainingObserver()
+        observer = observer if observer and not ranks.rank() else Observer()
         with ranks.first_rank_first():
             entries = [Entry(name, None, spec, load_encoder(spec).name) for name, spec in study.baselines.items()]
             for name, (encoder, training) in study.runs.items():  # a fault in the last must not wait for the first
@@ -81,7 +82,7 @@ def _judge(
     entries: list[Entry],
     out: Path,
     hardware: Hardware,
-    observer: TrainingObserver,
+    observer: Observer,
 ) -> Findings:
     data, folders = study.data, list(dict.fromkeys(entry.folder for entry in entries))  # runs may share their epoch 0
     observer.note(f"Embedding with {len(folders)} encoders, on one decode.")

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from slidewise.engine.training import ranks
-from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods import METHODS, barlow_twins, byol, dino, moco_v3
-from slidewise.engine.training.methods.base import Course
+from slidewise.engine.training.methods.base import Schedule
 from slidewise.engine.training.settings import Hardware, Training, views_of
 from slidewise.engine.training.trainer import Trainer
 
@@ -21,7 +21,7 @@ def toy_method(name, tiles=32, search="auto", **settings):
     torch.manual_seed(0)
     backbone = nn.Sequential(nn.Conv2d(3, WIDTH, 5, 4), nn.Tanh(), nn.AdaptiveMaxPool2d(1), nn.Flatten())
     training = Training(name, **{"epochs": 4, "batch": 8} | settings)
-    return METHODS[name](backbone, WIDTH, Course(training, tiles, search))
+    return METHODS[name](backbone, WIDTH, Schedule(training, tiles, search))
 
 
 def noise_batch(name, step, tiles=32, batch=8, device="cpu"):
@@ -30,7 +30,7 @@ def noise_batch(name, step, tiles=32, batch=8, device="cpu"):
     base = torch.randn(batch, 3, 1, 1, generator=generator)
     views = [base + torch.randn(batch, 3, view.size, view.size, generator=generator) for view in views_of(name, 40)]
     ids = (step * batch + torch.arange(batch)) % tiles
-    return Batch(ranks.own(ids).to(device), [ranks.own(view).to(device) for view in views])
+    return ViewBatch(ranks.local_rows(ids).to(device), [ranks.local_rows(view).to(device) for view in views])
 
 
 def without_norm(method):

@@ -18,7 +18,8 @@ from slidewise.kernels.filters import InputFormat
 
 TRIAL_TILES = 8
 # In grey levels, for every view. DALI repeats a crop's edge where we renormalise, so that is left out.
-MAX_MEAN_ERROR, MAX_ERROR = 0.25, 4
+MAX_MEAN_ERROR = 0.25
+MAX_ERROR = 4
 
 
 @dataclass
@@ -73,8 +74,16 @@ class DaliAugmenter(TritonAugmenter):
         from slidewise.kernels.augment.dali import DaliViews, Steps
 
         # A view's pipeline holds only the steps that it can have.
-        chances = (view.turns, view.stain, view.jitter_p, any(view.hsv), view.grey_p, view.blur_p, view.solarise_p)
-        key = (view.size, Steps(*map(bool, chances)))
+        probabilities = (
+            view.turns,
+            view.stain,
+            view.jitter_p,
+            any(view.hsv),
+            view.grey_p,
+            view.blur_p,
+            view.solarise_p,
+        )
+        key = (view.size, Steps(*map(bool, probabilities)))
         if key not in self.pipelines:
             self.pipelines[key] = DaliViews(*key, self.affine, self.device, self.largest)
         return self.pipelines[key](loaded, table).to(self.dtype)
@@ -125,8 +134,8 @@ def view_mismatch(augmenter: Augmenter, views: Sequence[View]) -> str | None:
         shapes = rng.integers(view.size, 2 * view.size, (TRIAL_TILES, 2))
         tiles = [rng.integers(0, 256, (*shape, 3), np.uint8) for shape in shapes]
         # Every step that the view can have is likely to be tried.
-        chances: dict[str, Any] = {n: 0.6 for n in ("jitter_p", "blur_p", "solarise_p") if getattr(view, n)}
-        table = draw(replace(view, **chances), shapes, rng.random((TRIAL_TILES, NUMBERS)))
+        probabilities: dict[str, Any] = {n: 0.6 for n in ("jitter_p", "blur_p", "solarise_p") if getattr(view, n)}
+        table = draw(replace(view, **probabilities), shapes, rng.random((TRIAL_TILES, NUMBERS)))
         try:
             made = replace(augmenter, dtype=torch.float32).make(augmenter.load(tiles), table, view).cpu()
         except Exception as error:  # each library has errors of its own

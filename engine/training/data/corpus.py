@@ -12,7 +12,7 @@ import numpy as np
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.identity import hashed_text
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.progress import Observer
+from slidewise.engine.core.progress import Notice, Observer, as_observer
 from slidewise.engine.core.settings import InputKind, Settings
 from slidewise.engine.core.text import some
 from slidewise.engine.core.validation import check_range
@@ -22,14 +22,14 @@ from slidewise.engine.inputs.source import Source
 from slidewise.engine.inputs.splits import SPLITS, split_of
 from slidewise.engine.pipeline.task import Request
 from slidewise.engine.training.data.draws import Purpose, generator
-from slidewise.engine.training.data.members import Member, admit
-from slidewise.engine.training.data.places import Places
+from slidewise.engine.training.data.members import Checked, Member, check_sources
+from slidewise.engine.training.data.tile_map import TileMap
 
 Keep = Callable[[str, str | None], bool]  # given a slide's id, or a patch's path below its folder, and the patient
 
 
 @dataclass(frozen=True)
-class Seen:
+class SourceInfo:
     """A slide, or a numbered part of a patch folder. Its id and fingerprint are those that a store would give it."""
 
     id: str
@@ -44,32 +44,39 @@ class Corpus:
     """Tiles are numbered source by source and block by block. A patch is a block by itself."""
 
     def __init__(self, members: list[Member], settings: Settings, failed: dict[str, str], notes: list[str]) -> None:
-        self.members, self.settings, self.failed, self.notes = members, settings, failed, notes
-        self.sources: list[Seen] = []
-        numbers, sizes, digest = [], [], hashlib.sha256(repr((settings.tile, settings.icc)).encode())
+        self.members = members
+        self.settings = settings
+        self.failed = failed
+        self.notes = notes
+        self.sources: list[SourceInfo] = []
+        numbers = []
+        sizes = []
+        digest = hashlib.sha256(repr((settings.tile, settings.icc)).encode())
         for member in members:
-            source, count = member.source, len(member.source.patches)
+            source = member.source
+            count = len(source.patches)
             blocks = member.chosen.blocks() if member.chosen else (np.arange(count), np.ones(count))
             numbers.append(blocks[0].astype(np.int32))
             sizes.append(blocks[1].astype(np.uint8))
             tiles = int(blocks[1].sum())
             self.sources.append(
-                Seen(source.id, source.patient, member.fingerprint, str(source.path), tiles, source.patches)
+                SourceInfo(source.id, source.patient, member.fingerprint, str(source.path), tiles, source.patches)
             )
             digest.update(os.fsencode("\0".join((member.fingerprint, *source.patches))))
-            for places in filter(None, (member.chosen, member.tissue)):
-                lattice = hashed_text("Lattice", places.lattice.as_stored())
-                digest.update(f"({lattice}, {places.bits.shape})".encode() + places.bits.tobytes())
+            for tile_map in filter(None, (member.chosen, member.tissue)):
+                lattice = hashed_text("Lattice", tile_map.lattice.as_stored())
+                digest.update(f"({lattice}, {tile_map.bits.shape})".encode() + tile_map.bits.tobytes())
         self.digest = digest.hexdigest()[:32]
-        self.block_sizes, self._block_numbers = np.concatenate(sizes), np.concatenate(numbers)
+        self.block_sizes = np.concatenate(sizes)
+        self._block_numbers = np.concatenate(numbers)
         self.block_starts = np.cumsum(self.block_sizes, dtype=np.int64) - self.block_sizes
-        self._member_ends = np.cumsum([seen.tiles for seen in self.sources])
+        self._member_ends = np.cumsum([info.tiles for info in self.sources])
 
     def __len__(self) -> int:
         return int(self._member_ends[-1])
 
     def locate(self, first: int, count: int = 1) -> tuple[Member, np.ndarray]:
-        """Consecutive tiles of one block: (count, 2) cells of a slide, or the (1,) place of a patch in its part."""
+        """Consecutive tiles of one block: (count, 2) cells of a slide, or the (1,) number of a patch in its part."""
         member = self.members[self._member_ends.searchsorted(first, "right")]
         block = self.block_starts.searchsorted(first, "right") - 1
         number = self._block_numbers[block : block + 1]
@@ -78,6 +85,7 @@ class Corpus:
         return member, member.chosen.cells(number)[first - self.block_starts[block] :][:count]
 
     def name(self, tile: int) -> str:
+        """What messages call this tile."""
         member, (where,) = self.locate(tile)
         return member.name(where)
 
@@ -99,18 +107,31 @@ def open_corpus(
     seed: int = 0,
     keep: Keep | Collection[str] | None = None,
     splits: Collection[str] = ("train",),
+    any_split: Collection[str] = (),
     cache: str | Path | None = None,
     skip: Collection[Path] = (),
-    observer: Observer | None = None,
+    observer: Observer | Callable[[str], None] | None = None,
 ) -> Corpus:
-    """Take inputs as `embed` does, and find the same tiles.
+    """Find the tiles to train on. It takes inputs as `embed` does, and finds the same tiles.
 
-    `max_tiles` is a random but fixed sample of each slide. Whatever a folder, a name or a manifest puts in a split
-    is used only if that is among `splits`. `cache` is a folder that remembers where the tissue is.
-    `skip` holds no inputs. With `max_sources`, slides are opened in an order that `seed` draws, until that many have
-    tiles.
+    Args:
+        inputs: Slides, folders of slides or of patches, or manifests.
+        settings: The scale and size of the tiles.
+        slide_mpp: Microns per pixel of slides that state no believable scale.
+        kind: Whether small plain images are slides or patches.
+        masks: A folder of your own tissue masks, named by slide id.
+        max_tiles: Take a random but fixed sample of at most so many tiles of each slide.
+        max_sources: Open slides in a random order, until so many have tiles.
+        seed: The seed of that order.
+        keep: The slide ids or patch paths to take, or a function of such a name and its patient that says so.
+        splits: The splits to take. Images that no folder, name or manifest puts in a split are always taken.
+        any_split: Names that are taken whatever their split: those that a run began with, so that it can resume.
+        cache: A folder that remembers where the tissue is.
+        skip: Folders among the inputs that hold none.
+        observer: Hears of progress, notes and warnings.
     """
-    settings, observer = settings or Settings(), observer or Observer()
+    settings = settings or Settings()
+    observer = as_observer(observer)
     request = Request(settings, slide_mpp, own_masks=masks is not None)
     check_range("max_tiles", max_tiles, 1)
     if unknown := set(splits) - set(SPLITS):
@@ -119,49 +140,55 @@ def open_corpus(
     named = {origin.resolve() for origin in {source.origin for source in found.sources} if origin}
     if both := named.intersection(map(Path.resolve, skip)):
         raise SlidewiseError(f"{min(both)} is both an input and --out: its plots would be taken for patches.")
-    wanted, notes = select(found.sources, keep, splits)
+    wanted, notes = select(found.sources, keep, splits, any_split)
     notes = [*found.notes, *notes]
     for note in notes:
         observer.note(note)
 
-    members: list[Member] = []
-    failed, empty, waiting = dict[str, str](), list[str](), list(wanted)
-    if len(waiting) > (enough := max_sources or len(waiting)):
+    checked = Checked()
+    waiting = list(wanted)
+    enough = max_sources or len(waiting)
+    if len(waiting) > enough:
         generator(seed, Purpose.SAMPLE).shuffle(waiting)
-    while waiting and (lacking := enough - len(members)):
-        taken, waiting = {source: wanted[source] for source in waiting[:lacking]}, waiting[lacking:]
-        admitted = admit(taken, request, None if cache is None else user_path(cache), observer)
-        members, failed, empty = members + admitted[0], failed | admitted[1], empty + admitted[2]
-    if empty:
-        notes.append(f"Left out, with no tile of tissue: {some(empty)}.")
-        observer.note(notes[-1])
+    while waiting and len(checked.members) < enough:
+        lacking = enough - len(checked.members)
+        taken = {source: wanted[source] for source in waiting[:lacking]}
+        del waiting[:lacking]
+        check_sources(taken, request, None if cache is None else user_path(cache), observer, checked)
+    if checked.empty:
+        notes.append(Notice("no-tissue", f"Left out, with no tile of tissue: {some(checked.empty)}."))
+        observer.warn(notes[-1])
+    members = checked.members
     if not members:
-        reasons = [f"{name}: {reason}" for name, reason in failed.items()]
+        reasons = [f"{name}: {reason}" for name, reason in checked.failed.items()]
         raise SlidewiseError(f"There is nothing to train on. {some(reasons, between='; ') or notes[-1]}")
     if max_tiles:
         members = [replace(member, chosen=sample(member, max_tiles)) for member in members]
-    return Corpus(members, settings, failed, notes)
+    return Corpus(members, settings, checked.failed, notes)
 
 
-def sample(member: Member, count: int) -> Places | None:
+def sample(member: Member, count: int) -> TileMap | None:
+    """A random choice of at most `count` of a slide's tiles, which depends only on the slide."""
     return member.tissue and member.tissue.sample(count, generator(int(member.fingerprint, 16), Purpose.SAMPLE))
 
 
 def select(
-    sources: list[Source], keep: Keep | Collection[str] | None, splits: Collection[str]
+    sources: list[Source], keep: Keep | Collection[str] | None, splits: Collection[str], any_split: Collection[str]
 ) -> tuple[dict[Source, tuple[str, ...]], list[str]]:
     """The sources that are wanted, each with those of its patches that are, and notes on the rest."""
     if keep is not None and not callable(keep):
         names = {keep} if isinstance(keep, str) else set(keep)
         if unknown := names.difference(name for source in sources for name in source.patches or [source.id]):
             raise SlidewiseError(f"These were to be trained on, and are not among the inputs: {some(sorted(unknown))}.")
-        return select(sources, lambda name, _: name in names, splits)
-    wanted, held_out, refused = {}, Counter[str](), 0
+        return select(sources, lambda name, _: name in names, splits, any_split)
+    wanted = {}
+    held_out = Counter[str]()
+    refused = 0
     for source in sources:
         kept = []
         for name in source.patches or [source.id]:
             split = source.split or split_of(name, is_slide=not source.patches)
-            if split and split not in splits:
+            if split and split not in splits and name not in any_split:
                 held_out[split] += 1
             elif keep is None or keep(name, source.patient):
                 kept.append(name)

@@ -15,6 +15,8 @@ STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
 
 
 class Purpose(IntEnum):
+    """Keeps the random numbers of different jobs apart."""
+
     ORDER = 0
     VIEWS = 1
     NEIGHBOURS = 2
@@ -23,13 +25,14 @@ class Purpose(IntEnum):
 
 
 def generator(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:
+    """A generator that depends on nothing but its arguments."""
     return np.random.default_rng(np.random.SeedSequence(seed % 2**64, spawn_key=(purpose, *key)))
 
 
-def uniform(seed: int, purpose: Purpose, key: tuple[int, ...], places: range, count: int) -> np.ndarray:
-    """(len(places), count) from 0 to 1. A place's row is the same whichever others are asked for."""
+def uniform(seed: int, purpose: Purpose, key: tuple[int, ...], slots: range, count: int) -> np.ndarray:
+    """(len(slots), count) from 0 to 1. A slot's row is the same whichever others are asked for."""
     bits = np.random.PCG64(np.random.SeedSequence(seed % 2**64, spawn_key=(purpose, *key)))
-    return np.random.Generator(bits.advance(places.start * count)).random((len(places), count))
+    return np.random.Generator(bits.advance(slots.start * count)).random((len(slots), count))
 
 
 def draw(view: View, shapes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
@@ -39,7 +42,8 @@ def draw(view: View, shapes: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     table[:, : at.HEIGHT + 1] = crops(view, shapes, for_crop)
 
     # A left-right flip and then anticlockwise quarter turns, as a transposition and then flips.
-    flip, turns = for_turns[:, 0] < view.flip_p, (for_turns[:, 1] * 4).astype(int) * view.turns
+    flip = for_turns[:, 0] < view.flip_p
+    turns = (for_turns[:, 1] * 4).astype(int) * view.turns
     odd = turns % 2 == 1
     table[:, at.TRANSPOSE] = odd
     table[:, at.FLIP_X] = (turns >= 2) ^ (flip & ~odd)

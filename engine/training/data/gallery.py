@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from slidewise.engine.core.atomic import atomic_file
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.progress import Observer
+from slidewise.engine.core.progress import Notice, Observer
 from slidewise.engine.core.settings import InputKind, Settings
 from slidewise.engine.core.validation import check_range
 from slidewise.engine.inputs.collect import Inputs
@@ -19,13 +19,16 @@ from slidewise.engine.training.data.corpus import open_corpus
 from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.data.recipes import Gallery, View, plain
 
-GAP_PX, HEADING_PX = 6, 22
+GAP_PX = 6
+HEADING_PX = 22
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 MAX_PICTURE_PX = 100_000_000
 
 
 @dataclass(frozen=True)
-class Shown:
+class Preview:
+    """The picture that `show_views` drew."""
+
     path: Path
     tiles: list[str]  # the name of each row's
     failed: dict[str, str]  # slides that were left out and tiles that could not be read, with the reason
@@ -43,18 +46,20 @@ def show_views(
     masks: str | Path | None = None,
     overwrite: bool = False,
     observer: Observer | None = None,
-) -> Shown:
+) -> Preview:
     """Each row has a random tile, then its views at their true sizes, drawn `gallery.draws` times.
 
     Of many slides, only as many are opened as there are rows.
     """
-    path, whole = user_path(out), plain(max(view.size for view in views))
+    observer = observer or Observer()
+    path = user_path(out)
+    whole = plain(max(view.size for view in views))
     if path.suffix.lower() not in FORMATS:
         raise SlidewiseError(f"--out must name a .png or .jpg file, not {out}.")
     if os.path.lexists(path) and not overwrite:
         raise SlidewiseError(f"{out} exists already; --overwrite replaces it.")
     numbered = [(f"view {number}", view) for number, view in enumerate(views, start=1) if view != whole]
-    columns = [("tile", whole), *numbered * gallery.draws]
+    columns = [("tile", whole), *(numbered * gallery.draws)]
     width = GAP_PX + sum(view.size + GAP_PX for _, view in columns)
     check_range("The picture's number of pixels", width * gallery.rows * whole.size, 1, MAX_PICTURE_PX)
 
@@ -68,15 +73,19 @@ def show_views(
         seed=gallery.seed,
         observer=observer,
     )
-    rows, cpu = min(gallery.rows, len(corpus)), torch.device("cpu")
+    rows = min(gallery.rows, len(corpus))
+    cpu = torch.device("cpu")
     every = [view for _, view in columns]
     with Feed(corpus, every, mean=[0] * 3, std=[1 / 255] * 3, batch=rows, seed=gallery.seed, device=cpu) as feed:
         batch = next(feed.batches(0))
-    for name, reason in feed.damaged.items():
-        (observer or Observer()).note(f"{name} cannot be read, and another tile is shown: {reason}")
+    unreadable = feed.damaged | feed.failed
+    for name, reason in unreadable.items():
+        observer.warn(Notice("unreadable-tiles", f"{name} cannot be read, and another tile is shown: {reason}"))
 
     picture = Image.new("RGB", (width, HEADING_PX + rows * (whole.size + GAP_PX)), "white")
-    pen, font, left = ImageDraw.Draw(picture), ImageFont.load_default(min(14, min(v.size for v in every) // 4)), GAP_PX
+    pen = ImageDraw.Draw(picture)
+    font = ImageFont.load_default(min(14, min(view.size for view in every) // 4))
+    left = GAP_PX
     for (heading, view), images in zip(columns, batch.views, strict=True):
         pen.text((left + view.size // 2, HEADING_PX // 2), heading, "black", font, anchor="mm")
         for row, pixels in enumerate(images.round().clamp(0, 255).byte().permute(0, 2, 3, 1).numpy()):
@@ -85,4 +94,4 @@ def show_views(
         left += view.size + GAP_PX
     with atomic_file(path) as file:
         picture.save(file, FORMATS[path.suffix.lower()], quality=92)
-    return Shown(path, [corpus.name(tile) for tile in batch.ids.tolist()], corpus.failed | feed.damaged)
+    return Preview(path, [corpus.name(tile) for tile in batch.ids.tolist()], corpus.failed | unreadable)

@@ -2,7 +2,7 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,19 +17,24 @@ from slidewise.engine.inputs.source import Source
 from slidewise.engine.inspection import MAX_THREADS
 from slidewise.engine.pipeline.task import STORED_SETTINGS, Request
 from slidewise.engine.store.records import Record
-from slidewise.engine.training.data.places import FORMAT_VERSION, Places, find_places, load_places, save_places
+from slidewise.engine.training.data.tile_map import FORMAT_VERSION, TileMap, find_tiles, load_tile_map, save_tile_map
 from slidewise.engine.workers.worker import Worker
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
+    """A slide, or a part of a patch folder, that is in a corpus."""
+
     source: Source
     fingerprint: str
-    tissue: Places | None = None  # None for patches
-    chosen: Places | None = None  # the part of `tissue` that is trained on
+    tissue: TileMap | None = None  # None for patches
+    chosen: TileMap | None = None  # the part of `tissue` that is trained on
+
+    def patch_path(self, number: int | np.ndarray) -> Path:
+        return (self.source.path / self.source.patches[number]).absolute()
 
     def name(self, where: np.ndarray) -> str:
-        """Of a patch by its number, or of a tile by its cell."""
+        """What messages call a patch, given its number, or a tile, given its cell."""
         if not self.tissue:
             return str(self.source.path / self.source.patches[where])
         x, y = self.tissue.lattice.grid(where[None]).coords[0]
@@ -50,68 +55,86 @@ def cache_name(request: Request, member: Member) -> str:
     return hashlib.sha256(repr(asked).encode()).hexdigest()[:32] + ".npz"
 
 
-class Surveyor:
+class TissueFinder:
     """Starts its process only for a slide that the cache lacks."""
 
     def __init__(self, request: Request, cache: Path | None) -> None:
-        self.request, self.cache = request, cache
+        self.request = request
+        self.cache = cache
         self._worker = Worker()
 
-    def survey(self, member: Member) -> Member:
+    def find(self, member: Member) -> Member:
+        """The member with its tiles."""
         if member.source.patches:
             return member
-        path = self.cache and self.cache / cache_name(self.request, member)
-        if not (places := path and load_places(path)):
-            arguments = (member.source, self.request.settings, self.request.slide_mpp)
-            places = self._worker.call(find_places, *arguments, on_progress=lambda done, total: None)
+        path = self.cache / cache_name(self.request, member) if self.cache else None
+        tile_map = load_tile_map(path) if path else None
+        if tile_map is None:
+            request = self.request
+            tile_map = self._worker.call(
+                find_tiles, member.source, request.settings, request.slide_mpp, on_progress=lambda done, total: None
+            )
             if path:
-                save_places(path, places)
-        return replace(member, tissue=places, chosen=places)
+                save_tile_map(path, tile_map)
+        return replace(member, tissue=tile_map, chosen=tile_map)
 
     def close(self) -> None:
         self._worker.close()
 
 
-def admit(
-    wanted: dict[Source, tuple[str, ...]], request: Request, cache: Path | None, observer: Observer
-) -> tuple[list[Member], dict[str, str], list[str]]:
-    """Those that have tiles, why each of those that failed did, and the ids of those without tissue."""
-    members, failed, empty, originals, tiles = [], {}, [], Originals(), 0
+@dataclass
+class Checked:
+    """What became of some sources."""
+
+    members: list[Member] = field(default_factory=list)  # those that have tiles
+    failed: dict[str, str] = field(default_factory=dict)  # by id, with the reason
+    empty: list[str] = field(default_factory=list)  # the ids of those without tissue
+
+
+def check_sources(
+    wanted: dict[Source, tuple[str, ...]], request: Request, cache: Path | None, observer: Observer, checked: Checked
+) -> None:
+    """Find the tiles of each source, given with those of its patches that are wanted, and add it to `checked`."""
 
     def fail(source: Source, error: SlideError) -> None:
-        failed[source.id] = str(error)
+        checked.failed[source.id] = str(error)
         observer.settled(Record(source.id, str(source.path)).failed(str(error)))
 
-    surveyor, pool = Surveyor(request, cache), ThreadPoolExecutor(min(usable_cores(), MAX_THREADS))
+    originals = Originals()
+    finder = TissueFinder(request, cache)
+    pool = ThreadPoolExecutor(min(usable_cores(), MAX_THREADS))
     try:
-        surveys = []
-        for source, marking in [(source, pool.submit(checked_fingerprint, source)) for source in wanted]:
+        fingerprints = {source: pool.submit(checked_fingerprint, source) for source in wanted}
+        searches = {}
+        for source, future in fingerprints.items():
             try:
-                if original := originals.claim(source, marking.result()):
+                if original := originals.claim(source, future.result()):
                     raise SlideError(f"it is a duplicate of {original.id}, and is not trained on twice")
-                member = Member(replace(source, patches=wanted[source]), marking.result())
-                surveys.append((source, pool.submit(surveyor.survey, member)))
+                member = Member(replace(source, patches=wanted[source]), future.result())
+                searches[source] = pool.submit(finder.find, member)
             except SlideError as error:
                 fail(source, error)
-        for done, (source, survey) in enumerate(surveys, start=1):
+        tiles = 0
+        for done, (source, search) in enumerate(searches.items(), start=1):
             try:
-                member = survey.result()
+                member = search.result()
             except SlideError as error:
                 fail(source, error)
             else:
-                if count := int(member.tissue.blocks()[1].sum()) if member.tissue else len(member.source.patches):
-                    members.append(member)
+                count = int(member.tissue.blocks()[1].sum()) if member.tissue else len(member.source.patches)
+                if count:
+                    checked.members.append(member)
                 else:
-                    empty.append(source.id)
+                    checked.empty.append(source.id)
                 tiles += count
-            observer.progress(tiles, done, len(surveys), done / len(surveys))
+            observer.progress(tiles, done, len(searches), done / len(searches))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-        surveyor.close()
-    return members, failed, empty
+        finder.close()
 
 
 def checked_fingerprint(source: Source) -> str:
+    """Raises SlideError for a source that cannot be read."""
     if source.problem:
         raise SlideError(source.problem)
     return fingerprint(source)

@@ -7,16 +7,17 @@ from torch import Tensor
 from slidewise.engine.pipeline.decoders import Pixels
 from slidewise.engine.training.data.augmenters import Augmenter
 from slidewise.engine.training.data.draws import NUMBERS, draw
-from slidewise.engine.training.data.reader import Damage, Reader
+from slidewise.engine.training.data.reader import Damage, TileReader
 from slidewise.engine.training.data.recipes import plain
 
 
-def read_around(reader: Reader, count: int, tile: int, numbers: np.ndarray) -> list[Pixels | Damage]:
+def read_around(reader: TileReader, count: int, tile: int, numbers: np.ndarray) -> list[Pixels | Damage]:
     """Up to `count` of the eight that are tissue, chosen by eight uniform `numbers`."""
     member, (cell,) = reader.corpus.locate(tile)
     assert member.tissue
     cells = member.tissue.around(cell)
-    return reader.read(member, cells[np.sort(numbers[: len(cells)].argsort()[:count])])
+    chosen = np.sort(numbers[: len(cells)].argsort()[:count])
+    return reader.read_cells(member, cells[chosen])
 
 
 def views_around(

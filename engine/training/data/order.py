@@ -1,7 +1,7 @@
 """The order of one epoch, in which tiles of a block are decoded together and yet land in different batches.
 
-The blocks of all slides are shuffled, laid end to end, and cut into one lane for each place in the global batch.
-A step takes the next tile of every lane. So a batch has its tiles from as many random blocks as it has places, and
+The blocks of all slides are shuffled, laid end to end, and cut into one lane for each slot (row) of the global batch.
+A step takes the next tile of every lane. So a batch has its tiles from as many random blocks as it has slots, and
 a rank reads only its own lanes. In a small batch, each lane is cut further into strands that take turns.
 """
 
@@ -18,7 +18,7 @@ STRIDES = np.array([37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97])  # 
 
 @dataclass(frozen=True)
 class Picks:
-    """For each of some places at one step: its tile, and the run of one block's tiles that its strand is in."""
+    """For each of some slots at one step: its tile, and the run of one block's tiles that its strand is in."""
 
     ids: np.ndarray
     first: np.ndarray  # the run's lowest id
@@ -26,10 +26,13 @@ class Picks:
     last: np.ndarray  # bool: the run ends with this step
 
 
-class Order:
+class EpochOrder:
+    """Which tile each slot of the batch gets at each step of one epoch."""
+
     def __init__(self, block_starts: np.ndarray, block_sizes: np.ndarray, batch: int, seed: int, epoch: int) -> None:
         rng = generator(seed, Purpose.ORDER, epoch)
-        self.starts, self.sizes = block_starts, block_sizes
+        self.starts = block_starts
+        self.sizes = block_sizes
         self.blocks = rng.permutation(len(block_sizes))
         self.salts = rng.integers(2**16, size=len(block_sizes), dtype=np.uint16)
         self.ends = np.cumsum(block_sizes[self.blocks], dtype=np.int64)
@@ -37,15 +40,18 @@ class Order:
         room = self.steps // (MIN_STRAND_BLOCKS * int(block_sizes.max()))
         self.strands = max(1, min(-(-MIN_STRANDS // batch), room))
 
-    def picks(self, step: int, places: range) -> Picks:
+    def picks(self, step: int, slots: range) -> Picks:
         turn, strand = divmod(step, self.strands)
         length, longer = divmod(self.steps, self.strands)
-        begin = np.array(places) * self.steps + strand * length + min(strand, longer)
+        begin = np.array(slots) * self.steps + strand * length + min(strand, longer)
         position = begin + turn
         nth = self.ends.searchsorted(position, "right")
-        block, salt = self.blocks[nth], self.salts[nth]
+        block = self.blocks[nth]
+        salt = self.salts[nth]
         block_begin = self.ends[nth] - self.sizes[block]
-        low, high = np.maximum(block_begin, begin), np.minimum(self.ends[nth], begin + length + (strand < longer))
-        first, count = self.starts[block] + low - block_begin, high - low
+        low = np.maximum(block_begin, begin)
+        high = np.minimum(self.ends[nth], begin + length + (strand < longer))
+        first = self.starts[block] + low - block_begin
+        count = high - low
         shuffled = ((position - low) * STRIDES[salt % len(STRIDES)] + salt // len(STRIDES)) % count
         return Picks(first + shuffled, first, count, position == high - 1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.validation import check_range
+from slidewise.engine.core.validation import setting, settings_class
 
 RecipeName = Literal["A", "M", "Y", "H"]
 Augment = Literal["auto", "dali", "torch"]
@@ -53,18 +53,13 @@ class View:
                 raise SlidewiseError(f"A view's {name} must be from 0 to {limits}, not {values}.")
 
 
-@dataclass(frozen=True)
+@settings_class
 class Gallery:
     """How many sample views to show."""
 
-    rows: int = 6
-    draws: int = 3  # of each tile's views
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_range("rows", self.rows, 1, 64)
-        check_range("draws", self.draws, 1, 16)
-        check_range("seed", self.seed, 0)
+    rows: int = setting(6, "Number of tiles to show.", low=1, high=64)
+    draws: int = setting(3, "Number of sets of views to show for each tile.", low=1, high=16)
+    seed: int = setting(0, "Seed of every random choice.", low=0)
 
 
 def plain(size: int) -> View:
@@ -73,7 +68,12 @@ def plain(size: int) -> View:
 
 
 def recipe(name: RecipeName, size: int) -> tuple[View, View]:
-    """The two views of SimCLR (A), MoCo v2 (M), BYOL (Y) or pathology's SRCL (H)."""
+    """The two views of a published set of augmentations.
+
+    Args:
+        name: A for SimCLR's, M for MoCo v2's, Y for BYOL's, or H for SRCL's, which is made for pathology.
+        size: The side of a view, in pixels.
+    """
     usual = View(size, (0.08, 1.0), flip_p=0.5, jitter_p=0.8, grey_p=0.2, blur_p=0.5)
     match name:
         case "A":

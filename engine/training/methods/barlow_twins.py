@@ -4,10 +4,11 @@ from torch import Tensor, nn
 
 from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
-from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods.base import Method
 
-OFF_DIAGONAL, WIDTH = 0.0051, 8192
+OFF_DIAGONAL = 0.0051
+WIDTH = 8192
 SCALE = 0.024  # VISSL's form, in place of a lower rate for biases and norms
 
 
@@ -15,6 +16,6 @@ class BarlowTwins(Method):
     def build(self, backbone: nn.Module, width: int) -> None:
         self.online = Branch(backbone, mlp(width, WIDTH, WIDTH, WIDTH, bias=False))
 
-    def forward(self, batch: Batch, step: int) -> Tensor:
+    def forward(self, batch: ViewBatch, step: int) -> Tensor:
         first, second = map(self.online, batch.views)
-        return SCALE * losses.redundancy(first, second, OFF_DIAGONAL)
+        return SCALE * losses.barlow_twins_loss(first, second, OFF_DIAGONAL)

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from slidewise.engine.core.settings import SearchName
-from slidewise.engine.training.branches import Branch, follow, target_of
-from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.branches import Branch, ema_update, target_of
+from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.optimisers import cosine
 from slidewise.engine.training.settings import Training
 
 
 @dataclass(frozen=True)
-class Course:
-    """The run that a method is built for."""
+class Schedule:
+    """The run that a method is built for, counted in steps."""
 
     training: Training
     tiles: int
@@ -31,7 +31,7 @@ class Course:
         return self.training.epochs * self.epoch_steps
 
     def step_at(self, epoch: float, given: float | None = None) -> float:
-        """Of an epoch of the published run, in this one."""
+        """The step of this run that matches an epoch of the published run, unless the user has `given` the epoch."""
         return self.training.scaled(epoch, given) * self.epoch_steps
 
 
@@ -40,22 +40,24 @@ class Method(nn.Module):
 
     online: Branch
     drop_path: float | None = None  # in a transformer's last block; None: the architecture's own
-    shares_norm = True  # batch norm's statistics, among GPUs
+    sync_batch_norm = True  # batch norm's statistics, among GPUs
 
-    def __init__(self, backbone: nn.Module, width: int, course: Course) -> None:
+    def __init__(self, backbone: nn.Module, width: int, schedule: Schedule) -> None:
         super().__init__()
-        self.course = course
-        self.gauges: dict[str, Tensor] = {}  # of the latest step, for the log
+        self.schedule = schedule
+        self.metrics: dict[str, Tensor] = {}  # of the latest step, for the log
         self.build(backbone, width)
 
     def build(self, backbone: nn.Module, width: int) -> None:
+        """Make the branches and heads around a backbone whose features have `width` values."""
         raise NotImplementedError
 
-    def forward(self, batch: Batch, step: int) -> Tensor:
+    def forward(self, batch: ViewBatch, step: int) -> Tensor:
+        """The loss."""
         raise NotImplementedError
 
     @staticmethod
-    def chance(course: Course) -> float | None:
+    def chance(schedule: Schedule) -> float | None:
         """The loss at which it sticks when its outputs are uniform, for a method that can."""
         return None
 
@@ -65,7 +67,7 @@ class Method(nn.Module):
     def after_update(self, step: int) -> None:
         """The optimiser has stepped."""
 
-    def steady_parameters(self) -> Iterable[nn.Parameter]:
+    def constant_lr_parameters(self) -> Iterable[nn.Parameter]:
         """Those whose rate is not scheduled."""
         return ()
 
@@ -80,12 +82,12 @@ class MomentumMethod(Method):
 
     momentum: tuple[float, float]  # at the start and at the end
 
-    def __init__(self, backbone: nn.Module, width: int, course: Course) -> None:
-        super().__init__(backbone, width, course)
+    def __init__(self, backbone: nn.Module, width: int, schedule: Schedule) -> None:
+        super().__init__(backbone, width, schedule)
         self.target = target_of(self.online)
 
     def after_update(self, step: int) -> None:
-        follow(self.target, self.online, cosine(*self.momentum, step / self.course.steps))
+        ema_update(self.target, self.online, cosine(*self.momentum, step / self.schedule.steps))
 
     def query(self, images: Tensor) -> Tensor:
         return F.normalize(self.online.predict(self.online(images)))

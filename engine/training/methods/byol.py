@@ -4,10 +4,11 @@ from torch import Tensor, nn
 
 from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
-from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods.base import MomentumMethod
 
-HIDDEN, WIDTH = 4096, 256
+HIDDEN = 4096
+WIDTH = 256
 
 
 class Byol(MomentumMethod):
@@ -16,6 +17,7 @@ class Byol(MomentumMethod):
     def build(self, backbone: nn.Module, width: int) -> None:
         self.online = Branch(backbone, mlp(width, HIDDEN, WIDTH), mlp(WIDTH, HIDDEN, WIDTH))
 
-    def forward(self, batch: Batch, step: int) -> Tensor:
-        (q1, q2), (k1, k2) = map(self.query, batch.views), map(self.key, batch.views)
+    def forward(self, batch: ViewBatch, step: int) -> Tensor:
+        q1, q2 = map(self.query, batch.views)
+        k1, k2 = map(self.key, batch.views)
         return 4 + 2 * (losses.negative_cosine(q1, k2) + losses.negative_cosine(q2, k1))

@@ -8,12 +8,17 @@ from torch.nn import functional as F
 
 from slidewise.engine.training import losses, ranks
 from slidewise.engine.training.branches import Branch, mlp
-from slidewise.engine.training.data.feed import Batch
-from slidewise.engine.training.methods.base import Course, MomentumMethod
+from slidewise.engine.training.data.feed import ViewBatch
+from slidewise.engine.training.methods.base import MomentumMethod, Schedule
 
-STUDENT_TEMPERATURE, TEACHER_TEMPERATURE, CENTRE_MOMENTUM = 0.1, 0.04, 0.9
-HIDDEN, WIDTH, OUTPUTS = 2048, 256, 65_536
-FROZEN_EPOCHS, CLIP = 1, 3.0
+STUDENT_TEMPERATURE = 0.1
+TEACHER_TEMPERATURE = 0.04
+CENTRE_MOMENTUM = 0.9
+HIDDEN = 2048
+WIDTH = 256
+OUTPUTS = 65_536
+FROZEN_EPOCHS = 1
+CLIP = 3.0
 
 
 class Cosines(nn.Module):
@@ -33,7 +38,7 @@ class Dino(MomentumMethod):
     centre: Tensor
 
     @staticmethod
-    def chance(course: Course) -> float:
+    def chance(schedule: Schedule) -> float:
         return math.log(OUTPUTS)
 
     def build(self, backbone: nn.Module, width: int) -> None:
@@ -44,7 +49,7 @@ class Dino(MomentumMethod):
         self.online = Branch(backbone, projector.append(Cosines()))
         self.register_buffer("centre", torch.zeros(OUTPUTS))
 
-    def forward(self, batch: Batch, step: int) -> Tensor:
+    def forward(self, batch: ViewBatch, step: int) -> Tensor:
         with torch.no_grad():
             teacher = self.target.of_crops(batch.views[:2])
             targets = [((logits - self.centre) / TEACHER_TEMPERATURE).softmax(1) for logits in teacher]
@@ -56,8 +61,9 @@ class Dino(MomentumMethod):
         gradients = [weight.grad for weight in self.parameters() if weight.grad is not None]
         factors = (CLIP / (torch.stack(torch._foreach_norm(gradients)) + 1e-6)).clamp(max=1)
         torch._foreach_mul_(gradients, factors.unbind())
-        if step < self.course.step_at(FROZEN_EPOCHS):
-            [*self.online.projector.parameters()][-1].grad = None
+        if step < self.schedule.step_at(FROZEN_EPOCHS):
+            last_layer = list(self.online.projector.parameters())[-1]
+            last_layer.grad = None
 
     @property
     def encoder(self) -> nn.Module:

@@ -8,29 +8,32 @@ from torch.nn import functional as F
 
 from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
-from slidewise.engine.training.data.feed import Batch
-from slidewise.engine.training.memory import Memory
-from slidewise.engine.training.methods.base import Course, MomentumMethod
+from slidewise.engine.training.data.feed import ViewBatch
+from slidewise.engine.training.memory_bank import MemoryBank
+from slidewise.engine.training.methods.base import MomentumMethod, Schedule
 
-TEMPERATURE, QUEUE, WIDTH = 0.2, 65_536, 128
+TEMPERATURE = 0.2
+QUEUE = 65_536
+WIDTH = 128
 KEY_BATCH = 32
 
 
 class MocoV2(MomentumMethod):
     momentum = (0.999, 0.999)
-    shares_norm = False
+    sync_batch_norm = False
 
     @staticmethod
-    def chance(course: Course) -> float:
-        return math.log(min(QUEUE, course.tiles))
+    def chance(schedule: Schedule) -> float:
+        return math.log(min(QUEUE, schedule.tiles))
 
     def build(self, backbone: nn.Module, width: int) -> None:
         self.online = Branch(backbone, mlp(width, 2048, WIDTH, norm=False))
-        self.queue = Memory(QUEUE, self.course.tiles, self.course.training.batch, WIDTH)
+        self.queue = MemoryBank(QUEUE, self.schedule.tiles, self.schedule.training.batch, WIDTH)
 
-    def forward(self, batch: Batch, step: int) -> Tensor:
-        queries, keys = F.normalize(self.online(batch.views[0])), self.shuffled_keys(batch.views[1])
-        loss = losses.queue_nce(queries, keys, self.queue.rows, self.queue.same_image(batch.ids), TEMPERATURE)
+    def forward(self, batch: ViewBatch, step: int) -> Tensor:
+        queries = F.normalize(self.online(batch.views[0]))
+        keys = self.shuffled_keys(batch.views[1])
+        loss = losses.queue_info_nce(queries, keys, self.queue.rows, self.queue.same_image(batch.ids), TEMPERATURE)
         self.queue.push(keys, batch.ids, step)
         return loss
 

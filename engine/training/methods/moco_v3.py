@@ -4,10 +4,12 @@ from torch import Tensor, nn
 
 from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
-from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods.base import MomentumMethod
 
-TEMPERATURE, HIDDEN, WIDTH = 0.2, 4096, 256
+TEMPERATURE = 0.2
+HIDDEN = 4096
+WIDTH = 256
 
 
 class MocoV3(MomentumMethod):
@@ -17,6 +19,9 @@ class MocoV3(MomentumMethod):
         projector = mlp(width, HIDDEN, HIDDEN, WIDTH, bias=False, last_norm=True)
         self.online = Branch(backbone, projector, mlp(WIDTH, HIDDEN, WIDTH, bias=False, last_norm=True))
 
-    def forward(self, batch: Batch, step: int) -> Tensor:
-        (q1, q2), (k1, k2) = map(self.query, batch.views), map(self.key, batch.views)
-        return 2 * TEMPERATURE * (losses.batch_nce(q1, k2, TEMPERATURE) + losses.batch_nce(q2, k1, TEMPERATURE))
+    def forward(self, batch: ViewBatch, step: int) -> Tensor:
+        q1, q2 = map(self.query, batch.views)
+        k1, k2 = map(self.key, batch.views)
+        return (
+            2 * TEMPERATURE * (losses.batch_info_nce(q1, k2, TEMPERATURE) + losses.batch_info_nce(q2, k1, TEMPERATURE))
+        )

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
-from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods.base import Method
 
 TEMPERATURE = 0.1
@@ -15,6 +15,6 @@ class SimClr(Method):
     def build(self, backbone: nn.Module, width: int) -> None:
         self.online = Branch(backbone, mlp(width, 2048, 128, norm=False))
 
-    def forward(self, batch: Batch, step: int) -> Tensor:
+    def forward(self, batch: ViewBatch, step: int) -> Tensor:
         first, second = map(F.normalize, self.online.of_crops(batch.views))
         return losses.nt_xent(first, second, TEMPERATURE)

@@ -8,47 +8,54 @@ from torch.nn import functional as F
 
 from slidewise.engine.training import losses, ranks
 from slidewise.engine.training.branches import Branch, mlp
-from slidewise.engine.training.data.feed import Batch
-from slidewise.engine.training.memory import Memory
-from slidewise.engine.training.methods.base import Course, Method
+from slidewise.engine.training.data.feed import ViewBatch
+from slidewise.engine.training.memory_bank import MemoryBank
+from slidewise.engine.training.methods.base import Method, Schedule
 
-TEMPERATURE, PROTOTYPES, WIDTH = 0.1, 3000, 128
+TEMPERATURE = 0.1
+PROTOTYPES = 3000
+WIDTH = 128
 FROZEN_EPOCHS = 1
-QUEUE, QUEUE_EPOCH, QUEUE_BATCH = 3840, 15, 256  # larger batches need none
+QUEUE = 3840
+QUEUE_EPOCH = 15
+QUEUE_BATCH = 256  # larger batches need none
 
 
 class Swav(Method):
     @staticmethod
-    def chance(course: Course) -> float:
+    def chance(schedule: Schedule) -> float:
         return math.log(PROTOTYPES)
 
     def build(self, backbone: nn.Module, width: int) -> None:
         self.online = Branch(backbone, mlp(width, 2048, WIDTH))
         self.prototypes = nn.Parameter(F.normalize(torch.randn(PROTOTYPES, WIDTH)))
-        tiles, batch = self.course.tiles, self.course.training.batch
-        self.queues = [Memory(QUEUE, tiles, batch, WIDTH) for _ in range(2)]
+        tiles = self.schedule.tiles
+        batch = self.schedule.training.batch
+        self.queues = [MemoryBank(QUEUE, tiles, batch, WIDTH) for _ in range(2)]
         self.memories = nn.ModuleList(self.queues)
-        full = self.course.step_at(QUEUE_EPOCH) + self.queues[0].size / batch
+        full = self.schedule.step_at(QUEUE_EPOCH) + self.queues[0].size / batch
         self.queue_step = full if batch <= QUEUE_BATCH else math.inf
 
-    def forward(self, batch: Batch, step: int) -> Tensor:
+    def forward(self, batch: ViewBatch, step: int) -> Tensor:
         crops = [F.normalize(crop) for crop in self.online.of_crops(batch.views)]
         codes = [self.codes(crops[i], batch.ids, queue, step) for i, queue in enumerate(self.queues)]
         return losses.cross_view(codes, [crop @ self.prototypes.T / TEMPERATURE for crop in crops])
 
     @torch.no_grad()
-    def codes(self, crop: Tensor, ids: Tensor, queue: Memory, step: int) -> Tensor:
+    def codes(self, crop: Tensor, ids: Tensor, queue: MemoryBank, step: int) -> Tensor:
         """The queue joins the assignment, less its entries of the batch's own tiles."""
         rows = ranks.gather(crop)
-        count, counted = len(rows), torch.ones_like(rows[:, 0], dtype=torch.bool)
+        count = len(rows)
+        counted = torch.ones_like(rows[:, 0], dtype=torch.bool)
         if step >= self.queue_step:
             others = ~queue.same_image(ranks.gather(ids)).any(0)
-            rows, counted = torch.cat([rows, queue.rows]), torch.cat([counted, others])
+            rows = torch.cat([rows, queue.rows])
+            counted = torch.cat([counted, others])
         queue.push(crop, ids, step)
-        return ranks.own(losses.sinkhorn(rows @ self.prototypes.T, counted)[:count])
+        return ranks.local_rows(losses.sinkhorn(rows @ self.prototypes.T, counted)[:count])
 
     def before_update(self, step: int) -> None:
-        if step < self.course.step_at(FROZEN_EPOCHS):
+        if step < self.schedule.step_at(FROZEN_EPOCHS):
             self.prototypes.grad = None
 
     @torch.no_grad()

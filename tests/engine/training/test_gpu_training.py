@@ -41,7 +41,7 @@ def test_no_loss_or_update_reads_a_value_back(method):
         (loss := built(batch, 15)).backward()
         built.before_update(15)
         built.after_update(15)
-    assert loss.shape == () and all(gauge.shape == () for gauge in built.gauges.values())
+    assert loss.shape == () and all(gauge.shape == () for gauge in built.metrics.values())
 
 
 @pytest.mark.gpu
@@ -51,10 +51,10 @@ def test_no_step_waits_for_the_gpu(method):
     trainer.step(batch, 14)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        gauges = trainer.step(batch, 15)
+        metrics = trainer.step(batch, 15)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert all(gauge.is_cuda and gauge.isfinite() for gauge in gauges.values())
+    assert all(gauge.is_cuda and gauge.isfinite() for gauge in metrics.values())
 
 
 @pytest.mark.gpu
@@ -86,7 +86,8 @@ def test_a_first_step_that_overflows_in_float16_leaves_no_trace(method, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["swav", "moco-v2", "dino"])
 def test_float16_trains_with_each_optimiser(method, corpus, tmp_path):
-    training, hardware = Training(method, 1, len(corpus) // 16, 32), Hardware("cuda", "float16", compile=False)
+    training = Training(method, epochs=1, batch=len(corpus) // 16, size=32)
+    hardware = Hardware(device="cuda", precision="float16", compile=False)
     run = train(corpus, tmp_path, QUICK_ENCODER, training, hardware=hardware)
     before, after = (load_encoder(run.snapshots[epoch]).module.parameters() for epoch in (0, 1))
     assert not all(map(torch.equal, before, after))  # and the run would have stopped, had they not been finite
@@ -103,7 +104,8 @@ def step(self, batch, number, step=Trainer.step):
     return step(self, batch, number)
 
 Trainer.step = step
-train(*sys.argv[1:], "{QUICK_ENCODER}", Training("simclr", batch=8, size=32), Settings(tile=64), Hardware("cpu"))
+training = Training("simclr", batch=8, size=32)
+train(*sys.argv[1:], "{QUICK_ENCODER}", training, Settings(tile=64), Hardware(device="cpu"))
 """
 
 

@@ -11,8 +11,8 @@ from training_parts import noise_batch, toy_method
 
 from slidewise.engine.training import losses
 from slidewise.engine.training.fast import accelerate
-from slidewise.engine.training.memory import Memory
-from slidewise.engine.training.optimisers import Lars, make_optimiser, schedule
+from slidewise.engine.training.memory_bank import MemoryBank
+from slidewise.engine.training.optimisers import Lars, apply_schedule, make_optimiser
 from slidewise.engine.training.settings import Training
 from slidewise.kernels.topk import choose_search
 
@@ -105,11 +105,11 @@ def test_dino_and_its_moving_centre(lightly):
 def test_moco_v3_and_srcl_by_hand():
     """At a temperature of 1, each query scores e with its key, and 1 with the other image's."""
     rows, extras = torch.eye(2), torch.tensor([[[0.6, 0.8], [1.0, 0.0]], [[1.0, 0.0], [0.0, 1.0]]])
-    assert losses.batch_nce(rows, rows, 1).item() == pytest.approx(math.log(1 + 1 / math.e))
+    assert losses.batch_info_nce(rows, rows, 1).item() == pytest.approx(math.log(1 + 1 / math.e))
     present = torch.tensor([[True, False], [True, True]])
     sums = math.e + math.exp(0.6), math.e + 1 + math.e
     expected = -sum(math.log(positive / (positive + 1)) for positive in sums) / 2
-    assert losses.relevant_nce(rows, rows, extras, present, 1).item() == pytest.approx(expected)
+    assert losses.srcl_loss(rows, rows, extras, present, 1).item() == pytest.approx(expected)
 
 
 def test_srcl_without_extra_positives_is_moco_v3():
@@ -123,7 +123,7 @@ def test_srcl_without_extra_positives_is_moco_v3():
 def test_mined_positives_equal_brute_force_and_are_never_the_tile_itself(backend, seed):
     torch.manual_seed(seed)
     tiles, batch, count = 15 + 10 * seed, 8, 2 + 4 * seed
-    bank, truth, pushed, step = Memory(65_536, tiles, batch, 16), normalize(torch.randn(tiles, 16)), [], 0
+    bank, truth, pushed, step = MemoryBank(65_536, tiles, batch, 16), normalize(torch.randn(tiles, 16)), [], 0
     for _ in range(5):
         for ids in torch.randperm(tiles)[: tiles // batch * batch].view(-1, batch):
             places, present = bank.nearest(truth[ids], ids, count, step, choose_search(backend, CPU))
@@ -141,7 +141,7 @@ def test_srcl_mines_after_its_warm_up_with_the_unaugmented_view():
         nearest = (method.key(batch.views[2]) @ method.bank.rows[: 8 * step].T).argsort(descending=True)[:, :4]
         assert step == 0 or torch.equal(method.mined(batch, step)[0], method.bank.rows[nearest])
         method(batch, step)
-        found.append(method.gauges["positives"].item())
+        found.append(method.metrics["positives"].item())
     assert found == [0, 0, 4, 4]
 
 
@@ -150,7 +150,7 @@ def test_a_queue_fits_the_data_and_never_offers_a_tile_as_its_own_negative():
     method(batch, 0)
     queries, keys = normalize(method.online(batch.views[0])), method.key(batch.views[1])
     assert len(method.queue.rows) == 8
-    torch.testing.assert_close(method(batch, 1), losses.batch_nce(queries, keys, 0.2))
+    torch.testing.assert_close(method(batch, 1), losses.batch_info_nce(queries, keys, 0.2))
 
 
 def test_the_target_follows_by_its_schedule():
@@ -158,7 +158,7 @@ def test_the_target_follows_by_its_schedule():
     weight, follower = method.online.backbone[0].weight, method.target.backbone[0].weight
     before = follower.clone()
     weight.data += 1
-    method.after_update(method.course.steps // 2)
+    method.after_update(method.schedule.steps // 2)
     torch.testing.assert_close(follower, before + 0.005)
 
 
@@ -175,13 +175,17 @@ def test_lars_by_hand():
 
 def rates(training, epochs):
     optimiser = make_optimiser(torch.nn.Linear(2, 2), training)
-    return [schedule(optimiser, training, round(100 * epoch), 100) for epoch in epochs], optimiser
+    return [apply_schedule(optimiser, training, round(100 * epoch), 100) for epoch in epochs], optimiser
 
 
 def test_schedules_scale_to_the_batch_and_shrink_with_the_run():
-    assert rates(Training("simclr", 500, 64), [4.99, 10, 255, 500])[0] == pytest.approx([0.0375, 0.075, 0.0375, 0])
-    assert rates(Training("swav", 50, 512), [0.49, 1, 50])[0] == pytest.approx([0.3, 0.6, 0.0006])
-    assert rates(Training("moco-v2", 50, 32), [0, 11.9, 12, 16])[0] == pytest.approx([0.03, 0.03, 0.003, 0.0003])
+    assert rates(Training("simclr", epochs=500, batch=64), [4.99, 10, 255, 500])[0] == pytest.approx(
+        [0.0375, 0.075, 0.0375, 0]
+    )
+    assert rates(Training("swav", epochs=50, batch=512), [0.49, 1, 50])[0] == pytest.approx([0.3, 0.6, 0.0006])
+    assert rates(Training("moco-v2", epochs=50, batch=32), [0, 11.9, 12, 16])[0] == pytest.approx(
+        [0.03, 0.03, 0.003, 0.0003]
+    )
     _, optimiser = rates(Training("dino"), [50])
     assert [group["weight_decay"] for group in optimiser.param_groups] == pytest.approx([0.22, 0])
 

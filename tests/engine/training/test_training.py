@@ -3,38 +3,46 @@
 import csv
 import json
 import math
+import os
+import random
 import shutil
 import signal
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import training_parts
-from archives import job, wait_until, write_archive
+from archives import PATIENCE_S, Faults, job, wait_until, write_archive
 from conftest import QUICK_ENCODER, command, needs
 from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from training_parts import a_few_steps
 
 from slidewise import probes
-from slidewise.engine import Embedder, Hardware, Runtime, Settings, SlidewiseError, Training, TrainingObserver, train
+from slidewise.engine import Embedder, Hardware, Observer, Runtime, Settings, SlidewiseError, Training, train
+from slidewise.engine.core import allocator
 from slidewise.engine.core.errors import StoppedError
 from slidewise.engine.encoders.load import load_encoder, load_encoders
-from slidewise.engine.encoders.snapshots import Seen, patients_seen, write_snapshot
+from slidewise.engine.encoders.snapshots import HEADER_KEY, Seen, patients_seen, write_snapshot
+from slidewise.engine.training.data import reader
 from slidewise.engine.training.data.corpus import open_corpus
-from slidewise.engine.training.data.feed import Batch
+from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods import METHODS
-from slidewise.engine.training.methods.base import Course
+from slidewise.engine.training.methods.base import Schedule
 from slidewise.engine.training.monitor import collapse
+from slidewise.engine.training.settings import views_of
 from slidewise.engine.training.start import load_start
 from slidewise.engine.training.trainer import Trainer, build_method
+from slidewise.engine.workers.worker import Worker
 from slidewise.probes.mil.labelled import gather
 
-CPU = Hardware("cpu")
+CPU = Hardware(device="cpu")
 SMALL = Training("moco-v2", epochs=2, batch=8, size=32, snapshot_every=1)
 TILES = Settings(tile=128)
 pytestmark = pytest.mark.usefixtures("narrow_heads")
@@ -109,7 +117,7 @@ def test_each_snapshot_of_a_continued_run_keeps_its_own_patients(tmp_path):
 
 
 def test_a_full_disk_stops_a_run_that_then_goes_on(finished, patches, tmp_path):
-    class Filler(TrainingObserver):
+    class Filler(Observer):
         def stepped(self, done, steps, latest):
             if done == 5:
                 log = next((tmp_path / "tensorboard").iterdir())
@@ -127,9 +135,9 @@ def test_a_full_disk_stops_a_run_that_then_goes_on(finished, patches, tmp_path):
 def test_every_family_takes_crops_of_two_sizes(encoder):
     training = Training("dino", batch=4, size=64)
     start, views = load_start(f"{encoder}@random", training)
-    trainer = Trainer(build_method(start, Course(training, 8)), torch.device("cpu"))
+    trainer = Trainer(build_method(start, Schedule(training, 8)), torch.device("cpu"))
     images = [torch.randn(2, 3, view.size, view.size) for view in views[:3]]
-    assert trainer.step(Batch(torch.arange(2), images), 5)["loss"].isfinite()
+    assert trainer.step(ViewBatch(torch.arange(2), images), 5)["loss"].isfinite()
     assert all(weight.grad is not None for weight in trainer.method.online.parameters())
 
 
@@ -147,7 +155,7 @@ def test_the_loss_falls_on_real_patches_without_collapse(method, real_data, tmp_
     assert not run.collapsed and run.history[-1]["spread"] > 0.05
 
 
-class Interrupt(TrainingObserver):
+class Interrupt(Observer):
     def stepped(self, done, steps, latest):
         if done in (3, 5):
             signal.raise_signal(signal.SIGINT)
@@ -181,12 +189,12 @@ def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(finished, patches
     assert same(weights(tmp_path, 2), weights(finished.root, 2)) and not list(tmp_path.rglob("*.tmp"))
 
 
-def under_torchrun(network, *arguments):
+def under_torchrun(network, *arguments, fails=False):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     with network.job([*launcher, "--master-port=29500", *map(str, arguments)]) as process:
-        out, errors = process.communicate()
-    assert process.returncode == 0, errors
-    return out
+        out, errors = process.communicate(timeout=3 * PATIENCE_S)
+    assert (process.returncode != 0) == fails, errors
+    return out + errors
 
 
 def test_two_processes_give_the_loss_and_gradients_of_one(empty_network, tmp_path):
@@ -197,13 +205,34 @@ def test_two_processes_give_the_loss_and_gradients_of_one(empty_network, tmp_pat
         assert (torch.cat(gradients) - torch.cat(alone[1])).norm() < 1e-3 * torch.cat(alone[1]).norm(), name
 
 
-def test_the_command_runs_under_torchrun(empty_network, archive, tmp_path):
-    options = ("--epochs", 1, "--batch", 16, "--size", 32, "--tile", 128, "--device", "cpu", "--out", tmp_path)
-    out = under_torchrun(
-        empty_network, "--no-python", *command("train", "srcl", archive, *options, "--encoder", QUICK_ENCODER)
-    )
-    assert out.count("Trained on 48 tiles") == 1 and json.loads((tmp_path / "run.json").read_text())["processes"] == 2
-    assert not same(weights(tmp_path, 0), weights(tmp_path, 1))
+def test_the_command_runs_under_torchrun_and_a_failed_slide_costs_no_snapshot(empty_network, archive, tmp_path):
+    (tmp_path / "junk.svs").write_text("no slide")
+    run = tmp_path / "run"
+    options = ("--epochs", 1, "--batch", 16, "--size", 32, "--tile", 128, "--device", "cpu", "--out", run)
+    line = command("train", "srcl", archive, tmp_path / "junk.svs", *options, "--encoder", QUICK_ENCODER)
+    telling_its_status = ["sh", "-c", '"$@"; echo "rank $RANK exits with $?"', "sh"]
+    out = under_torchrun(empty_network, "--no-python", *telling_its_status, *line)
+    assert "rank 0 exits with 1" in out and "rank 1 exits with 0" in out
+    assert out.count("Trained on 48 tiles") == 1 and json.loads((run / "run.json").read_text())["processes"] == 2
+    assert not same(weights(run, 0), weights(run, 1))
+
+
+ONE_FAILS = """
+import time
+from torch import distributed as dist
+from slidewise.engine.training import ranks
+
+dist.destroy_process_group = dist.barrier  # it waits for the other processes, as it does under NCCL
+with ranks.joined("cpu"):
+    if ranks.rank():
+        raise OSError("this node has lost " + "its disk")
+    time.sleep(3600)
+"""
+
+
+def test_an_error_in_one_process_ends_the_job_with_its_message(empty_network):
+    out = under_torchrun(empty_network, "--no-python", sys.executable, "-c", ONE_FAILS, fails=True)
+    assert "OSError: this node has lost its disk" in out
 
 
 def test_from_slide_through_cucim_dali_and_faiss_agrees_with_torch(corpus, tmp_path):
@@ -211,8 +240,8 @@ def test_from_slide_through_cucim_dali_and_faiss_agrees_with_torch(corpus, tmp_p
         needs(library)
     training = Training("srcl", epochs=1, batch=12, size=64, mining_warm_up=0, lr=1e-6)
     chains = {
-        "gpu": Hardware("cpu", "auto", "cucim", "dali", "faiss"),
-        "plain": Hardware("cpu", "auto", "cpu", "torch", "torch"),
+        "gpu": Hardware(device="cpu", decoder="cucim", augment="dali", search="faiss"),
+        "plain": Hardware(device="cpu", decoder="cpu", augment="torch", search="torch"),
     }
     runs = [train(corpus, tmp_path / name, QUICK_ENCODER, training, hardware=chain) for name, chain in chains.items()]
     used = json.loads((runs[0].root / "run.json").read_text())
@@ -250,8 +279,8 @@ def test_a_probe_names_what_its_encoder_was_trained_on(archive, patches, finishe
 
 
 def test_collapse_raises_the_alarm(tmp_path):
-    class Listener(TrainingObserver):
-        def alarm(self, message):
+    class Listener(Observer):
+        def warn(self, message):
             alarms.append(message)
 
     alarms = []
@@ -259,7 +288,7 @@ def test_collapse_raises_the_alarm(tmp_path):
     for number in range(16):
         Image.new("RGB", (40, 40 + number)).save(folder / f"{number}.png")
     run = train(folder, tmp_path / "run", QUICK_ENCODER, SMALL, hardware=CPU, observer=Listener())
-    assert len(alarms) == 1 and "COLLAPSE" in alarms[0] and "same output" in run.collapsed
+    assert len(alarms) == 1 and alarms[0].code == "collapse" and "same output" in run.collapsed
     stuck = [{"epoch": epoch, "loss": math.log(3000), "spread": 0.5} for epoch in (3, 4, 5)]
     assert "stuck at chance" in collapse(stuck, 10, math.log(3000)) and not collapse(stuck, 100, math.log(3000))
     passing = [{"epoch": 4 + step / 10, "loss": 8.1 - 0.01 * step, "spread": 0.5} for step in range(11)]
@@ -284,8 +313,131 @@ def test_a_folder_holds_one_run(finished, patches, tmp_path):
     with pytest.raises(SlidewiseError, match="both an input and --out"):
         train(patches, patches, QUICK_ENCODER, SMALL)
     (tmp_path / "log.csv").write_text("mine")
-    with pytest.raises(SlidewiseError, match="is not a run"):
+    with pytest.raises(SlidewiseError, match="was not written by `train`"):
         train(patches, tmp_path, QUICK_ENCODER, SMALL)
+
+
+class AtStep(Observer):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def stepped(self, done, steps, latest):
+        if done == self.step:
+            self.action()
+
+
+def test_a_second_job_on_one_folder_is_refused(finished, patches, tmp_path):
+    def rival():
+        for training in (SMALL, replace(SMALL, method="simclr")):
+            with pytest.raises(SlidewiseError, match="Another Slidewise job"):
+                train(patches, tmp_path, QUICK_ENCODER, training, hardware=CPU)
+
+    train(patches, tmp_path, QUICK_ENCODER, SMALL, hardware=CPU, observer=AtStep(1, rival))
+    assert same(weights(tmp_path, 2), weights(finished.root, 2))
+
+
+def test_a_run_that_died_before_its_first_checkpoint_takes_a_smaller_batch(finished, patches, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(
+            patches, tmp_path, QUICK_ENCODER, replace(SMALL, batch=16), hardware=CPU, observer=AtStep(1, lambda: 1 / 0)
+        )
+    train(patches, tmp_path, QUICK_ENCODER, SMALL, hardware=CPU)
+    assert same(weights(tmp_path, 2), weights(finished.root, 2))
+    (tmp_path / "checkpoint.pt").unlink()  # its snapshots still bind the folder
+    with pytest.raises(SlidewiseError, match="batch is 8, not 16"):
+        train(patches, tmp_path, QUICK_ENCODER, replace(SMALL, batch=16), hardware=CPU)
+
+
+@pytest.mark.parametrize("kind", ["slides", "patches"])
+def test_losing_most_of_the_data_is_a_stop_that_can_be_resumed(kind, patches, tmp_path):
+    data, away = tmp_path / "data", tmp_path / "away"
+    if kind == "slides":
+        write_archive(data, 4, side=512)
+    else:
+        shutil.copytree(patches / "train/a", data)
+    away.mkdir()
+    files = sorted(data.iterdir())
+
+    def lose():
+        for path in files[len(files) // 4 :]:
+            path.rename(away / path.name)
+
+    training = replace(SMALL, epochs=3, snapshot_every=3)
+    run = partial(train, data, encoder=QUICK_ENCODER, training=training, settings=TILES, hardware=CPU)
+    run(out=tmp_path / "unbroken")
+    with pytest.raises(StoppedError, match=r"can no longer be read.*No such file.*goes on from step"):
+        run(out=tmp_path / "run", observer=AtStep(2, lose))
+    for path in away.iterdir():
+        path.rename(data / path.name)
+    resumed = run(out=tmp_path / "run")
+    assert not resumed.failed and same(weights(tmp_path / "run", 3), weights(tmp_path / "unbroken", 3))
+
+
+def test_a_slide_that_crashes_its_decoder_is_left_out_and_the_run_goes_on(corpus, tmp_path, monkeypatch):
+    faults = Faults(tmp_path / "faults")
+    for name, value in faults.variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(reader, "Worker", Worker)
+    faults.order("0001.segfault")
+    run = train(corpus, tmp_path / "run", QUICK_ENCODER, SMALL, hardware=CPU)
+    assert run.failed == {"0001": "the process that read it crashed (SIGSEGV)"}
+    assert run.history[-1]["epoch"] == 2 and train(corpus, tmp_path / "run", QUICK_ENCODER, SMALL, hardware=CPU) == run
+
+
+def test_training_leaves_the_callers_process_as_it_was(patches, tmp_path, monkeypatch):
+    def process_state():
+        flags = (torch.get_num_threads(), torch.is_grad_enabled(), torch.backends.cudnn.benchmark)
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        generators = (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist())
+        return flags, handlers, generators, dict(os.environ), torch.initial_seed()
+
+    monkeypatch.setattr(allocator, "_allowed", False)  # a command that ran in this process may have allowed it
+    monkeypatch.setattr(allocator, "ctypes", None)  # so any call of mallopt would fail
+    with torch.no_grad():
+        before = process_state()
+        train(patches, tmp_path, QUICK_ENCODER, replace(SMALL, epochs=1), hardware=CPU)
+        assert process_state() == before
+
+
+def test_a_folder_named_testa_is_left_out_unless_the_run_began_with_it(patches, tmp_path):
+    data = tmp_path / "data"
+    shutil.copytree(patches / "train/a", data / "train")
+    shutil.copytree(patches / "test/a", data / "testA")
+    training = replace(SMALL, epochs=1)
+    assert train(data, tmp_path / "new", QUICK_ENCODER, training, hardware=CPU).tiles == 16
+    train(open_corpus(data, splits=("train", "test")), tmp_path / "old", QUICK_ENCODER, training, hardware=CPU)
+    assert train(data, tmp_path / "old", QUICK_ENCODER, training, hardware=CPU).tiles == 20
+
+
+def test_a_snapshot_records_its_scale_and_tensorboard_is_optional(corpus, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    run = train(corpus, tmp_path, QUICK_ENCODER, replace(SMALL, epochs=1, batch=24), hardware=CPU)
+    with safe_open(run.encoder.partition("@")[2], "pt") as file:
+        assert json.loads(file.metadata()[HEADER_KEY])["trained_at"] == {"mpp": 0.5, "tile": 128}
+    assert (tmp_path / "log.csv").exists() and not (tmp_path / "tensorboard").exists()
+
+
+@pytest.mark.parametrize("options", [{"positives": 0}, {"positives_from": "spatial"}])
+def test_srcl_makes_no_third_view_unless_it_mines(options, corpus, tmp_path, monkeypatch):
+    training = Training("srcl", epochs=1, batch=24, size=32, mining_warm_up=0, **options)
+    assert (len(training.views(32)), len(Training("srcl").views(32))) == (2, 3)
+    train(corpus, tmp_path / "two", QUICK_ENCODER, training, hardware=CPU)
+    monkeypatch.setattr(Training, "views", lambda self, size: views_of("srcl", size))
+    train(corpus, tmp_path / "three", QUICK_ENCODER, training, hardware=CPU)
+    assert same(weights(tmp_path / "two", 1), weights(tmp_path / "three", 1))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Training("simclr", epochs=2.5), "epochs must be a whole number"),
+        (lambda: Training("simclr", positives=2), "a setting of srcl"),
+        (lambda: Hardware(compile="false"), "compile must be true or false"),
+    ],
+)
+def test_wrong_settings_are_named(make, message):
+    with pytest.raises(SlidewiseError, match=message):
+        make()
 
 
 @pytest.mark.gpu

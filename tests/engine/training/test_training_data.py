@@ -2,6 +2,7 @@ import os
 import shutil
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,13 +24,13 @@ from slidewise.engine.slides.svs import write_svs
 from slidewise.engine.tissue.overview import read_overview
 from slidewise.engine.tissue.scale import resolve_scale
 from slidewise.engine.tissue.tiling import tile_slide
-from slidewise.engine.training.data import members, shelf
+from slidewise.engine.training.data import decoding, members, reader, slide_cache
 from slidewise.engine.training.data.corpus import open_corpus
 from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.data.gallery import show_views
-from slidewise.engine.training.data.places import Lattice
 from slidewise.engine.training.data.reader import cut_on, cut_up
 from slidewise.engine.training.data.recipes import Gallery, plain, recipe
+from slidewise.engine.training.data.tile_map import Lattice
 from slidewise.kernels.filters import InputFormat
 
 TILE = 64
@@ -37,6 +38,7 @@ SETTINGS = Settings(tile=TILE)
 CPU = torch.device("cpu")
 VIEWS = (*recipe("A", 32), plain(TILE))
 GREY_LEVELS = {"mean": (0, 0, 0), "std": (1 / 255,) * 3}
+pytestmark = pytest.mark.usefixtures("warm_reader")
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +81,15 @@ def patches(tmp_path):
             pixels = rng.integers(0, 256, (*rng.integers(20, 90, 2), 3), np.uint8)
             Image.fromarray(pixels).save(tmp_path / "patches" / folder / f"{number}.png")
     return tmp_path / "patches"
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """What the reader's child would run is run here, where a test can count what it does."""
+    slides = slide_cache.SlideCache()
+    here = SimpleNamespace(call=lambda function, *arguments, **_: function(*arguments), close=slides.close)
+    monkeypatch.setattr(decoding, "_slides", slides)
+    monkeypatch.setattr(reader, "Worker", lambda: here)
 
 
 def feed_of(corpus, views=VIEWS, **options):
@@ -148,17 +159,18 @@ def test_batches_do_not_depend_on_ranks_threads_or_the_starting_step(corpus):
         assert (epoch_of(corpus, batch=12, steps=1, **other)[0].ids != whole[0].ids).float().mean() > 0.8
 
 
-def test_a_stored_tile_is_decoded_far_fewer_times_than_tiles_lie_on_it(reopen, archive, monkeypatch):
+def test_a_stored_tile_is_decoded_far_fewer_times_than_tiles_lie_on_it(reopen, archive, monkeypatch, in_process):
     decoded, decode = [], CodedLevel.decode
     monkeypatch.setattr(CodedLevel, "decode", lambda level, index: decoded.append(index) or decode(level, index))
     epoch_of(reopen(archive / "a20.svs"), [plain(8)], batch=2)
     assert len(decoded) < 1.4 * len(set(decoded))  # tile by tile, it would be 2.3 times
 
 
-def test_few_slides_stay_open_and_a_tiff_is_parsed_once(corpus, monkeypatch):
+def test_few_slides_stay_open_and_a_tiff_is_parsed_once(corpus, monkeypatch, in_process):
     expected, opened = epoch_of(corpus), []
-    monkeypatch.setattr(shelf, "MAX_OPEN", 1)
-    monkeypatch.setattr(shelf, "open_slide", lambda path: opened.append(path.name) or open_slide(path))
+    decoding._slides._parsed.clear()
+    monkeypatch.setattr(slide_cache, "MAX_OPEN", 1)
+    monkeypatch.setattr(slide_cache, "open_slide", lambda path: opened.append(path.name) or open_slide(path))
 
     def open_slides():
         targets = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
@@ -173,7 +185,7 @@ def test_few_slides_stay_open_and_a_tiff_is_parsed_once(corpus, monkeypatch):
 
 
 def test_the_cache_spares_finding_tissue_and_the_digest_follows_the_data(corpus, reopen, archive, cache, monkeypatch):
-    monkeypatch.setattr(members, "LocalWorker", None)
+    monkeypatch.setattr(members.Worker, "call", None)
     assert reopen().digest == corpus.digest
     few = reopen(max_tiles=20)
     assert [seen.tiles for seen in few.sources] == [20] * 3
@@ -247,10 +259,10 @@ def test_a_run_outlives_a_replaced_slide_but_not_the_loss_of_all_its_data(reopen
         assert len(list(feed.batches(0))) == feed.steps
         second.touch()
         assert len(list(feed.batches(0))) == feed.steps
-        assert not feed.damaged
+        assert not feed.damaged and not feed.failed
         shutil.copy(second, first)
         assert (joined(islice(feed.batches(1), 3))[0] >= corpus.sources[0].tiles).all()
-        assert set(feed.damaged.values()) == {"its file has changed since the run began"}
+        assert feed.failed == {"a20": "its file has changed since the run began"}
         second.unlink()
         with pytest.raises(StoppedError, match="still in reach"):
             list(feed.batches(2))
@@ -346,8 +358,10 @@ def test_the_views_command_draws_each_tile_beside_its_views_and_overwrites_nothi
 def test_a_preview_opens_only_the_slides_that_it_needs(tmp_path, monkeypatch):
     for number in range(8):
         (tmp_path / f"{number}.svs").write_bytes(slide_bytes(0, 0.5) + bytes(number) if number % 2 else b"damaged")
-    opened, survey = [], members.Surveyor.survey
-    monkeypatch.setattr(members.Surveyor, "survey", lambda *given: opened.append(given[1].source.id) or survey(*given))
+    opened, survey = [], members.TissueFinder.find
+    monkeypatch.setattr(
+        members.TissueFinder, "find", lambda *given: opened.append(given[1].source.id) or survey(*given)
+    )
     shown = show_views(tmp_path, tmp_path / "grid.png", VIEWS, gallery=Gallery(rows=2, draws=1))
     sound = {name for name in opened if int(name) % 2}
     assert len(sound) == len(shown.tiles) == 2 and {name.split()[0] for name in shown.tiles} <= sound

@@ -5,12 +5,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from slidewise.engine.training.data.order import Order
-from slidewise.engine.training.data.places import Lattice, Places
+from slidewise.engine.training.data.order import EpochOrder
+from slidewise.engine.training.data.tile_map import Lattice, TileMap
 
 
 def order_of(sizes, batch, epoch=0):
-    order = Order(np.cumsum(sizes) - sizes, sizes.astype(np.uint8), batch, 0, epoch)
+    order = EpochOrder(np.cumsum(sizes) - sizes, sizes.astype(np.uint8), batch, 0, epoch)
     return [order.picks(step, range(batch)) for step in range(order.steps)]
 
 
@@ -57,7 +57,7 @@ def test_places_keep_any_cells_and_know_their_neighbours():
     rng = np.random.default_rng(0)
     for side in range(1, 6):
         cells = np.argwhere(rng.random(rng.integers(1, 20, 2)) < 0.6)
-        places, expected = Places.of(Lattice(0, (1, 1), (8, 8), (8, 8), side), cells), set(map(tuple, cells.tolist()))
+        places, expected = TileMap.of(Lattice(0, (1, 1), (8, 8), (8, 8), side), cells), set(map(tuple, cells.tolist()))
         blocks, sizes = places.blocks()
         assert sizes.sum() == len(cells)
         assert set(map(tuple, places.cells(blocks).tolist())) == expected

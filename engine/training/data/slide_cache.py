@@ -7,46 +7,61 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.inputs.fingerprint import fingerprint
-from slidewise.engine.pipeline.decoders import LibraryDecoder
+from slidewise.engine.inputs.source import Source
 from slidewise.engine.slides.base import Level, unreadable
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.images import ArrayLevel
 from slidewise.engine.slides.stored import CodedLevel, Extents
-from slidewise.engine.training.data.members import Member
 
 MAX_OPEN = 64
-BYTES_A_PLACE = 32 << 20  # a plain image is decoded whole, and takes the place of several slides
+BYTES_A_SLIDE = 32 << 20  # a plain image is decoded whole, and counts as one more slide for each so many bytes
 
-Key = tuple[Member, int, int]  # with its size and date, so that a file that is written to is checked again
+
+@dataclass(frozen=True)
+class SlideLevel:
+    """The level of a slide that is trained on."""
+
+    source: Source
+    fingerprint: str
+    number: int
+    icc: bool  # whether colours are converted through the slide's profile
+
+
+Key = tuple[SlideLevel, int, int]  # with its size and date, so that a file that is written to is checked again
 
 
 @dataclass
-class Opened:
+class OpenLevel:
+    """An entry of the cache. It is filled, under its lock, by the first thread that needs it."""
+
     resources: ExitStack = field(default_factory=ExitStack)
     lock: threading.Lock = field(default_factory=threading.Lock)
     users: int = 0
     weight: int = 1
     level: Level | None = None
     profile: bytes | None = None  # where colours are to be converted
-    library: LibraryDecoder | None = None
+    gpu_decoder: Any = None
 
 
 @dataclass(frozen=True)
-class Bookmark:
+class ParsedLevel:
     """A TIFF's level without its table of stored tiles, which is read back without parsing the file again."""
 
     level: CodedLevel
     profile: bytes | None
 
     @classmethod
-    def of(cls, level: CodedLevel, profile: bytes | None) -> "Bookmark | None":
+    def of(cls, level: CodedLevel, profile: bytes | None) -> "ParsedLevel | None":
         """None where the table is not just what the file says, since a reader has mended it."""
-        extents, bare, nothing = level.extents, copy(level), np.zeros(0, np.uint64)
+        extents = level.extents
+        nothing = np.zeros(0, np.uint64)
+        bare = copy(level)
         bare.extents = Extents(extents.descriptor, nothing, nothing, extents.tables)
         with suppress(SlideError):
             again = extents.reread(extents.descriptor)
@@ -58,26 +73,29 @@ class Bookmark:
         return replace(self.level, extents=self.level.extents.reread(descriptor))
 
 
-class Shelf:
-    def __init__(self, icc: bool) -> None:
-        self.icc, self._lock = icc, threading.Lock()
-        self._open: OrderedDict[Key, Opened] = OrderedDict()
-        self._bookmarks: dict[Key, Bookmark | None] = {}
+class SlideCache:
+    """Closes the least recently used slides that are idle. Safe to use from many threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._open: OrderedDict[Key, OpenLevel] = OrderedDict()
+        self._parsed: dict[Key, ParsedLevel | None] = {}
         self._profiles: dict[bytes | None, bytes | None] = {}  # a scanner's slides share one, which can be large
 
     @contextmanager
-    def borrow(self, member: Member, level: int) -> Iterator[Opened]:
+    def borrow(self, slide: SlideLevel) -> Iterator[OpenLevel]:
+        """The level stays open until the block ends. Raises SlideError if the file has gone or changed."""
         with failing_the_slide():
-            status = member.source.path.stat()
-        key = (member, status.st_size, status.st_mtime_ns)
+            status = slide.source.path.stat()
+        key = (slide, status.st_size, status.st_mtime_ns)
         with self._lock:
-            opened = self._open.get(key) or self._open.setdefault(key, Opened())
+            opened = self._open.get(key) or self._open.setdefault(key, OpenLevel())
             self._open.move_to_end(key)
             opened.users += 1
         try:
             with opened.lock:
                 if opened.level is None:
-                    self._load(key, level, opened)
+                    self._load(key, opened)
             yield opened
         except SlideError:
             opened.weight = MAX_OPEN + 1  # closed as soon as it is idle: a fault of the disk may pass
@@ -93,33 +111,40 @@ class Shelf:
 
     def _trim(self, limit: int) -> None:
         excess = sum(opened.weight for opened in self._open.values()) - limit
+        if excess <= 0:
+            return
         for key, opened in sorted(self._open.items(), key=lambda item: item[1].weight <= MAX_OPEN):
             if excess > 0 and not opened.users:
                 self._open.pop(key).resources.close()
                 excess -= opened.weight
 
-    def _load(self, key: Key, number: int, opened: Opened) -> None:
-        member = key[0]
-        if bookmark := self._bookmarks.get(key):
+    def _load(self, key: Key, opened: OpenLevel) -> None:
+        wanted = key[0]
+        path = wanted.source.path
+        if parsed := self._parsed.get(key):
             with failing_the_slide():
-                file = opened.resources.enter_context(member.source.path.open("rb", buffering=0))
-            opened.profile, opened.level = bookmark.profile, bookmark.open(file.fileno())
+                file = opened.resources.enter_context(path.open("rb", buffering=0))
+            opened.profile = parsed.profile
+            opened.level = parsed.open(file.fileno())
             return
-        if fingerprint(member.source) != member.fingerprint:
+        if fingerprint(wanted.source) != wanted.fingerprint:
             raise SlideError("its file has changed since the run began")
-        slide = opened.resources.enter_context(open_slide(*member.source.files))
-        level, profile = slide.levels[number], slide.icc_profile if self.icc else None
-        opened.profile, opened.level = self._profiles.setdefault(profile, profile), level
+        slide = opened.resources.enter_context(open_slide(*wanted.source.files))
+        level = slide.levels[wanted.number]
+        profile = slide.icc_profile if wanted.icc else None
+        opened.profile = self._profiles.setdefault(profile, profile)
+        opened.level = level
         if isinstance(level, ArrayLevel):
-            opened.weight = min(1 + level.pixels.nbytes // BYTES_A_PLACE, MAX_OPEN)
+            opened.weight = min(1 + level.pixels.nbytes // BYTES_A_SLIDE, MAX_OPEN)
         elif isinstance(level, CodedLevel) and level.extents.tables:
             with failing_the_slide():
-                own_file = os.path.samestat(os.fstat(level.extents.descriptor), member.source.path.stat())
-            self._bookmarks[key] = Bookmark.of(level, opened.profile) if own_file else None
+                own_file = os.path.samestat(os.fstat(level.extents.descriptor), path.stat())
+            self._parsed[key] = ParsedLevel.of(level, opened.profile) if own_file else None
 
 
 @contextmanager
 def failing_the_slide() -> Iterator[None]:
+    """Turn the system's error into a SlideError."""
     try:
         yield
     except OSError as error:

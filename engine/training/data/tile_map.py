@@ -21,13 +21,14 @@ from slidewise.engine.tissue.scale import choose_level, resolve_scale
 from slidewise.engine.tissue.tiling import tile_slide
 
 FORMAT_VERSION = 1
-BLOCK_PX, MAX_BLOCK_SIDE = 1280, 5  # a block's tiles fit the bits of one uint32
+BLOCK_PX = 1280
+MAX_BLOCK_SIDE = 5  # a block's tiles fit the bits of one uint32
 AROUND = np.array([(x, y) for y in (-1, 0, 1) for x in (-1, 0, 1) if x or y])
 
 
 @dataclass(frozen=True)
 class Lattice:
-    """The places where `lay_grid` may put a tile. A cell is the column and row of one."""
+    """The positions where `lay_grid` may put a tile. A cell is the column and row of one."""
 
     level: int
     downsample: tuple[float, float]
@@ -61,12 +62,14 @@ class Lattice:
 
 
 @dataclass(frozen=True, eq=False)
-class Places:
+class TileMap:
+    """Which cells of a slide's lattice hold a tile."""
+
     lattice: Lattice
     bits: np.ndarray  # (rows, columns) of blocks, uint32: one bit for each tile, row by row
 
     @classmethod
-    def of(cls, lattice: Lattice, cells: np.ndarray) -> "Places":
+    def of(cls, lattice: Lattice, cells: np.ndarray) -> "TileMap":
         blocks, within = np.divmod(cells, lattice.side)
         bits = np.zeros(blocks.max(0, initial=0)[::-1] + 1, np.uint32)
         np.bitwise_or.at(bits, (blocks[:, 1], blocks[:, 0]), (2 ** (within @ (1, lattice.side))).astype(np.uint32))
@@ -86,19 +89,20 @@ class Places:
 
     def around(self, cell: np.ndarray) -> np.ndarray:
         """(0 to 8, 2): the tiles that touch this one."""
-        cells, side = cell + AROUND, self.lattice.side
+        cells = cell + AROUND
+        side = self.lattice.side
         cells = cells[((cells >= 0) & (cells // side < self.bits.shape[::-1])).all(1)]
         blocks, within = np.divmod(cells, side)
         return cells[self.bits[blocks[:, 1], blocks[:, 0]] >> (within @ (1, side)) & 1 == 1]
 
-    def sample(self, count: int, rng: np.random.Generator) -> "Places":
+    def sample(self, count: int, rng: np.random.Generator) -> "TileMap":
         cells = self.cells(self.blocks()[0])
-        return self if len(cells) <= count else Places.of(self.lattice, rng.choice(cells, count, replace=False))
+        return self if len(cells) <= count else TileMap.of(self.lattice, rng.choice(cells, count, replace=False))
 
 
-def find_places(
+def find_tiles(
     source: Source, settings: Settings, slide_mpp: float | None, on_progress: Callable[[int, int], None]
-) -> Places:
+) -> TileMap:
     """The very tiles that `embed` would take."""
 
     def each_block(function: Callable, blocks: Iterable) -> None:
@@ -116,21 +120,22 @@ def find_places(
     step = (grid_step(grid.tile_width, settings), grid_step(grid.tile_height, settings))
     side = min(max(BLOCK_PX // settings.tile, 1), MAX_BLOCK_SIDE)
     lattice = Lattice(grid.level, grid.downsample, (grid.tile_width, grid.tile_height), step, side)
-    return Places.of(lattice, grid.corners // step)
+    return TileMap.of(lattice, grid.corners // step)
 
 
-def save_places(path: Path, places: Places) -> None:
+def save_tile_map(path: Path, tile_map: TileMap) -> None:
+    """Remember where a slide's tiles are, so that a resumed run need not find its tissue again."""
     content = io.BytesIO()
-    facts = json.dumps({"format_version": FORMAT_VERSION, "lattice": places.lattice.as_stored()})
-    np.savez_compressed(content, facts=facts, bits=places.bits)
+    facts = json.dumps({"format_version": FORMAT_VERSION, "lattice": tile_map.lattice.as_stored()})
+    np.savez_compressed(content, facts=facts, bits=tile_map.bits)
     write_atomically(path, content.getvalue())
 
 
-def load_places(path: Path) -> Places | None:
+def load_tile_map(path: Path) -> TileMap | None:
     """None where the file is missing or unfinished: the tissue is then found again."""
     try:
         with path.open("rb") as file, np.load(file) as stored:
             lattice = Lattice.from_stored(json.loads(str(stored["facts"]))["lattice"])
-            return Places(lattice, stored["bits"])
+            return TileMap(lattice, stored["bits"])
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return None
