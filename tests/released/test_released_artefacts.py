@@ -10,7 +10,7 @@ import pytest
 import released_jobs as jobs
 from conftest import needs
 
-from slidewise.engine import Store, TrainingObserver
+from slidewise.engine import Observer, Store
 from slidewise.probes.predict import predict
 from slidewise.probes.search import Archive, build_index
 
@@ -89,7 +89,7 @@ def assert_same_training(run, released):
     assert result["output"] == pytest.approx(released["output"], **AFTER_TRAINING)
 
 
-class Steps(TrainingObserver):
+class Steps(Observer):
     def __init__(self):
         super().__init__()
         self.taken = []
