@@ -19,6 +19,8 @@ from slidewise.engine.tissue.scale import Scale, choose_level
 
 @dataclass(frozen=True)
 class Tiling:
+    """A slide's tiles, and what they were chosen from."""
+
     grid: Grid
     overview: Overview
     mask: np.ndarray  # (H, W) bool on the overview: what the grid was laid over
@@ -29,6 +31,7 @@ class Tiling:
 
     @property
     def removed_mm2(self) -> float:
+        """The area of the ink and coverslip edges that were left out."""
         return round(int(self.removed.sum()) * (self.overview.mpp / 1000) ** 2, 3)
 
 
@@ -41,13 +44,25 @@ def tile_slide(
     level: int | None = None,
     regions: SlideRegions | None = None,
 ) -> Tiling:
-    """`level` is `choose_level`'s answer, where the caller has it from reading the overview."""
+    """Choose the tiles of a slide.
+
+    Args:
+        slide: The slide, which must be open, since doubtful places are read at a finer level.
+        scale: Its microns per pixel.
+        overview: Its overview, from `read_overview`.
+        settings: The size and overlap of the tiles, and how much tissue each needs.
+        mask_file: The user's mask, to take instead of searching for tissue.
+        level: The answer of `choose_level`, if the caller already has it.
+        regions: Annotated regions, outside which no tissue counts.
+    """
     level = choose_level(slide, scale, settings.mpp) if level is None else level
     doubts = tuple(slide.doubts)
     if mask_file is None:
         tissue = settle(slide, scale, overview, find_tissue(overview.pixels, overview.mpp))
         # What cannot be read may be tissue: its tiles are laid, so that they are dropped and counted, not overlooked.
-        mask, removed, doubts = tissue.mask | overview.unreadable, tissue.removed, doubts + tissue.doubts
+        mask = tissue.mask | overview.unreadable
+        removed = tissue.removed
+        doubts += tissue.doubts
         glass = tissue.glass
     else:
         mask, warnings = read_mask(mask_file, slide, overview)
@@ -63,6 +78,7 @@ def tile_slide(
         # Pathologists ring the tumour, so a tile that shows mostly ink would give the slide's label away.
         ink = tile_shares(grid, removed, overview.downsample)
         grid = grid.subset(ink <= tile_shares(grid, mask, overview.downsample))
-    small = grid.tile_width > slide.levels[level].width or grid.tile_height > slide.levels[level].height
-    why_empty = None if len(grid) else "it is smaller than one tile" if small else why_none
+    if grid.tile_width > slide.levels[level].width or grid.tile_height > slide.levels[level].height:
+        why_none = "it is smaller than one tile"
+    why_empty = None if len(grid) else why_none
     return Tiling(grid, overview, mask, removed, doubts, why_empty, glass)
