@@ -3,40 +3,12 @@
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from shapely import Geometry
+from slidewise.engine.annotations.layers import read_layers
+from slidewise.engine.annotations.outlines import AnnotationFile, ellipse, rectangle
 
-from slidewise.engine.annotations.outlines import (
-    NO_AREA,
-    AnnotationFile,
-    Outline,
-    cut_holes,
-    ellipse,
-    polygon,
-    rectangle,
-    vertices_of,
-)
-
-SHAPES = {"Rectangle": rectangle, "Ellipse": ellipse}
-WITHOUT_AREA = ("Ruler", "Pin")
+SHAPES = {"Rectangle": rectangle, "Ellipse": ellipse, "Ruler": None, "Pin": None}
 
 
 def read_halo(path: Path, root: Element) -> AnnotationFile:
-    """The class is the layer's name. Negative regions are holes in their own layer."""
-    drawn = []
-    for layer in root.iter("Annotation"):
-        outlines = []
-        holes = []
-        for region in layer.iter("Region"):
-            if region.get("NegativeROA") == "1":
-                holes.append(_shape(region))
-            else:
-                outlines.append(Outline(layer.get("Name"), _shape(region)))
-        drawn += cut_holes(outlines, holes)
-    return AnnotationFile.of(path, drawn, "bounds")
-
-
-def _shape(region: Element) -> Geometry:
-    kind = region.get("Type", "")
-    if kind in WITHOUT_AREA:
-        return NO_AREA
-    return SHAPES.get(kind, polygon)(vertices_of(region.iter("V")))
+    """The class is the layer's name. Coordinates count from the corner of the scanned area."""
+    return AnnotationFile.of(path, read_layers(root, "V", SHAPES, lambda layer, _: layer.get("Name")), "bounds")
