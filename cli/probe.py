@@ -33,7 +33,7 @@ class ProbedTiles:
         (), "A table of slides, tiles, patches or patients. Repeat it to join several.", panel=LABELS, metavar="TABLE"
     )
     annotations: Path | None = setting(
-        None, "A folder of GeoJSON or XML annotations, named by slide id.", panel=LABELS, metavar="DIR"
+        None, "A folder of GeoJSON, XML or HALO annotations, named by slide id.", panel=LABELS, metavar="DIR"
     )
     min_cover: float = setting(MIN_COVER, "The share of a tile that an annotated class must cover.", panel=LABELS)
     background: str | None = setting(

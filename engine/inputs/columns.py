@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.tables import Column, Table, column_key, column_name
-from slidewise.engine.core.text import some
 from slidewise.engine.inputs.patients import id_in, patient_key
 from slidewise.engine.inputs.splits import split_named
 
@@ -59,6 +58,14 @@ def patient_column(table: Table, remedy: str) -> Column | None:
     return chosen
 
 
+def case_column(table: Table) -> Column | None:
+    """The column that names the cases. One that only tells cases from controls does not."""
+    column = table.find(*CASE)
+    if column and {"control", "controls", "no", "false"} & {cell.casefold() for cell in table.values(column)}:
+        return None
+    return column
+
+
 def _joins_more_rows(others: list[str], chosen: list[str]) -> bool:
     """Whether two rows share an id in `others` and not in `chosen`."""
     first: dict[str, object] = {}
@@ -69,32 +76,20 @@ def _joins_more_rows(others: list[str], chosen: list[str]) -> bool:
     return False
 
 
-def split_column(table: Table, used: Collection[Column | None], remedy: str) -> Column | None:
-    """The column `split`, or else the one column that holds train, val and test, whatever it is called.
+def split_columns(table: Table, used: Collection[Column | None]) -> list[Column]:
+    """The column `split`, or else the columns that seem to give a split, whatever they are called.
 
     Args:
         table: Any table.
         used: The columns that already have another meaning.
-        remedy: What the user can do where it is not clear which column gives the split.
     """
     named = table.find(*SPLIT)
     if named and named not in used:
-        return named
+        return [named]
     usual_names = {column_key(name) for name in OTHER_SPLIT}
-    clear, unclear = [], []
+    found = []
     for column in table.columns:
-        if column in used:
-            continue
-        values = {cell for cell in set(table.values(column)) if id_in(cell)}
-        splits = {split_named(cell) for cell in values}
-        is_usual = column_key(column.header) in usual_names
-        if len(splits - {None}) >= (1 if is_usual else 2):
-            (unclear if None in splits else clear).append(column)
-    unclear += filter(None, [table.find(*SPLIT_FLAGS)])
-    if len(clear) == 1:
-        return clear[0]
-    if clear or unclear:
-        headers = some([repr(column.header) for column in clear or unclear])
-        why = "more than one does" if clear else "not every cell is train, val or test"
-        raise SlidewiseError(f"In {table.name}, the column {headers} seems to give a split, but {why}. {remedy}")
-    return None
+        splits = set(map(split_named, set(table.values(column)))) - {None}
+        if column not in used and len(splits) >= (1 if column_key(column.header) in usual_names else 2):
+            found.append(column)
+    return found or list(filter(None, [table.find(*SPLIT_FLAGS)]))

@@ -8,6 +8,7 @@ from pathlib import Path
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import MICROSCOPE_MPP
 from slidewise.engine.core.tables import Column, Row, Table, column_key, column_name, read_table
+from slidewise.engine.core.text import some
 from slidewise.engine.inputs import columns
 from slidewise.engine.inputs.folders import Finder
 from slidewise.engine.inputs.patients import id_in, patient_in
@@ -28,6 +29,9 @@ def read_manifest(path: Path, finder: Finder) -> tuple[list[Source], list[str]]:
         raise SlidewiseError(f"{path} lists no slides.")
     used, notes = _choose_columns(table)
     sources = [_row_source(row, used, path.parent, finder) for row in table]
+    if "split" in used:
+        splits = _splits(table.values(used["split"]))
+        sources = [replace(source, split=split) for source, split in zip(sources, splits, strict=True)]
 
     unused = [column_name(column.header) for column in table.columns if column.header and column not in used.values()]
     if unused:
@@ -45,7 +49,7 @@ def _choose_columns(table: Table) -> tuple[dict[str, Column], list[str]]:
     found = {
         "path": table.find(*columns.PATH),
         "slide_id": table.find("slide_id"),
-        "patient_id": columns.patient_column(table, "Remove or rename the wrong one.") or table.find(*columns.CASE),
+        "patient_id": columns.patient_column(table, "Remove or rename the wrong one.") or columns.case_column(table),
         "mpp": table.find(*columns.MPP),
     }
     for column in table.columns:
@@ -55,11 +59,21 @@ def _choose_columns(table: Table) -> tuple[dict[str, Column], list[str]]:
                     f"{table.name} has a column {column_name(column.header)}: name it {name} if that is what it holds."
                 )
     notes = []
-    try:
-        found["split"] = columns.split_column(table, list(found.values()), "No split is read from it.")
-    except SlidewiseError as error:  # only `train` uses a manifest's split, so this must not stop `embed`
-        notes.append(str(error))
+    candidates = columns.split_columns(table, list(found.values()))
+    if len(candidates) == 1 and any(map(split_named, table.values(candidates[0]))):
+        found["split"] = candidates[0]
+    elif candidates:  # only `train` and `study` use a manifest's split, so this must not stop `embed`
+        headers = some([repr(column.header) for column in candidates])
+        notes.append(f"No split is read from {headers}. To give one, fill a column split with train, val and test.")
     return {name: column for name, column in found.items() if column}, notes
+
+
+def _splits(cells: list[str]) -> list[str | None]:
+    """Where some rows say train, any other word, such as `external`, names a set that is not trained on."""
+    splits = list(map(split_named, cells))
+    if "train" not in splits:
+        return splits
+    return [split or id_in(cell) for split, cell in zip(splits, cells, strict=True)]
 
 
 def _row_source(row: Row, used: dict[str, Column], folder: Path, finder: Finder) -> Source:
@@ -82,7 +96,6 @@ def _row_source(row: Row, used: dict[str, Column], folder: Path, finder: Finder)
         source,
         id=slide_id or source.id,
         patient=patient_in(cells.get("patient_id"), row.place),
-        split=split_named(cells.get("split", "")),
         mpp=mpp_in(cells.get("mpp", ""), row.place),
         has_mpp_cell="mpp" in cells,
     )

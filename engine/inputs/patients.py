@@ -36,6 +36,11 @@ class Barcode(NamedTuple):
     site: str  # A6, the tissue source site
     whole: str  # as far as it is given: TCGA-A6-2686-01Z-00-DX1
 
+    @property
+    def is_normal(self) -> bool:
+        """Whether its sample type, 10 to 19, is that of normal tissue."""
+        return self.whole.startswith(f"{self.patient}-1")
+
 
 def is_missing(cell: str) -> bool:
     """Whether a cell says that it has no value: `NA`, `[Not Available]`, `#REF!` and their kin."""

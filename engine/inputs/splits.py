@@ -1,6 +1,7 @@
 """The one rule by which a table's cell, a folder or a file name says train, val or test."""
 
 import re
+import unicodedata
 from pathlib import PurePosixPath
 
 SPLITS = ("train", "val", "test")
@@ -15,7 +16,7 @@ SPLIT_NAME = re.compile(rf"((?i:{'|'.join(SPLIT_WORDS)}))[A-Z]?(?![A-Za-z])\d*")
 
 def split_named(text: str) -> str | None:
     """The split that a cell or a folder's name stands for: `Training`, `testA` and `val2017` each name one."""
-    found = SPLIT_NAME.fullmatch(text.strip())
+    found = SPLIT_NAME.fullmatch(unicodedata.normalize("NFKC", text).strip(" ."))
     return SPLIT_WORDS.get(found[1].lower()) if found else None
 
 

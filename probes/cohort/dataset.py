@@ -203,8 +203,11 @@ def from_arrays(
     slide_ids = column("slides", slides)
     barcodes = slide_ids.renamed(lambda name: patient_of(name, None))
     stated = column("patients", patients, lambda name: patient_in(name, "patients"))
-    ids = [tuple(filter(None, own)) for own in zip(stated.tolist(), barcodes.tolist(), strict=True)]
+    pairs = stated.codes * (len(barcodes.names) + 1) + barcodes.codes
+    _, first_rows, pair_of_row = np.unique(pairs, return_index=True, return_inverse=True)
+    ids = [tuple(filter(None, (stated[row], barcodes[row]))) for row in first_rows]
     merged, patient_keys, notes = merge_patients(ids)
+    merged = merged.take(pair_of_row)
     return Dataset(
         features=matrices,
         labels=column("labels", labels, lambda name: None if is_missing(name) else name),

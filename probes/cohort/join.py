@@ -9,7 +9,7 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.tables import Row
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs.manifest import mpp_in
-from slidewise.engine.inputs.patients import patient_in, patient_key, patient_of, site_of
+from slidewise.engine.inputs.patients import barcode_in, patient_in, patient_key, patient_of, site_of
 from slidewise.probes.cohort.classes import ClassMap, check_spelling
 from slidewise.probes.cohort.identity import FromName, Item, merge_patients, read_name
 from slidewise.probes.cohort.label_tables import Facts, LabelTable, Tables, open_tables
@@ -197,6 +197,7 @@ class _Join:
         facts = [self.facts(item.id) for item in self.order]
         names = [self.from_name[item.id] for item in self.order]
         self._note_disagreements()
+        self._note_normal_tissue()
         patients, patient_keys = self._patients(facts, names)
         headers = list(dict.fromkeys(table.columns["label"].header for table in tables if "label" in table.columns))
         if headers:
@@ -296,6 +297,17 @@ class _Join:
             ]
             if differing:
                 self.notes.append(f"These keep their own {role}, which is not their patient's: {some(differing)}.")
+
+    def _note_normal_tissue(self) -> None:
+        """A download from TCGA holds slides of normal tissue too, and a patient's class is seldom meant for those."""
+        inheriting = [
+            item for item, facts in self.inherited.items() if "label" in facts.keys() - self.own.get(item, {})
+        ]
+        normal = [item for item in inheriting if (barcode := barcode_in(item)) and barcode.is_normal]
+        if normal:
+            self.notes.append(
+                f"These are normal tissue by their barcode, yet take their patient's class: {some(normal)}."
+            )
 
     def _kept(self, label: str | None) -> str | None:
         return None if label is None or self.classes.is_dropped(label) else label

@@ -13,6 +13,7 @@ from slidewise.engine.inputs import columns
 from slidewise.engine.inputs.patients import id_in, is_missing, patient_in
 from slidewise.engine.inputs.splits import split_named
 from slidewise.probes.cohort.classes import ClassMap
+from slidewise.probes.cohort.names import plain
 from slidewise.probes.cohort.settings import TableOptions, is_switched_off
 
 Tables = TableSource | Sequence[TableSource]
@@ -69,7 +70,7 @@ class LabelTable:
         case = cells.get("case")
         facts["case"] = _unrounded(case, row.place) if facts["patient"] else patient_in(case, row.place)
         if cells.get("label"):
-            label = classes.rename(cells["label"])
+            label = classes.rename(plain(cells["label"]))
             facts["label"] = None if is_missing(label) else label
         if id_in(cells.get("split")):
             facts["split"] = split_in(cells["split"], row.place)
@@ -161,16 +162,14 @@ def _choose_columns(
         patient = columns.patient_column(table, "Name the right one with --patient-column.")
         found["patient"] = None if patient in found.values() else patient
     if not is_switched_off(named["patient"]):
-        found["case"] = usual(columns.CASE)
+        case = columns.case_column(table)
+        found["case"] = None if case in found.values() else case
     if named["label"] is None:
         found["label"] = usual(columns.LABEL)
     if is_open("site"):
         found["site"] = usual(columns.SITE)
     if named["split"] is None:
-        remedy = "Name the column with --split-column, or give --split-column none to use no such column."
-        found["split"] = (
-            usual(columns.SPLIT) if has_split_file else columns.split_column(table, [*found.values()], remedy)
-        )
+        found["split"] = usual(columns.SPLIT) if has_split_file else _split_column(table, list(found.values()))
     if found.get("item"):
         if columns.PATCH[-1] in item_names:
             found["slide"] = usual(columns.SLIDE_ID)
@@ -179,6 +178,23 @@ def _choose_columns(
             found["x"] = usual(columns.X)
             found["y"] = usual(columns.Y)
     return {role: column for role, column in found.items() if column}
+
+
+def _split_column(table: Table, used: list[Column | None]) -> Column | None:
+    """The one column that gives a split. The run asks where that is not clear."""
+    found = columns.split_columns(table, used)
+    if not found:
+        return None
+    if len(found) > 1:
+        why = "more than one does"
+    elif found[0] == table.find(*columns.SPLIT) or all(map(split_named, filter(id_in, set(table.values(found[0]))))):
+        return found[0]
+    else:
+        why = "not every cell is train, val or test"
+    raise SlidewiseError(
+        f"In {table.name}, the column {some([repr(column.header) for column in found])} seems to give a split, but "
+        f"{why}. Name the column with --split-column, or give --split-column none to use no such column."
+    )
 
 
 def _unread_columns(labels: LabelTable, named: dict[str, str | None]) -> list[str]:

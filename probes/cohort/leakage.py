@@ -77,10 +77,9 @@ def check_no_leak(cohort: Cohort, splits: Categorical, name: str = "The supplied
 
 def rest_as_train(cohort: AnyCohort) -> AnyCohort:
     """For a split that names only val or test: every row that shares nothing with those is train."""
-    names = np.array(cohort.splits.tolist(), object)
-    held_out = with_their_groups(cohort, np.isin(names, SPLITS[1:]))
-    names[~held_out] = "train"
-    return replace(cohort, splits=Categorical.of(names))
+    codes = np.array([*map(SPLITS.index, cohort.splits.names), -1])[cohort.splits.codes]  # 0 is train
+    codes[~with_their_groups(cohort, codes > 0)] = 0
+    return replace(cohort, splits=Categorical(codes, SPLITS).take(np.arange(len(cohort))))
 
 
 def spare_copies(contents: Sequence[Hashable | None], splits: Iterable[str | None]) -> list[int]:

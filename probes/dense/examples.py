@@ -15,17 +15,21 @@ from slidewise.engine.inputs.collect import collect
 from slidewise.engine.inputs.source import Source, without_suffix
 from slidewise.engine.inputs.splits import class_of, split_of
 from slidewise.engine.tissue.scale import Scale
+from slidewise.probes.cohort.classes import ClassMap
 from slidewise.probes.cohort.names import Names
 from slidewise.probes.cohort.table import Cohort
 from slidewise.probes.dense.coco import FORMS, Listed, choose_classes, read_coco
 from slidewise.probes.dense.settings import Classify, Detect, Tuning
 
-IMAGES, MASKS = "images", "masks"
+IMAGES = "images"
+MASKS = "masks"
 MASK_ENDING = re.compile(r"[ _.-](mask|masks|anno|label|labels|seg|gt)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Boxes:
+    """The true or the detected objects of one image."""
+
     corners: np.ndarray  # (N, 4) x1, y1, x2, y2 in level-0 pixels
     classes: np.ndarray  # (N,) numbered from 0; -1 for a look-alike, which is background
     scores: np.ndarray  # (N,)
@@ -38,12 +42,13 @@ class Boxes:
 
     @property
     def centres(self) -> np.ndarray:
+        """(N, 2): x and y."""
         return (self.corners[:, :2] + self.corners[:, 2:]) / 2
 
 
 @dataclass(frozen=True)
 class Example:
-    """Its fields are filled in as they become known."""
+    """One labelled image. Its fields are filled in as they become known."""
 
     source: Source  # whose id is its path below the data's folder
     split: str | None = None  # train, val or test
@@ -57,11 +62,14 @@ class Example:
 
     @property
     def id(self) -> str:
+        """Its path below the data's folder."""
         return self.source.id
 
 
 @dataclass
 class Found:
+    """A task's images and classes, with what the user should hear about them."""
+
     examples: list[Example]
     classes: tuple[str, ...]
     notes: list[str] = field(default_factory=list)  # how the data was read
@@ -69,11 +77,18 @@ class Found:
     cohort: Cohort | None = None  # a row for each example, once they have been divided
 
     def subset(self, name: str) -> list[Example]:
+        """The examples of train, val or test."""
         return [example for example in self.examples if example.split == name]
 
 
 def find_examples(data: Path, out: Path, settings: Tuning) -> Found:
-    """`out` is passed over, should it lie among the images."""
+    """The labelled images of a task, not yet divided.
+
+    Args:
+        data: The folder of images or, for detection, a COCO file.
+        out: The run's folder, which is passed over should it lie among the images.
+        settings: The task and its settings.
+    """
     with reading(data):
         if not data.exists():
             raise SlidewiseError(f"{data} does not exist.")
@@ -81,73 +96,77 @@ def find_examples(data: Path, out: Path, settings: Tuning) -> Found:
     if isinstance(settings, Detect) and not is_folder and data.suffix.lower() == ".json":
         folders = [data.absolute().parent, data.absolute().parent.parent]
         root = next((each for each in folders if os.path.isdir(each / IMAGES)), folders[0])  # noqa: PTH112
-        return with_boxes(root, images_in(root, out), [data], settings)
+        return _with_boxes(root, _images_in(root, out), [data], settings)
     if not is_folder:
         raise SlidewiseError(f"{data} is not a folder of images.")
     if isinstance(settings, Classify):
-        return patches_in(data, out)
-    sources = images_in(data, out)
+        return _patches_in(data, out)
+    sources = _images_in(data, out)
     if isinstance(settings, Detect):
-        files = [user_path(settings.annotations)] if settings.annotations else coco_files(data)
+        files = [user_path(settings.annotations)] if settings.annotations else _coco_files(data)
         if files:
-            return with_boxes(data, sources, files, settings)
-        if not has_masks(sources):
+            return _with_boxes(data, sources, files, settings)
+        if not any(_id_without(source, MASKS) for source in sources):
             raise SlidewiseError(f"{data} holds neither COCO JSON nor masks/. Name the JSON file with --annotations.")
-    return with_masks(data, sources, "object" if isinstance(settings, Detect) else "foreground")
+    if settings.map or settings.drop:
+        raise SlidewiseError("Masks have no named classes for --map or --drop. Choose their values with --foreground.")
+    return _with_masks(data, sources, "object" if isinstance(settings, Detect) else "foreground")
 
 
-def patches_in(root: Path, out: Path) -> Found:
+def _patches_in(root: Path, out: Path) -> Found:
     """A patch's class is its folder, as for `embed`."""
     sources = collect(root, "patches", skip=[out]).sources
-    if not (names := [name for source in sources for name in source.patches]):
+    names = [name for source in sources for name in source.patches]
+    if not names:
         raise SlidewiseError(f"{root} holds no patch images. `finetune classify` takes a folder for each class.")
-    examples = []
-    for name in names:
-        examples.append(Example(Source(name, root / name), split_of(name), label=class_of(name)))
+    found = Found([Example(Source(name, root / name), split_of(name), label=class_of(name)) for name in names], ())
     others = [source.id for source in sources if not source.patches]
-    return Found(examples, (), warnings=[f"Left out, as they are no patch images: {some(others)}."] if others else [])
+    if others:
+        found.warnings.append(f"Left out, as they are no patch images: {some(others)}.")
+    return found
 
 
-def images_in(root: Path, out: Path) -> list[Source]:
+def _images_in(root: Path, out: Path) -> list[Source]:
     sources = collect(root, "slides", skip=[out]).sources
-    if broken := next((source for source in sources if source.problem), None):
-        raise SlidewiseError(f"{broken.path} cannot be used: {broken.problem}.")
+    for source in sources:
+        if source.problem:
+            raise SlidewiseError(f"{source.path} cannot be used: {source.problem}.")
     return sources
 
 
-def has_masks(sources: list[Source]) -> bool:
-    return any(_place(source, MASKS) for source in sources)
-
-
-def _place(source: Source, folder: str) -> str | None:
+def _id_without(source: Source, folder: str) -> str | None:
     """Its id less `folder`, if it lies in one so named: train/images/a and images/train/a are both train/a."""
     *folders, name = source.id.split("/")
     rest = [each for each in folders if each.lower() != folder]
     return "/".join([*rest, name]) if len(rest) < len(folders) else None
 
 
-def with_masks(root: Path, sources: list[Source], name: str) -> Found:
-    images = {place: source for source in sources if (place := _place(source, IMAGES))}
+def _with_masks(root: Path, sources: list[Source], class_name: str) -> Found:
+    images = {name: source for source in sources if (name := _id_without(source, IMAGES))}
     masks = defaultdict(list)
     for source in sources:
-        if place := _place(source, MASKS):
-            masks[place if place in images else MASK_ENDING.sub("", place)].append(source.path)
+        name = _id_without(source, MASKS)
+        if name:
+            masks[name if name in images else MASK_ENDING.sub("", name)].append(source.path)
     if not images.keys() & masks.keys():
         raise SlidewiseError(
             f"{root} must hold {IMAGES}/ and {MASKS}/, where a mask has its image's name. "
             f"Images: {some(images) or 'none'}. Masks: {some(masks) or 'none'}."
         )
-    if twice := next((place for place in images if len(masks.get(place, ())) > 1), None):
-        raise SlidewiseError(f"The image {twice} has several masks: {some(masks[twice])}.")
-    paired = [replace(source, id=place) for place, source in images.items() if place in masks]
-    found = Found([Example(source, split_of(source.id), mask=masks[source.id][0]) for source in paired], (name,))
+    found = Found([], (class_name,))
+    for name, source in images.items():
+        own = masks.get(name, [])
+        if len(own) > 1:
+            raise SlidewiseError(f"The image {name} has several masks: {some(own)}.")
+        if own:
+            found.examples.append(Example(replace(source, id=name), split_of(name), mask=own[0]))
     for left, what in ((images.keys() - masks, "Images without a mask"), (masks.keys() - images, "Masks of no image")):
         if left:
             found.warnings.append(f"{what} are left out ({len(left):,}): {some(sorted(left))}.")
     return found
 
 
-def coco_files(root: Path) -> list[Path]:
+def _coco_files(root: Path) -> list[Path]:
     """In the folder or one below it, as in databases/, annotations/ or train/."""
     with reading(root):
         files = sorted(path for pattern in ("[!.]*.json", "[!.]*/[!.]*.json") for path in root.glob(pattern))
@@ -159,22 +178,34 @@ def _mentions_boxes(path: Path) -> bool:
         return any(b"bbox" in block.replace(b"\0", b"") for block in iter(lambda: file.read(1 << 24), b""))
 
 
-def with_boxes(root: Path, sources: list[Source], files: list[Path], settings: Detect) -> Found:
-    found, listed = Found([], ()), list[Listed]()
+def _read_boxes(files: list[Path], settings: Detect, found: Found) -> list[Listed]:
+    """The images of the COCO files, with their categories after `--map`. It sets the classes of `found`."""
+    classes = ClassMap(settings)
+    listed = []
     for path in files:
         images, form = read_coco(path, settings.boxes)
-        listed += images
+        listed += [replace(image, categories=list(map(classes.rename, image.categories))) for image in images]
         found.notes.append(f"The boxes of {path.name} are read as {FORMS[form]}.")
+    classes.check_all_met()
     counts = Counter(name for image in listed for name in image.categories)
-    found.classes = choose_classes(sorted(counts), settings.categories)
-    if others := [f"{name} ({count:,})" for name, count in counts.items() if name not in found.classes]:
+    found.classes = choose_classes(sorted(name for name in counts if not classes.is_dropped(name)), settings.categories)
+    others = [f"{name} ({count:,})" for name, count in counts.items() if name not in found.classes]
+    if others:
         found.notes.append(f"These boxes count as background: {some(others)}.")
+    return listed
 
-    by_id = {source.id: source for source in sources if not _place(source, MASKS)}
-    names, taken, absent, empty = Names(by_id), set(), [], []
-    for image in listed:
+
+def _with_boxes(root: Path, sources: list[Source], files: list[Path], settings: Detect) -> Found:
+    found = Found([], ())
+    by_id = {source.id: source for source in sources if not _id_without(source, MASKS)}
+    names = Names(by_id)
+    taken = set()
+    absent = []
+    empty = []
+    for image in _read_boxes(files, settings, found):
         beside = f"{image.file.parent.name}/{without_suffix(image.name)}"
-        if (key := beside if beside in by_id else names.find(image.name, str(image.file), is_path=True)) is None:
+        key = beside if beside in by_id else names.find(image.name, str(image.file), is_path=True)
+        if key is None:
             absent.append(image.name)
         elif key in taken:
             raise SlidewiseError(f"{key} is listed twice in {some(files)}. Name one file with --annotations.")
@@ -184,8 +215,8 @@ def with_boxes(root: Path, sources: list[Source], files: list[Path], settings: D
             taken.add(key)
             codes = [found.classes.index(name) if name in found.classes else -1 for name in image.categories]
             boxes = Boxes(image.boxes, np.array(codes, int), np.ones(len(codes)))
-            part = split_of(image.file.stem.removeprefix("instances_")) if files[1:] else None
-            found.examples.append(Example(by_id[key], part or split_of(key), boxes=boxes, size=image.size))
+            split = split_of(image.file.stem.removeprefix("instances_")) if len(files) > 1 else None
+            found.examples.append(Example(by_id[key], split or split_of(key), boxes=boxes, size=image.size))
     if not found.examples:
         raise SlidewiseError(f"No annotated image of {some(files)} is in {root}. Not found: {some(absent) or 'none'}.")
     if absent:

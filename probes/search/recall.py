@@ -128,11 +128,11 @@ def _sample_queries(
     return rng.permutation(np.stack([positions[slides], rows], axis=1))
 
 
-def _kinds_of_query(entries: list[CatalogueEntry]) -> list[str]:
+def _kinds_of_query(searcher: Searcher) -> list[str]:
     """What a query of this store can leave out, where that makes a difference."""
-    if all(entry.patches for entry in entries):
+    if all(entry.patches for entry in searcher.entries):
         return ["tile"]
-    slides_per_patient = Counter(entry.patient for entry in entries if entry.patient)
+    slides_per_patient = Counter(filter(None, searcher.patients.values()))
     if max(slides_per_patient.values(), default=0) > 1:
         return ["tile", "slide", "patient"]
     return ["tile", "slide"]
@@ -141,7 +141,7 @@ def _kinds_of_query(entries: list[CatalogueEntry]) -> list[str]:
 def _slides_left_out(searcher: Searcher, entry: CatalogueEntry, leaves_out: str) -> set[str]:
     if leaves_out == "tile":
         return set()
-    if leaves_out == "patient" and entry.patient:
+    if leaves_out == "patient" and searcher.patients[entry.id]:
         return searcher.left_out(entry.id, "patient")
     return {entry.id}
 
@@ -160,11 +160,12 @@ def _solve_exactly(
     first_slides: dict[str, int] = {}
     patients = np.arange(len(searcher.entries))
     for position, entry in enumerate(searcher.entries):
-        if entry.patient:
-            patients[position] = first_slides.setdefault(entry.patient, position)
+        patient = searcher.patients[entry.id]
+        if patient:
+            patients[position] = first_slides.setdefault(patient, position)
     query_patients = torch.tensor(patients[slides], device=device)[:, None]
 
-    kinds = _kinds_of_query(searcher.entries)
+    kinds = _kinds_of_query(searcher)
     best = {kind: torch.full((len(tiles), K), -torch.inf, device=device) for kind in kinds}
     total_tiles = sum(entry.tiles for entry in searched)
     done_tiles = 0

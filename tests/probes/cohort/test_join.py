@@ -45,6 +45,7 @@ def test_slide_ids_are_text_and_unmatched_rows_are_reported(read, header):
 
 def test_accents_match_in_either_form(read):
     assert read("slide_id,label\nn\xe9\xa01,a\n", slides=["ne\u0301 1"]).labels[0] == "a"
+    assert read("slide_id,label\na,n\xe9o\nb,ne\u0301o", slides="ab").labels.names == ("n\xe9o",)
 
 
 def test_spellings_of_a_patient_are_one_patient_in_every_table(read):
@@ -73,6 +74,15 @@ def test_barcodes_give_patients_and_sites_and_match_in_every_form(read, table):
 def test_a_row_about_another_scan_of_a_slide_labels_nothing(read):
     table = f"slide_id,label\nTCGA-A6-2686-01Z-00-DX1.{UUID[::-1]},a\n{BARCODES[2]},b"
     assert read(table, slides=BARCODES).labels.tolist() == [None, None, "b"]
+
+
+def test_normal_tissue_that_takes_its_patients_class_is_named(read):
+    cohort = read("case_id,label\nTCGA-A6-2686,a", slides=["TCGA-A6-2686-01A-01-TS1", "TCGA-A6-2686-11A-01-TS1"])
+    assert cohort.notes[0].endswith("take their patient's class: TCGA-A6-2686-11A-01-TS1.")
+
+
+def test_a_column_of_cases_and_controls_names_no_patients(read):
+    assert not read("slide_id,case\na,case\nb,case\nc,control", slides="abc").patients.names
 
 
 def test_a_pattern_gives_patients_and_sites(read):

@@ -235,6 +235,15 @@ def test_a_table_in_the_home_of_nobody_is_refused(tmp_path, option):
         divided(tmp_path, ["a", "b", "c"], **{option: "~no-such-user/table.csv"})
 
 
+def test_the_categories_of_boxes_are_merged_and_dropped(tmp_path):
+    saved(tmp_path / "a.png", np.zeros((300, 400, 3), np.uint8))
+    coco(tmp_path / "boxes.json", CORNERS, categories=[1, 2, 2])
+    merged = find_examples(tmp_path, tmp_path / "out", Detect(map={"not mitotic figure": "mitotic figure"}))
+    assert merged.examples[0].boxes.classes.tolist() == [0, 0, 0]
+    other = find_examples(tmp_path, tmp_path / "out", Detect(map="not mitotic figure=mimic", drop="mitotic figure"))
+    assert (other.classes, other.examples[0].boxes.classes.tolist()) == (("mimic",), [-1, 0, 0])
+
+
 def test_too_few_images(tmp_path):
     with pytest.raises(SlidewiseError, match="Too few images to hold some out as val"):
         divided(tmp_path, ["a", "b"])
