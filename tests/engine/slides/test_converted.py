@@ -77,7 +77,8 @@ def test_every_conversion_is_embedded(tmp_path, converted, embedder):
     }
     for name in (*LOSSLESS, *LOSSY, *COARSE, "dicom-ybr-full"):
         stored = report.store.slide(name.partition(".")[0])
-        assert len(stored) >= 12 and embeds(stored, squares(read_levels(converted / name)[0])), name
+        tiles = squares(read_levels(converted / name)[0], stored.attrs["patch_size_level0"])
+        assert len(stored) >= 12 and embeds(stored, tiles), name
 
 
 def test_the_readers_contact_nobody_and_change_no_library(converted):

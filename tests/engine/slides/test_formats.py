@@ -9,17 +9,21 @@ from slide_files import (
     CHUNK,
     assemble,
     difference,
+    embed_one,
+    embeds,
     openslide_levels,
     per_cm,
     quick_encoder,
     read_levels,
     reduced,
+    squares,
     write_mrxs,
     write_ome,
     write_pages,
     write_philips,
     write_scn,
     write_tiff,
+    write_trestle,
 )
 
 from slidewise.engine.core.errors import SlideError
@@ -213,6 +217,20 @@ def test_scn_chunks_join_without_seams_on_a_level_with_a_broken_factor(tmp_path,
     path = write_scn(tmp_path / "a.scn", source, (2401, 2401), corner)
     assert opened(path).levels[1].downsample[0] % 1
     assert_levels(read_levels(path), openslide_levels(path))
+
+
+def test_a_level_that_openslide_would_interpolate_gives_way_to_a_finer_one(tmp_path, embedder, kidney):
+    source = kidney[:1203, :1203]
+    path = write_trestle(tmp_path / "a.tif", source, 2)
+    with open_slide(path) as slide:
+        assert slide.format == "trestle" and [level.interpolated for level in slide.levels] == [False, True]
+        assert difference(assemble(slide.levels[1]), reduced(source, 2)).max() > 0
+    _, stored = embed_one(embedder, path)
+    assert stored.attrs["level"] == 0 and embeds(stored, squares(source, 512))
+
+    _, stored = embed_one(embedder, write_trestle(tmp_path / "b.tif", source[:1202, :1202], 2))
+    halved = reduced(source, 2)
+    assert stored.attrs["level"] == 1 and embeds(stored, lambda x, y: squares(halved)(x // 2, y // 2))
 
 
 def test_mrxs_goes_through_openslide(tmp_path, kidney):

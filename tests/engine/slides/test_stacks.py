@@ -14,6 +14,9 @@ from slide_files import CHUNK, difference, read_levels, reduced, set_tag, write_
 
 from slidewise.engine import open_slide
 from slidewise.engine.core.errors import BrokenChunkError, SlideError
+from slidewise.engine.inputs.collect import collect
+from slidewise.engine.inputs.copies import full_digest
+from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.slides import czi as czi_reader
 from slidewise.engine.slides.colours import looks_brightfield, sample_level
 
@@ -228,6 +231,27 @@ def test_zarr_as_bioformats2raw_lays_it_out(tmp_path, pixels):
     (root / "OME").mkdir()
     (root / "OME/METADATA.ome.xml").write_text('<OME><Image Name="label image"/><Image Name="20x"/></OME>')
     assert np.array_equal(read_levels(root)[0], pixels) and not open_slide(root).doubts
+
+
+def test_a_zarr_folder_is_one_slide_that_is_known_by_its_content(tmp_path, pixels):
+    path = ome_zarr(tmp_path / "in", as_stack(pixels))
+    copy = shutil.copytree(path, tmp_path / "in/no suffix")
+    (copy / "0/.DS_Store").write_bytes(b"a file browser's")
+    one, other = collect(tmp_path / "in").sources
+    assert (one.id, other.id) == ("a", "no suffix") and collect(path).sources == [one]
+    assert fingerprint(one) == fingerprint(other) and full_digest(one) == full_digest(other) is not None
+
+    seen = {fingerprint(one)}
+    chunk = copy / "0/c/0/0/1/1/1"
+    for change in (
+        lambda: chunk.write_bytes(chunk.read_bytes()[::-1]),
+        lambda: chunk.rename(chunk.with_name("9")),
+        lambda: (copy / "zarr.json").write_text((path / "zarr.json").read_text().replace("0.5", "0.2")),
+        lambda: (copy / "1/c/0/0/0/0/0").unlink(),
+    ):
+        change()
+        seen.add(fingerprint(other))
+    assert len(seen) == 5
 
 
 def test_zarr_that_is_no_slide_says_why(tmp_path, pixels):
