@@ -38,7 +38,7 @@ def choose_scale(settings: Settings, presets: Mapping[str, Preset], kept: Mappin
         kept: The stored settings of the folder that the run continues. They come before any encoder's.
     """
     own = [{"mpp": preset.mpp, "tile": preset.tile} for preset in presets.values() if preset.mpp]
-    scale = kept or (own[0] if own else {})
+    scale: Mapping[str, Any] = kept or (own[0] if own else {})
     return replace(settings, **{key: scale[key] for key in SCALE_KEYS if key in scale and not is_given(settings, key)})
 
 

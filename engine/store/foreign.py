@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+import h5py
 from PIL import Image
 
 from slidewise.engine.core.errors import SlidewiseError, reading
@@ -31,10 +32,14 @@ def refuse_foreign_files(root: Path, sources: Iterable[Source], encoders: list[s
     records = _names(root / RECORDS, ".json")
     overlays = _names(root / OVERLAYS, ".jpg")
     features = {encoder: _names(root / encoder, ".h5") for encoder in {*encoders, *stored_encoders}}
+    not_yet_ours = [name for name in encoders if features[name] and not (store and store.settings_of(name))]
     foreign = []
     for source in sources:
         record = root / RECORDS / f"{source.id}.json"
         if source.id in records and _is_record(record, source.id):
+            # A file of this slide that we cannot read is a damaged one of ours, unless it is sound HDF5.
+            unread = [root / name / f"{source.id}.h5" for name in not_yet_ours if source.id in features[name]]
+            foreign += [path for path in unread if _is_other_hdf5(path)]
             continue
         files = {name: root / name / f"{source.id}.h5" for name, ids in features.items() if source.id in ids}
         ours = [encoder for encoder, path in files.items() if _is_feature_file(path)]
@@ -73,6 +78,14 @@ def _is_feature_file(path: Path) -> bool:
     except SlidewiseError:
         return False
     return True
+
+
+def _is_other_hdf5(path: Path) -> bool:
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            return "provenance" not in file.attrs
+    except OSError:
+        return False
 
 
 def _is_overlay(path: Path) -> bool:

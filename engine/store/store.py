@@ -211,12 +211,15 @@ class Store:
         return read_record(self.record_path(slide_id))
 
     def features_path(self, encoder: str, slide_id: str) -> Path:
+        """Where this encoder's features of the slide are, or would be."""
         return self.root / f"{encoder}/{slide_id}.h5"
 
     def record_path(self, slide_id: str) -> Path:
+        """Where the slide's record is, or would be."""
         return self.root / f"{RECORDS}/{slide_id}.json"
 
     def overlay_path(self, slide_id: str) -> Path:
+        """Where the picture of the slide's tiles is, or would be."""
         return self.root / f"{OVERLAYS}/{slide_id}.jpg"
 
     def readable_files(self, encoder: str) -> Iterator[SlideFeatures]:

@@ -2,6 +2,7 @@
 
 import io
 
+import h5py
 import pytest
 from PIL import Image
 from stores import h5_path, put, slide, snapshot, states
@@ -30,6 +31,14 @@ def test_a_users_file_is_refused_before_anything_is_written(tmp_path, embedder, 
     with pytest.raises(SlidewiseError, match=f"would replace files .*{name.partition('/')[2]}"):
         embedder.embed(slide(tmp_path / "a.svs"), out, overwrite=True)
     assert (snapshot(out, "*"), sorted(out.rglob("*"))) == before
+
+
+def test_another_tools_features_are_not_taken_for_damaged_ones(tmp_path, embedder):
+    embedder.embed(path := slide(tmp_path / "a.svs"), out := tmp_path / "out")
+    with h5py.File(h5_path(out, "a"), "w") as file:
+        file["features"] = [[1.0]]
+    with pytest.raises(SlidewiseError, match="would replace files"):
+        embedder.embed(path, out, overwrite=True)
 
 
 def test_other_files_may_stay_and_our_own_leftovers_are_replaced(tmp_path, embedder):
