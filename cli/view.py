@@ -29,13 +29,15 @@ def view(
 
     Example: slidewise view store/ --model probe/
     """
-    from slidewise.cli.display import Display
+    from slidewise.cli.display import Display, warn
+    from slidewise.engine.store.store import Store
 
     served = viewer.serve(
         store, encoder, model or (), port, labels=labels or (), observer=Display(), **table.table_options()
     )
     with served as address:
         print(f"Open {address}\nKeep the address to yourself: it is the key to the slides. Ctrl-C stops.", flush=True)
+        warn(*Store(store).warnings())  # after the address, since this reads every record
         Event().wait()
 
 

@@ -57,18 +57,18 @@ class TrainingFolder:
     def snapshot(self, epoch: int) -> Path:
         return self.root / SNAPSHOTS / f"epoch-{epoch:04d}.safetensors"
 
-    def check(self, identity: dict[str, Any], whole: bool = False) -> None:
-        """Refuse a folder that holds a run with other values for these settings, or, if `whole`, for any.
-
-        A run that died before it saved any training, as for want of memory, binds nothing.
-        """
+    def binding_identity(self) -> dict[str, Any] | None:
+        """The settings of the run here. One that died before it saved any training, as for want of memory, has none."""
         stored = self._stored_identity()
-        if stored is None:
-            return
         with reading(self.root):
             trained = [path for path in (self.root / SNAPSHOTS).glob("epoch-*") if path != self.snapshot(0)]
-            if not trained and not self.checkpoint.path.exists():
-                return
+            return stored if trained or self.checkpoint.path.exists() else None
+
+    def check(self, identity: dict[str, Any], whole: bool = False) -> None:
+        """Refuse a folder that holds a run with other values for these settings or, if `whole`, for any setting."""
+        stored = self.binding_identity()
+        if stored is None:
+            return
         compared = stored if whole else {key: stored.get(key) for key in identity}
         if differences := difference(compared, identity):
             raise SlidewiseError(

@@ -15,6 +15,7 @@ from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.settings import InputKind, Settings
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.encoders.networks import ClassAndMean
+from slidewise.engine.encoders.own_scale import choose_scale
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen, write_snapshot
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.inputs.collect import Inputs
@@ -61,7 +62,8 @@ def train(
         out: The run's folder: a new one, or one whose run is to be resumed.
         encoder: The encoder to start from, as `NAME`, `NAME@WEIGHTS` or `NAME@random`.
         training: The method, and all that decides the trained weights.
-        settings: The scale and size of the tiles.
+        settings: The scale and size of the tiles. Where they are not given, a run that is resumed keeps its own, and
+            a new one takes its encoder's.
         hardware: The device and libraries to use. A run may be resumed with others.
         slide_mpp: Microns per pixel of slides that state no believable scale.
         kind: Whether small plain images are slides or patches.
@@ -85,7 +87,7 @@ def train(
             else:
                 corpus = open_corpus(
                     inputs,
-                    settings,
+                    choose_scale(settings, {start.name: start.preset}, folder.binding_identity()),
                     slide_mpp=slide_mpp,
                     kind=kind,
                     masks=masks,

@@ -409,6 +409,13 @@ def test_a_folder_named_testa_is_left_out_unless_the_run_began_with_it(patches, 
     assert train(data, tmp_path / "old", QUICK_ENCODER, training, hardware=CPU).tiles == 20
 
 
+def test_a_run_keeps_its_scale_and_hands_it_to_a_run_that_starts_from_it(archive, tmp_path):
+    training = replace(SMALL, epochs=1, batch=24)
+    first = train(archive, tmp_path / "first", QUICK_ENCODER, training, TILES, CPU)
+    assert train(archive, tmp_path / "first", QUICK_ENCODER, training, hardware=CPU) == first
+    assert train(archive, tmp_path / "second", first.encoder, training, hardware=CPU).tiles == first.tiles == 48
+
+
 def test_a_snapshot_records_its_scale_and_tensorboard_is_optional(corpus, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     run = train(corpus, tmp_path, QUICK_ENCODER, replace(SMALL, epochs=1, batch=24), hardware=CPU)
