@@ -32,7 +32,8 @@ def add_command(kind: type[Tuning], summary: str, example: str) -> None:
         from slidewise.engine.core.text import printable
         from slidewise.probes.dense.finetuning import finetune
 
-        result = finetune(settings.name, data, encoder, out, settings, overwrite=overwrite, note=Display().note)
+        with Display() as display:
+            result = finetune(settings.name, data, encoder, out, settings, overwrite=overwrite, observer=display)
         print_scores(*result.grid())
         print(printable(f"Open {result.report}"))
 

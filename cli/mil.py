@@ -43,6 +43,9 @@ def mil(
     encoders: options.StoredEncoders = None,
     examples: Heatmaps = HEATMAPS,
     split_files: SplitFiles = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Allow the earlier run's models of other encoders in --out to be deleted.")
+    ] = False,
 ) -> None:
     """Learn to classify slides from one label each, cross-validate it, and show where the model looks.
 
@@ -64,7 +67,8 @@ def mil(
         split_files=split_files or (),
         examples=examples,
         device=compute.device,
-        note=Display().note,
+        overwrite=overwrite,
+        observer=Display(),
         **table.table_options(),
     )
     print_scores(*summary.headline(done.result))

@@ -61,7 +61,7 @@ def run(
     ] = EXAMPLES,
 ) -> None:
     """Run the `chosen` probes. The other parameters become the options that all the probe commands share."""
-    from slidewise.cli.display import note, print_scores, warn
+    from slidewise.cli.display import Display, print_scores
     from slidewise.engine.core.text import printable
     from slidewise.probes.report import summary
 
@@ -70,15 +70,14 @@ def run(
         store, tiles.labels, annotations, encoders=encoders, split_file=tiles.split_file, **table.table_options()
     )
     done = probes.evaluate(
-        dataset.sample(tiles.max_tiles, protocol.seed), out, chosen, protocol, compute, examples, note
+        dataset.sample(tiles.max_tiles, protocol.seed), out, chosen, protocol, compute, examples, Display()
     )
     results = list(done.results.values())
     for result in results:
         if result.rows:
             print(f"\n{summary.TITLES[result.probe]}")
             print_scores(*summary.headline(result))
-    statements, warnings = summary.statements(results)
-    warn(*warnings)
+    statements, _ = summary.statements(results)
     print()
     for line in (*statements, f"Open {done.report}"):
         print(printable(line))

@@ -18,7 +18,7 @@ SYNTHETIC = "These slides are synthetic drawings. The scores show how a report r
 
 
 def embed_sample(out: Path, encoders: str | Sequence[str], observer: Observer) -> tuple[Report, Path]:
-    """The report of the run, and its contact sheet."""
+    """Draw the sample in `out` and embed it. Returns the report of that run, and the path of its contact sheet."""
     with writing(out):
         write_sample(out)
     report = embed(out / "manifest.csv", out / "store", encoders, overwrite=True, observer=observer)
@@ -32,4 +32,4 @@ def run_demo(out: Path, encoders: str | Sequence[str], observer: Observer) -> tu
     if report.failed:
         return report, sheet, None
     dataset = from_store(report.store, annotations=out / "annotations").noting(SYNTHETIC)
-    return report, sheet, evaluate(dataset, out / "report", PROBES, note=observer.note)
+    return report, sheet, evaluate(dataset, out / "report", PROBES, observer=observer)

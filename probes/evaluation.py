@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.validation import check_range
 from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.linear import linear_probe
-from slidewise.probes.report.files import check_folder, check_kinds, write_report
+from slidewise.probes.report import summary
+from slidewise.probes.report.files import KEEP_THE_MODEL, check_kinds, publish_probes
+from slidewise.probes.report.folder import ReportFolder
 from slidewise.probes.retrieval import retrieval_probe
 from slidewise.probes.scoring.results import Result
-from slidewise.probes.scoring.saved import check_task
-from slidewise.probes.settings import ALL_PROBES, EXAMPLES, Compute, Probe, Svm
+from slidewise.probes.scoring.saved import model_file
+from slidewise.probes.settings import ALL_PROBES, EXAMPLES, Compute, Linear, Probe, Svm
 from slidewise.probes.solvers import backends
 from slidewise.probes.svm import plan_folds, svm_probe
 from slidewise.probes.tsne import tsne_probe
@@ -30,6 +32,8 @@ RUNNERS: dict[str, Callable[..., Result]] = {
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `evaluate` found, and where its page is."""
+
     results: dict[str, Result]  # by probe
     report: Path
 
@@ -50,23 +54,39 @@ def evaluate(
     protocol: Protocol = Protocol(),
     compute: Compute = Compute(),
     examples: int = EXAMPLES,
-    note: Callable[[str], None] = lambda _: None,
+    observer: Observer | Callable[[str], None] | None = None,
 ) -> Evaluation:
-    """Write results.json, results.csv, report.html, figures/ and models/ in `out`. `note` hears of each step.
+    """Run some probes on a dataset, and write one report of them.
 
-    A probe is given as its settings, or by name for its defaults.
+    It replaces an earlier report of the probes in `out`, but is refused if a saved model would be lost.
+
+    Args:
+        dataset: The tiles, from `from_store` or `from_arrays`.
+        out: The folder for report.html, results.json, results.csv, figures/ and models/.
+        probes: Each probe as its settings, such as `Svm(folds=5)`, or by name for its defaults.
+        protocol: Which tiles train, and which are scored.
+        compute: The device and the libraries to use.
+        examples: How many good and how many bad retrieval queries are pictured. 0 keeps tissue out of the page.
+        observer: Hears of each probe as it starts, and of the warnings at the end.
     """
-    out = user_path(out)
+    observer = as_observer(observer)
     chosen = [_settings(probe) for probe in ([probes] if isinstance(probes, Probe | str) else probes)]
-    check_kinds([probe.name for probe in chosen])
+    names = [probe.name for probe in chosen]
+    check_kinds(names)
     check_range("examples", examples, 0, MAX_EXAMPLES)
-    check_folder(out)
-    check_task(out, "linear")
-    for probe in chosen:
-        if isinstance(probe, Svm):  # its limit must not be met after the others have run
-            plan_folds(dataset, probe, protocol, backends.choose(compute, probe.name)[1])
-    results = {}
-    for probe in chosen:
-        note(f"Running {probe.name} on {len(dataset):,} tiles, for {', '.join(dataset.features)}.")
-        results[probe.name] = RUNNERS[probe.name](dataset, probe, protocol, compute)
-    return Evaluation(results, write_report(list(results.values()), out, examples))
+    with ReportFolder(out, "probe") as folder:
+        models = [model_file(encoder) for encoder in dataset.made_by] if Linear.name in names else []
+        folder.expect_models(models, observer, KEEP_THE_MODEL)
+        for probe in chosen:
+            if isinstance(probe, Svm):  # its limit must not be met after the others have run
+                _, with_cuml = backends.choose(compute, probe.name)
+                plan_folds(dataset, probe, protocol, with_cuml)
+        results = {}
+        for probe in chosen:
+            observer.note(f"Running {probe.name} on {len(dataset):,} tiles, for {', '.join(dataset.features)}.")
+            results[probe.name] = RUNNERS[probe.name](dataset, probe, protocol, compute)
+        report = publish_probes(list(results.values()), folder, examples)
+    _, warnings = summary.statements(list(results.values()))
+    for warning in warnings:
+        observer.warn(warning)
+    return Evaluation(results, report)

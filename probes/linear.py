@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.text import some
 from slidewise.probes.cohort import splits
 from slidewise.probes.cohort.dataset import Dataset
@@ -26,7 +27,16 @@ FAR_BELOW = 0.8  # of the share of labels that was asked for
 def linear_probe(
     dataset: Dataset, settings: Linear = Linear(), protocol: Protocol = Protocol(), compute: Compute = Compute()
 ) -> Result:
-    """Every encoder is fitted and scored on the same draws. A store's also get a model of all the training labels."""
+    """Fit and score logistic regressions on growing fractions of the labels, with the same draws for every encoder.
+
+    For the encoders of a store, the result also holds a model that is fitted on all the training labels.
+
+    Args:
+        dataset: The tiles, from `from_store` or `from_arrays`.
+        settings: The fractions, the number of draws, and the penalty.
+        protocol: Which tiles train, and which are scored.
+        compute: The device and the libraries to use.
+    """
     dataset.check_classes()
     plan = splits.design(dataset, protocol)
     draws = draw_splits(dataset.labels.codes, plan, settings, protocol.seed)
@@ -36,7 +46,8 @@ def linear_probe(
     whole = plan.supplied.train if plan.supplied else np.arange(len(dataset))
     if dataset.made_by and len(trains[-1]) < len(whole):
         trains.append(whole)
-    outcomes, final = {}, {}
+    outcomes = {}
+    final = {}  # each encoder's fit on all the training labels
     for encoder in dataset.features:
         features = dataset.matrix(encoder, device)
         models = fit_logistic(
@@ -69,11 +80,14 @@ def linear_probe(
         "marginal_benefit": _marginal_benefit(result),
     }
     result.warnings = splits.lone_classes(dataset.labels, plan) + _warnings(result, plan, draws)
-    for encoder in filter(dataset.made_by.__contains__, final):
-        if final[encoder].converged:
-            result.models.append(_saved(final[encoder], encoder, dataset, whole, settings))
+    for encoder, model in final.items():
+        if encoder not in dataset.made_by:
+            continue
+        if model.converged:
+            result.models.append(_saved(model, encoder, dataset, whole, settings))
         else:
-            result.warnings.append(f"No model is saved for {encoder}: its fit on all the labels has not converged.")
+            text = f"No model is saved for {encoder}: its fit on all the labels has not converged."
+            result.warnings.append(Notice("no-model-saved", f"{text} Any earlier model in the folder stays."))
     return result
 
 
@@ -88,8 +102,9 @@ def _saved(model: LinearModel, encoder: str, dataset: Dataset, rows: np.ndarray,
 
 
 def draw_splits(labels: np.ndarray, plan: Design, settings: Linear, seed: int) -> dict[float, list[Split]]:
-    """By ascending fraction. All of the labels can be drawn in one way only."""
-    fractions = sorted(set(settings.fractions or (*FRACTIONS, *[1.0] * bool(plan.supplied))))
+    """The training and test rows of each draw, by ascending fraction. All of the labels can be drawn only once."""
+    usual = (*FRACTIONS, 1.0) if plan.supplied else FRACTIONS
+    fractions = sorted(set(settings.fractions or usual))
     if fractions[-1] == 1 and not plan.supplied:
         raise SlidewiseError("The fraction 1.0 leaves nothing to test on: it needs a supplied split.")
     draws = [splits.draw(labels, plan, fractions, (seed, number)) for number in range(settings.draws)]
@@ -120,13 +135,13 @@ def _marginal_benefit(result: Result) -> dict[str, dict[str, float]]:
 
 
 def _warnings(result: Result, plan: Design, draws: dict[float, list[Split]]) -> list[str]:
-    found = []
+    found: list[str] = []
     if stalled := [f"{row.encoder} at {row.fraction:g}" for row in result.find("accuracy") if not row.converged]:
-        found.append(f"NOT CONVERGED: {some(stalled, 12)}. Do not quote these scores; raise --max-iterations.")
+        text = f"NOT CONVERGED: {some(stalled, 12)}. Do not quote these scores; raise --max-iterations."
+        found.append(Notice("not-converged", text))
     pool = len(plan.supplied.train if plan.supplied else result.dataset)
     shares = {fraction: np.mean([len(split.train) for split in drawn]) / pool for fraction, drawn in draws.items()}
     if off := [f"{share:.3g} for {f:g}" for f, share in shares.items() if not FAR_BELOW < share / f < 1 / FAR_BELOW]:
-        found.append(
-            f"The classes or {plan.unit}s are too few to divide finely: the share of labels used is {some(off, 12)}."
-        )
+        text = f"The classes or {plan.unit}s are too few to divide finely: the share of labels used is {some(off, 12)}."
+        found.append(Notice("coarse-fractions", text))
     return found

@@ -6,6 +6,7 @@ from itertools import combinations
 import numpy as np
 import torch
 
+from slidewise.engine.core.progress import Notice
 from slidewise.kernels.topk import Backend, read_rows, top_k
 from slidewise.probes.cohort import splits
 from slidewise.probes.cohort.dataset import Dataset, Selection, memory_bytes
@@ -18,16 +19,27 @@ from slidewise.probes.settings import Compute, Retrieval
 from slidewise.probes.solvers import backends
 
 QUERY_BYTES = 128 << 20  # of the queries searched in one pass over the database
-CARD_PARTS = 32  # on a GPU, where each pass uploads the database again, they take one such part of its memory
+GPU_MEMORY_PARTS = 32  # on a GPU, where each pass uploads the database again, they take one such part of its memory
 COPY_COSINE = 1 - 1e-6
 
 
 def retrieval_probe(
     dataset: Dataset, settings: Retrieval = Retrieval(), protocol: Protocol = Protocol(), compute: Compute = Compute()
 ) -> Result:
-    """With a supplied split, test queries train. Otherwise each tile queries all that are outside its own group."""
+    """Find each tile's nearest tiles, and score whether they share its class.
+
+    With a supplied split, the test tiles search the training tiles. Otherwise each tile searches all tiles outside
+    its own patient or slide.
+
+    Args:
+        dataset: The tiles, from `from_store` or `from_arrays`.
+        settings: The numbers of nearest tiles, and the greatest number of queries.
+        protocol: Which tiles train, and which are scored.
+        compute: The device and the libraries to use.
+    """
     dataset.check_classes()
-    plan, ks = splits.design(dataset, protocol), sorted(set(settings.ks))
+    plan = splits.design(dataset, protocol)
+    ks = sorted(set(settings.ks))
     device, search = backends.choose_search(compute)
     queries = plan.supplied.test if plan.supplied else np.arange(len(dataset))
     among = "the train tiles" if plan.supplied else f"all tiles, less the query's own {plan.unit}"
@@ -37,7 +49,9 @@ def retrieval_probe(
         result.method += f" The queries are a random {settings.max_queries:,} of {len(queries):,}."
         queries = np.sort(np.random.default_rng(protocol.seed).choice(queries, settings.max_queries, replace=False))
 
-    truth, groups, successes = dataset.labels.codes[queries], plan.groups[queries], {}
+    truth = dataset.labels.codes[queries]
+    groups = plan.groups[queries]
+    successes = {}
     of_class = {None: np.arange(len(queries))} | {
         dataset.labels.names[code]: np.flatnonzero(truth == code) for code in np.unique(truth)
     }
@@ -53,7 +67,8 @@ def retrieval_probe(
             macro = Estimate(float(np.mean([row.value.mean for row in rows[1:]])))
             result.rows += [rows[0], Row(encoder, f"macro_{metric}", macro), *rows[1:]]
         if copies := int((found.scores[:, 0] > COPY_COSINE).sum()):
-            result.warnings.append(f"To {encoder}, {copies:,} queries have a copy in the database: are tiles repeated?")
+            text = f"To {encoder}, {copies:,} queries have a copy in the database: are tiles repeated?"
+            result.warnings.append(Notice("repeated-tiles", text))
     for (one, these), (other, those) in combinations(successes.items(), 2):
         for metric in these:
             gain = over_groups(these[metric].astype(float) - those[metric], groups, plan.unit)
@@ -61,7 +76,8 @@ def retrieval_probe(
 
     result.warnings += splits.lone_classes(dataset.labels, plan)
     if short := int((found.rows[:, -1] < 0).sum()):
-        result.warnings.append(f"{short:,} queries have under {ks[-1]} tiles to find, and are scored on those.")
+        text = f"{short:,} queries have under {ks[-1]} tiles to find, and are scored on those."
+        result.warnings.append(Notice("few-neighbours", text))
     result.details = {"backend": backends.describe(device, search.replace("faiss", "FAISS")), "queries": len(queries)}
     return result
 
@@ -70,9 +86,10 @@ def _search(
     dataset: Dataset, encoder: str, plan: Design, queries: np.ndarray, k: int, device: torch.device, search: Backend
 ) -> Neighbours:
     dataset.check_finite(encoder)
-    matrix, groups = dataset.features[encoder], torch.from_numpy(plan.groups)
+    matrix = dataset.features[encoder]
+    groups = torch.from_numpy(plan.groups)
     database = Selection(matrix, plan.supplied.train) if plan.supplied else matrix
-    room = memory_bytes(device) // CARD_PARTS if device.type == "cuda" else QUERY_BYTES
+    room = memory_bytes(device) // GPU_MEMORY_PARTS if device.type == "cuda" else QUERY_BYTES
     step = max(1, room // (4 * (matrix.shape[1] + 8 * k)))
     hits = [
         top_k(

@@ -5,6 +5,7 @@ from dataclasses import asdict
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.progress import Notice
 from slidewise.probes.cohort import splits
 from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.cohort.settings import Protocol
@@ -19,17 +20,26 @@ from slidewise.probes.solvers.rbf import MAX_TRAIN_ROWS, fit_predict
 def svm_probe(
     dataset: Dataset, settings: Svm = Svm(), protocol: Protocol = Protocol(), compute: Compute = Compute()
 ) -> Result:
-    """A supplied split takes the place of cross-validation."""
+    """Cross-validate an RBF support vector machine, or score it on the supplied split where there is one.
+
+    Args:
+        dataset: The tiles, from `from_store` or `from_arrays`.
+        settings: The number of folds and the penalty.
+        protocol: Which tiles train, and which are scored.
+        compute: The device and the libraries to use.
+    """
     device, cuml = backends.choose(compute, "svm")
     plan, folds = plan_folds(dataset, settings, protocol, cuml)
-    labels, classes = dataset.labels.codes, len(dataset.labels.names)
+    labels = dataset.labels.codes
+    classes = len(dataset.labels.names)
     # A fold without a class hides that class's false alarms: alone in its fold, any class has a precision of 1.
     pooled = not plan.supplied and any(len(np.unique(labels[test])) < classes for _, test in folds)
     tests = [np.arange(len(labels))] if pooled else [test for _, test in folds]
     outcomes = {}
     for encoder in dataset.features:
         features = dataset.matrix(encoder, device)
-        predicted, scores = np.empty_like(labels), np.empty((len(labels), classes))
+        predicted = np.empty_like(labels)
+        scores = np.empty((len(labels), classes))
         for train, test in folds:
             fit = fit_predict(features[train], labels[train], features[test], classes, settings.c, cuml)
             predicted[test], scores[test] = fit
@@ -46,21 +56,25 @@ def svm_probe(
     }
     result.warnings = splits.lone_classes(dataset.labels, plan)
     if not plan.supplied and len(folds) < settings.folds:
-        result.warnings.append(f"There are {plan.unit}s for only {len(folds)} of the SVM's {settings.folds} folds.")
+        text = f"There are {plan.unit}s for only {len(folds)} of the SVM's {settings.folds} folds."
+        result.warnings.append(Notice("few-folds", text))
     if pooled:
-        result.warnings.append(
+        text = (
             "Some of the SVM's folds lack a class, so the predictions of all folds are scored together. "
             "Such folds tend to lower the scores, and the AUC most."
         )
+        result.warnings.append(Notice("pooled-folds", text))
     return result
 
 
 def plan_folds(dataset: Dataset, settings: Svm, protocol: Protocol, cuml: bool) -> tuple[Design, list[Split]]:
-    """Refuses at once what could not be fitted."""
+    """The SVM's folds. It refuses at once what could not be fitted."""
     dataset.check_classes()
-    plan, labels = splits.design(dataset, protocol), dataset.labels.codes
+    plan = splits.design(dataset, protocol)
+    labels = dataset.labels.codes
     count = len(plan.supplied.train) if plan.supplied else round(len(dataset) * (1 - 1 / settings.folds))
-    if count > (limit := MAX_TRAIN_ROWS["cuml" if cuml else "libsvm"]):
+    limit = MAX_TRAIN_ROWS["cuml" if cuml else "libsvm"]
+    if count > limit:
         raise SlidewiseError(
             f"The SVM would train on {count:,} tiles, and its limit is {limit:,}, since its cost grows with their "
             "square. Take a sample with --max-tiles."

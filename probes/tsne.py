@@ -19,8 +19,16 @@ MIN_POINTS = 4
 def tsne_probe(
     dataset: Dataset, settings: Tsne = Tsne(), protocol: Protocol = Protocol(), compute: Compute = Compute()
 ) -> Result:
-    """Every encoder maps the same tiles from the same start. Labels are not needed."""
-    if (count := min(settings.points, len(dataset))) < MIN_POINTS:
+    """Map a random sample of the tiles with t-SNE: the same tiles from the same start for every encoder.
+
+    Args:
+        dataset: The tiles, from `from_store` or `from_arrays`.
+        settings: The number of tiles and the perplexity.
+        protocol: Only its seed is used, since t-SNE needs no labels.
+        compute: The device and the libraries to use.
+    """
+    count = min(settings.points, len(dataset))
+    if count < MIN_POINTS:
         raise SlidewiseError(f"t-SNE needs at least {MIN_POINTS} tiles, and there are {count}.")
     device, cuml = backends.choose(compute, "tsne")
     rows = np.sort(np.random.default_rng(protocol.seed).choice(len(dataset), count, replace=False))

@@ -1,6 +1,8 @@
 """The file behind a record, and whether it is still the slide that was embedded."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.inputs.fingerprint import fingerprint
@@ -8,6 +10,9 @@ from slidewise.engine.inputs.source import Source
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.ledger import is_there
 from slidewise.engine.store.records import Record
+
+if TYPE_CHECKING:
+    from slidewise.engine.slides.base import Slide
 
 FORMATS_WITH_BOUNDS = ("mirax", "leica", "ventana")
 
@@ -42,10 +47,13 @@ def checked_source(record: Record, embedded: str | None = None) -> Source:
     return source
 
 
-def scanned_bounds(features: SlideFeatures, record: Record | None) -> tuple[int, int, int, int] | None:
+def scanned_bounds(
+    features: SlideFeatures, record: Record | None, opener: "Callable[..., Slide] | None" = None
+) -> tuple[int, int, int, int] | None:
     """The x, y, width and height of a stored slide's scanned area, or None if it states none.
 
-    Version 0.2.0 did not store it, so the slide is then opened. Raises SlideError if that is out of reach.
+    Version 0.2.0 did not store it, so the slide is then opened: by `opener`, such as `SlideReader.open`, or else in
+    this process. Raises SlideError if the slide is out of reach.
     """
     provenance = features.provenance
     if "bounds" in provenance:
@@ -56,5 +64,5 @@ def scanned_bounds(features: SlideFeatures, record: Record | None) -> tuple[int,
         raise SlideError("The store does not say where the slide is. Run `slidewise embed` on it with this store.")
     from slidewise.engine.slides.formats import open_slide
 
-    with open_slide(*checked_source(record, provenance["fingerprint"]).files) as slide:
+    with (opener or open_slide)(*checked_source(record, provenance["fingerprint"]).files) as slide:
         return slide.bounds

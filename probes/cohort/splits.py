@@ -122,7 +122,7 @@ def _supplied(cohort: Cohort, protocol: Protocol, cautions: list[str]) -> Split:
         )
     unused = len(cohort) - len(split.train) - len(split.test)
     if unused:
-        cautions.append(Notice("unused_rows", f"{unused:,} tiles are in neither train nor {scored}, and are not used."))
+        cautions.append(Notice("unused-rows", f"{unused:,} tiles are in neither train nor {scored}, and are not used."))
     return split
 
 

@@ -1,1 +1,1 @@
-"""Fine-tune an encoder to classify, detect or segment (`finetuning`), and apply the model (`predicting`)."""
+"""Fine-tune an encoder to classify, detect or segment patches, images and slides. Start at `finetuning`."""

@@ -1,4 +1,4 @@
-"""A fine-tuning run between two steps, as one safetensors file."""
+"""What a fine-tuning run keeps between two steps, and how the checkpoint of version 0.2.0 is read."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -7,26 +7,31 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor, nn
 
-from slidewise.engine.core.atomic import atomic_file, remove, remove_abandoned
-from slidewise.engine.core.errors import SlidewiseError, cause
+from slidewise.engine.core.atomic import remove
+from slidewise.engine.core.checkpoint import Checkpoint
+from slidewise.engine.core.errors import SlidewiseError, cause, check_format
 
-FORMAT_VERSION = 1
-CHECKPOINT = "checkpoint.safetensors"
+CHECKPOINT = "checkpoint.pt"
+RELEASED_CHECKPOINT = "checkpoint.safetensors"
+SAVE_EVERY_S = 120
 
 
 @dataclass(frozen=True)
 class Validation:
+    """One scoring of the validation images."""
+
     step: int
-    loss: float  # the mean since the last one
+    loss: float  # the mean training loss since the last validation
     score: float
     threshold: float
 
 
 @dataclass
-class Progress:
+class TuningProgress:
+    """How far a run has come."""
+
     step: int = 0
     loss: float = 0.0  # summed since the last validation
     history: list[Validation] = field(default_factory=list)
@@ -34,56 +39,72 @@ class Progress:
 
     @property
     def chosen(self) -> Validation:
-        """Of equals the latest, which has settled most."""
+        """The validation with the best score. Of equal ones it is the latest, whose weights have settled most."""
         return max(reversed(self.history), key=lambda each: each.score)
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    path: Path
-    run: dict[str, Any]  # the data, encoder and settings that it belongs to
+class TuningCheckpoint(Checkpoint):
+    """The checkpoint in a fine-tuning run's folder.
 
-    def stored_run(self) -> dict[str, Any] | None:
-        return self._read(tensors=False)[0]["run"] if self.path.exists() else None
+    Args:
+        folder: The run's folder.
+        run: The data, encoder and settings of this run. Another run's checkpoint is not resumed.
+    """
 
-    def write(self, model: nn.Module, optimiser: torch.optim.Optimizer, progress: Progress) -> None:
-        moments = {f"{n}/{key}": v for n, state in optimiser.state_dict()["state"].items() for key, v in state.items()}
-        parts = {"model": model.state_dict(), "best": progress.best, "optimiser": moments}
-        tensors = {f"{part}/{k}": v.cpu().contiguous() for part, values in parts.items() for k, v in values.items()}
-        about = {"format_version": FORMAT_VERSION, "run": self.run, "step": progress.step, "loss": progress.loss}
-        about["history"] = [asdict(each) for each in progress.history]
-        with atomic_file(self.path) as file:
-            file.write(save(tensors, {"slidewise": json.dumps(about)}))
+    def __init__(self, folder: Path, run: dict[str, Any]) -> None:
+        super().__init__(folder / CHECKPOINT, SAVE_EVERY_S)
+        self.run = run
+        self._released = folder / RELEASED_CHECKPOINT
 
-    def resume(self, model: nn.Module, optimiser: torch.optim.Optimizer) -> Progress:
-        remove_abandoned(self.path)
-        if not self.path.exists():
-            return Progress()
-        about, parts = self._read(tensors=True)
-        model.load_state_dict(parts["model"])
+    def exists(self) -> bool:
+        """Whether the folder holds a checkpoint, of this run or of another."""
+        return self.path.exists() or self._released.exists()
+
+    def write(self, model: nn.Module, optimiser: torch.optim.Optimizer, progress: TuningProgress) -> None:
+        """Save the run as it is now."""
+        state = {"run": self.run, "model": model.state_dict(), "optimiser": optimiser.state_dict()["state"]}
+        state |= vars(progress)
+        state["history"] = [asdict(each) for each in progress.history]
+        self.save(state)
+        remove(self._released)
+
+    def resume(self, model: nn.Module, optimiser: torch.optim.Optimizer) -> TuningProgress:
+        """Load this run's saved weights and moments, if it has any, and return its progress."""
+        state = self.load() or read_released_checkpoint(self._released)
+        if state is None or state["run"] != self.run:
+            return TuningProgress()
+        model.load_state_dict(state["model"])
         weights = [weight for group in optimiser.param_groups for weight in group["params"]]
-        state: dict[int, dict[str, Tensor]] = {}
-        for name, tensor in parts["optimiser"].items():
-            number, key = name.split("/")
-            # A fused step needs its moments laid out in memory as their weight is.
-            laid_out = torch.empty_like(weights[int(number)]).copy_(tensor) if tensor.ndim else tensor
-            state.setdefault(int(number), {})[key] = laid_out
-        optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
-        return Progress(about["step"], about["loss"], [Validation(**each) for each in about["history"]], parts["best"])
+        for number, moments in state["optimiser"].items():
+            for key, tensor in moments.items():
+                if tensor.ndim:  # a fused step needs its moments laid out in memory as their weight is
+                    moments[key] = torch.empty_like(weights[number]).copy_(tensor)
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": state["optimiser"]})
+        history = [Validation(**each) for each in state["history"]]
+        return TuningProgress(state["step"], state["loss"], history, state["best"])
 
     def remove(self) -> None:
-        remove(self.path)
+        super().remove()
+        remove(self._released)
 
-    def _read(self, tensors: bool) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
-        parts: dict[str, dict[str, Tensor]] = {"model": {}, "best": {}, "optimiser": {}}
-        try:
-            with safe_open(self.path, "pt") as file:
-                about = json.loads(file.metadata()["slidewise"])
-                if about["format_version"] > FORMAT_VERSION or "run" not in about:
-                    raise ValueError("it is from a newer Slidewise, or from another command")
-                for name in file.keys() if tensors else ():
-                    part, key = name.split("/", 1)
-                    parts[part][key] = file.get_tensor(name)
-        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise SlidewiseError(f"{self.path} cannot be resumed: {cause(error)}. Delete it to start again.") from error
-        return about, parts
+
+def read_released_checkpoint(path: Path) -> dict[str, Any] | None:
+    """The state in a checkpoint of version 0.2.0, in the form that `TuningCheckpoint.write` saves. None if absent."""
+    if not path.exists():
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            about = json.loads(file.metadata()["slidewise"])
+            check_format(path, about["format_version"], 1)
+            state = {key: about[key] for key in ("run", "step", "loss", "history")}
+            state |= {"model": {}, "best": {}, "optimiser": {}}
+            for name in file.keys():  # noqa: SIM118 - it is no dict
+                part, key = name.split("/", 1)
+                if part == "optimiser":
+                    number, moment = key.split("/")
+                    state[part].setdefault(int(number), {})[moment] = file.get_tensor(name)
+                else:
+                    state[part][key] = file.get_tensor(name)
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise SlidewiseError(f"{path} cannot be resumed: {cause(error)}. Delete it to start again.") from error
+    return state

@@ -12,40 +12,42 @@ from torch import Tensor
 from torch.nn import functional
 
 from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.text import some
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.inputs.splits import SPLITS
 from slidewise.engine.slides.images import read_patch
 from slidewise.probes.cohort.classes import check_spelling
 from slidewise.probes.cohort.table import MAX_CLASSES, Categorical
-from slidewise.probes.dense.crops import turned
+from slidewise.probes.dense.crops import flip_and_rotate
 from slidewise.probes.dense.examples import Example, Found
-from slidewise.probes.dense.model import Model
-from slidewise.probes.dense.pictures import Picture
+from slidewise.probes.dense.model import TaskModel
 from slidewise.probes.dense.settings import Classify
-from slidewise.probes.dense.task import Task, Verdict, spaced, unit
+from slidewise.probes.dense.task import Assessment, TuningTask, evenly_ranked, group_unit
+from slidewise.probes.report.overlays import Overlay
 from slidewise.probes.scoring import metrics
 from slidewise.probes.scoring.intervals import Estimate, over_groups
 
 BATCH = {"cpu": 8, "cuda": 32}  # a CPU is faster while the activations stay in its cache
 PICTURE_PX = 224
-SAME_SIZE = 1.05
+SAME_SIZE = 1.05  # patches whose spans differ by less than this factor have the same scale
 
 
-def fitted(pixels: np.ndarray, preset: Preset) -> np.ndarray:
+def _resized(pixels: np.ndarray, preset: Preset) -> np.ndarray:
     """Resized once to the encoder's input, as `embed` does."""
-    size, kind = (preset.size, preset.size), Image.Resampling[preset.interpolation.upper()]
-    return np.asarray(Image.fromarray(pixels).resize(size, kind))
+    interpolation = Image.Resampling[preset.interpolation.upper()]
+    return np.asarray(Image.fromarray(pixels).resize((preset.size, preset.size), interpolation))
 
 
 @torch.no_grad()
-def probabilities(model: Model, patches: Iterable[np.ndarray]) -> np.ndarray:
-    """(N, classes), from patches of any size."""
-    resized = (fitted(pixels, model.blueprint.preset) for pixels in patches)
-    found = [torch.empty(0, len(model.blueprint.classes), device=model.mean.device)]
-    while batch := list(islice(resized, BATCH[model.mean.device.type])):
+def classify_patches(model: TaskModel, patches: Iterable[np.ndarray]) -> np.ndarray:
+    """The (N, classes) probabilities of patches, which may have any size."""
+    resized = (_resized(pixels, model.spec.preset) for pixels in patches)
+    found = [torch.empty(0, len(model.spec.classes), device=model.device)]
+    while batch := list(islice(resized, BATCH[model.device.type])):
         found.append(model(model.images(np.stack(batch))).softmax(1))
-    if not (whole := torch.cat(found).cpu()).isfinite().all():
+    whole = torch.cat(found).cpu()
+    if not whole.isfinite().all():
         raise SlideError("the model's output is not finite")
     return whole.numpy()
 
@@ -57,7 +59,9 @@ def _read(example: Example) -> np.ndarray:
         raise SlidewiseError(f"{example.source.path} cannot be read: {error}.") from error
 
 
-class Classifying(Task):
+class ClassificationTask(TuningTask):
+    """Give each patch one class."""
+
     metric = "accuracy"
     method = (
         "A linear layer on the encoder, trained whole with cross-entropy on patches resized to the encoder's input. "
@@ -66,7 +70,8 @@ class Classifying(Task):
     legend = "Each caption gives the true class, then the predicted one and its probability."
 
     def __init__(self, found: Found, settings: Classify, preset: Preset) -> None:
-        self.found, self.preset = found, preset
+        self.found = found
+        self.preset = preset
         found.examples = [replace(example, size=_read(example).shape[1::-1]) for example in found.examples]
         found.classes = classes = Categorical.of([example.label for example in found.examples]).names
         check_spelling(classes)
@@ -79,9 +84,11 @@ class Classifying(Task):
             if lacking := sorted(set(classes) - {example.label for example in found.subset(part)}):
                 if part == "train":
                     raise SlidewiseError(f"No training image has the class {some(lacking)}.")
-                found.warnings.append(f"No {part} image has the class {some(lacking)}, so means leave it out.")
-        self.training, self.codes = found.subset("train"), {name: code for code, name in enumerate(classes)}
-        self.shape = self._scale(settings.slide_mpp)
+                text = f"No {part} image has the class {some(lacking)}, so means leave it out."
+                found.warnings.append(Notice("missing-class", text))
+        self.training = found.subset("train")
+        self.codes = {name: code for code, name in enumerate(classes)}
+        self.spec_fields = self._scale(settings.slide_mpp)
 
     def _scale(self, slide_mpp: float | None) -> dict[str, Any]:
         """A slide can be cut into tiles like the patches only if they all span the same microns."""
@@ -96,29 +103,37 @@ class Classifying(Task):
 
     def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
         example = self.training[rng.integers(len(self.training))]
-        return turned(fitted(_read(example), self.preset), int(rng.integers(8))), self.codes[example.label or ""]
+        pixels = _resized(_read(example), self.preset)
+        return flip_and_rotate(pixels, int(rng.integers(8))), self.codes[example.label or ""]
 
-    def loss(self, model: Model, images: Tensor, targets: list[Any]) -> Tensor:
-        return functional.cross_entropy(model(images).float(), model.put(np.array(targets)))
+    def loss(self, model: TaskModel, images: Tensor, targets: list[Any]) -> Tensor:
+        return functional.cross_entropy(model(images).float(), model.tensor(np.array(targets)))
 
-    def judge(self, model: Model, examples: list[Example], tune: bool = False, pictures: int = 0) -> Verdict:
-        classes, chances = self.found.classes, probabilities(model, map(_read, examples))
-        truth, predicted = np.array([self.codes[example.label or ""] for example in examples]), chances.argmax(1)
+    def assess(
+        self, model: TaskModel, examples: list[Example], tune_threshold: bool = False, pictures: int = 0
+    ) -> Assessment:
+        classes = self.found.classes
+        probabilities = classify_patches(model, map(_read, examples))
+        truth = np.array([self.codes[example.label or ""] for example in examples])
+        predicted = probabilities.argmax(1)
         scores = {
             (metric, None if code is None else classes[code]): Estimate(value)
-            for (metric, code), value in metrics.classification(truth, predicted, chances).items()
+            for (metric, code), value in metrics.classification(truth, predicted, probabilities).items()
             if not np.isnan(value)
         }
         right = (predicted == truth).astype(float)
-        scores["accuracy", None] = over_groups(right, np.array([each.group for each in examples]), unit(examples))
+        scores["accuracy", None] = over_groups(right, np.array([each.group for each in examples]), group_unit(examples))
         lines = [
             (example.label, classes[code], *row)
-            for example, code, row in zip(examples, predicted, chances.tolist(), strict=True)
+            for example, code, row in zip(examples, predicted, probabilities.tolist(), strict=True)
         ]
-        verdict = Verdict(scores, ("class", "predicted", *(f"p_{name}" for name in classes)), lines, right.tolist())
-        verdict.details["confusion"] = metrics.confusion(truth, predicted, len(classes)).tolist()
-        for row in spaced(chances[np.arange(len(truth)), truth].tolist(), pictures):
+        assessment = Assessment(
+            scores, ("class", "predicted", *(f"p_{name}" for name in classes)), lines, right.tolist()
+        )
+        assessment.details["confusion"] = metrics.confusion(truth, predicted, len(classes)).tolist()
+        for row in evenly_ranked(probabilities[np.arange(len(truth)), truth].tolist(), pictures):
             example = examples[row]
-            caption = f"{example.id}: {example.label} → {classes[predicted[row]]} ({chances[row].max():.2f})"
-            verdict.pictures.append((caption, Picture(_read(example), example.size, PICTURE_PX).jpeg()))
-        return verdict
+            caption = f"{example.id}: {example.label} → {classes[predicted[row]]} ({probabilities[row].max():.2f})"
+            picture = Overlay(Image.fromarray(_read(example)), example.size, PICTURE_PX)
+            assessment.pictures.append((caption, picture.jpeg()))
+        return assessment

@@ -8,39 +8,52 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.progress import Notice
 from slidewise.engine.inputs.splits import SPLITS
-from slidewise.probes.dense import pictures as drawing
-from slidewise.probes.dense.crops import HOW_TO_GIVE, Images, measure, place, turned, turned_boxes
-from slidewise.probes.dense.detector import LEAST_SCORE
+from slidewise.engine.slides.supervised import SlideReader
+from slidewise.probes.dense.crops import (
+    HOW_TO_GIVE,
+    TrainingImages,
+    flip_and_rotate,
+    flip_and_rotate_boxes,
+    measure,
+    random_corner,
+)
+from slidewise.probes.dense.detector import MIN_SCORE
 from slidewise.probes.dense.examples import Boxes, Example, Found
 from slidewise.probes.dense.masks import boxes_in, read_mask
 from slidewise.probes.dense.matching import Pairing, best_threshold, pooled, rates
-from slidewise.probes.dense.model import Model
+from slidewise.probes.dense.model import TaskModel
 from slidewise.probes.dense.settings import Detect
-from slidewise.probes.dense.task import Task, Verdict, spaced, unit
+from slidewise.probes.dense.task import Assessment, TuningTask, evenly_ranked, group_unit
 from slidewise.probes.dense.windows import Windows, detect
+from slidewise.probes.report.overlays import BLUE, GREEN, YELLOW, Overlay
 
 ON_A_BOX = 0.7  # the share of crops that hold an object or a look-alike, since mitoses are rare
 ANCHOR_PX = (8.0, 32.0)
+MAX_CUT_SHARE = 0.02  # of the objects, which may be too large for a crop without a warning
 PICTURE_PX = 1000
 
 
-class Detecting(Task):
+class DetectionTask(TuningTask):
+    """Find objects, each with a box and a class."""
+
     metric = "f1"
     legend = "Green: found. Yellow: a false detection. Blue: missed."
 
-    def __init__(self, found: Found, settings: Detect) -> None:
-        mpp = measure(found, settings)
+    def __init__(self, found: Found, settings: Detect, reader: SlideReader) -> None:
+        mpp = measure(found, settings, reader)
         if mpp is None and settings.radius_px is None:
             raise SlidewiseError(
                 f"Detections are matched within {settings.radius_um:g} µm, and the images state no scale. "
                 f"{HOW_TO_GIVE} Or match in pixels, with --radius-px."
             )
-        self.found, self.settings = found, settings
+        self.found = found
+        self.settings = settings
         found.examples = [replace(example, boxes=self._boxes(example)) for example in found.examples]
         self.training = found.subset("train")
-        self.images = Images(self.training, mpp)
-        self.shape = {"mpp": mpp, "anchor_px": self._check_boxes()}
+        self.images = TrainingImages(self.training, mpp, reader)
+        self.spec_fields = {"mpp": mpp, "anchor_px": self._check_boxes()}
         radius = f"{settings.radius_px:g} px" if settings.radius_px else f"{settings.radius_um:g} µm"
         self.method = (
             "Faster R-CNN with a feature pyramid on the encoder, trained whole. The centres of detected and true boxes "
@@ -55,9 +68,11 @@ class Detecting(Task):
         corners = boxes_in(read_mask(example.mask, example.size, self.settings.foreground_texts))
         return Boxes(corners, np.zeros(len(corners), int), np.ones(len(corners)))
 
-    def _working(self, example: Example) -> Boxes:
+    def _scaled_boxes(self, example: Example) -> Boxes:
+        """The example's boxes in pixels at the model's scale."""
         boxes = self._boxes(example)
-        return replace(boxes, corners=boxes.corners * np.tile(np.divide(self.images.size(example), example.size), 2))
+        zoom = np.divide(self.images.size(example), example.size)
+        return replace(boxes, corners=boxes.corners * np.tile(zoom, 2))
 
     def _check_boxes(self) -> float:
         """Returns the side of the smallest anchors, which suits the smaller training objects."""
@@ -70,33 +85,42 @@ class Detecting(Task):
         if not counts["train"].all():
             raise SlidewiseError(f"No training image holds a {self.found.classes[counts['train'].argmin()]!r}.")
         self.found.notes.append(f"Objects: {', '.join(f'{each.sum():,} {part}' for part, each in counts.items())}.")
-        corners = np.concatenate([boxes.corners[boxes.classes >= 0] for boxes in map(self._working, self.training)])
-        sides, most = corners[:, 2:] - corners[:, :2], min(self.settings.crop, Windows.overlap)
-        if (large := (sides.max(1) > most).mean()) > 0.02:
-            self.found.warnings.append(
+        corners = np.concatenate(
+            [boxes.corners[boxes.classes >= 0] for boxes in map(self._scaled_boxes, self.training)]
+        )
+        sides = corners[:, 2:] - corners[:, :2]
+        most = min(self.settings.crop, Windows.overlap)
+        large = (sides.max(1) > most).mean()
+        if large > MAX_CUT_SHARE:
+            text = (
                 f"{large:.0%} of the objects span more than {most} px, so that crops or windows cut them: "
                 "work at a larger --mpp."
             )
+            self.found.warnings.append(Notice("large-objects", text))
         return float(np.clip(np.percentile(np.sqrt(sides.prod(1)), 10), *ANCHOR_PX))
 
     def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
-        example, side = self.training[rng.integers(len(self.training))], self.settings.crop
-        boxes = self._working(example)
+        example = self.training[rng.integers(len(self.training))]
+        side = self.settings.crop
+        boxes = self._scaled_boxes(example)
         around = boxes.centres[rng.integers(len(boxes))] if len(boxes) and rng.random() < ON_A_BOX else None
-        (x, y), way = place(self.images.size(example), side, rng, around), int(rng.integers(8))
+        x, y = random_corner(self.images.size(example), side, rng, around)
+        orientation = int(rng.integers(8))
         inside = ((boxes.centres >= (x, y)) & (boxes.centres <= (x + side, y + side))).all(1) & (boxes.classes >= 0)
-        corners = turned_boxes((boxes.corners[inside] - (x, y, x, y)).clip(0, side), side, way).astype(np.float32)
+        corners = flip_and_rotate_boxes((boxes.corners[inside] - (x, y, x, y)).clip(0, side), side, orientation).astype(
+            np.float32
+        )
         solid = (corners[:, 2:] > corners[:, :2]).all(1)
         target = {"boxes": corners[solid], "labels": boxes.classes[inside][solid].astype(np.int64) + 1}
-        return turned(self.images.crop(example, x, y, side), way), target
+        return flip_and_rotate(self.images.crop(example, x, y, side), orientation), target
 
-    def loss(self, model: Model, images: Tensor, targets: list[Any]) -> Tensor:
-        losses = model(images, [{key: model.put(value) for key, value in each.items()} for each in targets])
+    def loss(self, model: TaskModel, images: Tensor, targets: list[Any]) -> Tensor:
+        losses = model(images, [{key: model.tensor(value) for key, value in each.items()} for each in targets])
         return torch.stack(list(losses.values())).sum()
 
-    def _pair(self, model: Model, example: Example) -> Pairing:
-        with self.images.canvas(example) as canvas:
-            found = detect(model, canvas, LEAST_SCORE)
+    def _pair(self, model: TaskModel, example: Example) -> Pairing:
+        with self.images.open(example) as image:
+            found = detect(model, image, MIN_SCORE)
         if self.settings.radius_px or not example.scale:
             radius = np.full(2, self.settings.radius_px)
         else:
@@ -104,28 +128,38 @@ class Detecting(Task):
         truth = self._boxes(example)
         return Pairing(found, truth[truth.classes >= 0], radius)
 
-    def judge(self, model: Model, examples: list[Example], tune: bool = False, pictures: int = 0) -> Verdict:
+    def assess(
+        self, model: TaskModel, examples: list[Example], tune_threshold: bool = False, pictures: int = 0
+    ) -> Assessment:
         pairings = [self._pair(model, example) for example in examples]
-        if tune:
+        if tune_threshold:
             model.threshold = best_threshold(pairings)
         counts = np.array([pairing.counts(model.threshold) for pairing in pairings])
         each = np.where(counts.any(1), rates(counts)[:, 0], 1.0).tolist()
         lines = [(f1, *line) for f1, line in zip(each, counts.tolist(), strict=True)]
-        verdict = Verdict({}, ("f1", "found", "false", "missed"), lines, each, details={"threshold": model.threshold})
-        groups, classes = [example.group for example in examples], self.found.classes
-        for code, name in [(None, None), *(enumerate(classes) if len(classes) > 1 else ())]:
-            if (own := np.array([pairing.counts(model.threshold, code) for pairing in pairings])).any():
-                verdict.scores |= {(key, name): value for key, value in pooled(own, groups, unit(examples)).items()}
-        for row in spaced(each, pictures):
+        assessment = Assessment(
+            {}, ("f1", "found", "false", "missed"), lines, each, details={"threshold": model.threshold}
+        )
+        groups = [example.group for example in examples]
+        names: dict[int | None, str | None] = {None: None}  # all classes together, and each one of several
+        if len(self.found.classes) > 1:
+            names |= enumerate(self.found.classes)
+        for code, name in names.items():
+            own = np.array([pairing.counts(model.threshold, code) for pairing in pairings])
+            if own.any():
+                assessment.scores |= {
+                    (key, name): value for key, value in pooled(own, groups, group_unit(examples)).items()
+                }
+        for row in evenly_ranked(each, pictures):
             caption = "{}: F1 {:.3f}; {:,} found, {:,} false, {:,} missed".format(examples[row].id, *lines[row])
-            verdict.pictures.append((caption, self._picture(examples[row], pairings[row], model.threshold)))
-        return verdict
+            assessment.pictures.append((caption, self._picture(examples[row], pairings[row], model.threshold)))
+        return assessment
 
     def _picture(self, example: Example, pairing: Pairing, threshold: float) -> bytes:
-        with self.images.canvas(example) as canvas:
-            picture = drawing.Picture.of(canvas.slide, PICTURE_PX)
+        with self.images.open(example) as image:
+            picture = Overlay.of_slide(image.slide, PICTURE_PX)
         found, partners = pairing.partners(threshold)
-        picture.boxes(np.delete(pairing.truth.corners, partners[partners >= 0], axis=0), drawing.BLUE)
-        picture.boxes(found.corners[partners < 0], drawing.YELLOW)
-        picture.boxes(found.corners[partners >= 0], drawing.GREEN)
+        picture.boxes(np.delete(pairing.truth.corners, partners[partners >= 0], axis=0), BLUE)
+        picture.boxes(found.corners[partners < 0], YELLOW)
+        picture.boxes(found.corners[partners >= 0], GREEN)
         return picture.jpeg()

@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -14,6 +13,8 @@ from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.core.identity import hashed_text, stored_settings
 from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.progress import Observer, as_observer
+from slidewise.engine.core.run_folder import Manifest
 from slidewise.engine.core.text import some
 from slidewise.engine.core.validation import check_choice
 from slidewise.engine.encoders.load import load_encoder
@@ -21,21 +22,28 @@ from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.inputs.fingerprint import mask_fingerprint, patch_fingerprint
-from slidewise.engine.store.store import settings_difference
+from slidewise.engine.slides.supervised import SlideReader
 from slidewise.probes.cohort.overlap import overlap_warning
-from slidewise.probes.dense.checkpoint import CHECKPOINT, Checkpoint, Progress, Validation
-from slidewise.probes.dense.classifying import Classifying
-from slidewise.probes.dense.detecting import Detecting
+from slidewise.probes.dense.checkpoint import (
+    CHECKPOINT,
+    RELEASED_CHECKPOINT,
+    TuningCheckpoint,
+    TuningProgress,
+    Validation,
+    read_released_checkpoint,
+)
+from slidewise.probes.dense.classifying import ClassificationTask
+from slidewise.probes.dense.detecting import DetectionTask
 from slidewise.probes.dense.examples import Found, find_examples
 from slidewise.probes.dense.loop import train
-from slidewise.probes.dense.model import Blueprint, Model
+from slidewise.probes.dense.model import ModelSpec, TaskModel, exact_convolutions
 from slidewise.probes.dense.report import FILES, Finetuned, write_report
-from slidewise.probes.dense.segmenting import Segmenting
+from slidewise.probes.dense.segmenting import SegmentationTask
 from slidewise.probes.dense.settings import SETTINGS, Classify, Detect, Segment, TaskName, Tuning
 from slidewise.probes.dense.splitting import divide
-from slidewise.probes.dense.task import Task
-from slidewise.probes.report.files import check_folder
-from slidewise.probes.scoring.saved import SavedModel, load_model, saved_encoders
+from slidewise.probes.dense.task import TuningTask
+from slidewise.probes.report.folder import ReportFolder, unlisted_manifest
+from slidewise.probes.scoring.saved import SavedModel, load_model, model_file, saved_encoders
 
 # These change no weight, or do so only through the data, whose digest is compared in their place.
 INCIDENTAL = ("device", "examples", "labels", "split_file", "annotations", "test", "val", "group", "boxes")
@@ -56,62 +64,92 @@ def finetune(
     settings: Tuning | None = None,
     *,
     overwrite: bool = False,
-    note: Callable[[str], None] = lambda _: None,
+    observer: Observer | Callable[[str], None] | None = None,
 ) -> Finetuned:
-    """Train the encoder with the task's head, score the test images, and write the model and its report in `out`.
+    """Train an encoder with a task's head, score it on the test images, and write the model and its report.
 
     The same call resumes an interrupted run, and scores a finished one again without training.
+
+    Args:
+        task: "classify", "detect" or "segment".
+        data: The folder of labelled images. For "detect" it may also be a COCO file.
+        encoder: The encoder to start from, as NAME or NAME@WEIGHTS.
+        out: The folder for the model and the report.
+        settings: A `Classify`, `Detect` or `Segment`, to match the task. None takes the defaults.
+        overwrite: Replace another fine-tuning run in `out`, which is otherwise refused.
+        observer: Hears of the progress and of warnings.
     """
     check_choice("task", task, TaskName)
-    settings, out = settings or SETTINGS[task](), user_path(out)
+    settings = settings or SETTINGS[task]()
     if not isinstance(settings, SETTINGS[task]):
         raise SlidewiseError(f"The task {task} takes {SETTINGS[task].__name__} settings.")
-    device, reported = choose_device(settings.device), check_folder(out, FILES)
+    device = choose_device(settings.device)
     parse_spec(encoder)
-    found = find_examples(user_path(data), out, settings)
+    with (
+        ReportFolder(out, "finetune", (*FILES, CHECKPOINT), _unlisted_run) as folder,
+        SlideReader() as reader,
+        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+        exact_convolutions(device),
+    ):
+        return _finetune(user_path(data), encoder, folder, settings, overwrite, device, reader, as_observer(observer))
+
+
+def _finetune(
+    data: Path,
+    encoder: str,
+    folder: ReportFolder,
+    settings: Tuning,
+    overwrite: bool,
+    device: torch.device,
+    reader: SlideReader,
+    observer: Observer,
+) -> Finetuned:
+    found = find_examples(data, folder.path, settings)
     split = divide(found, settings)
     start = load_encoder(encoder)
     preset = replace(start.preset, width=start.width)
     found.warnings += _overlap(found, start.seen, start.name)
-    job = _prepare(found, settings, preset)
-    run = stored_settings(settings, STORED_SETTINGS[task], never=(*INCIDENTAL, *settings.table_options()))
-    run |= {"task": task, "encoder": start.name, "data": _digest(found)}
-    checkpoint = Checkpoint(out / CHECKPOINT, json.loads(json.dumps(run)))
-    check_folder(out, [SavedModel(task, start.name, (), {}).file])
+    task = _prepare(found, settings, preset, reader)
+    torch.manual_seed(settings.seed)
+    model = TaskModel(ModelSpec(settings.name, found.classes, preset, **task.spec_fields), start.module).on(device)
 
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(settings.seed)
-        model = Model(Blueprint(task, found.classes, preset, **job.shape), start.module).on(device)
-        finished = _claim(checkpoint, start.name, bool(reported), overwrite)
-        for line in (*found.notes, split, *(f"Warning: {text}" for text in found.warnings)):
-            note(line)
-        try:
-            if finished:
-                note("This run has finished training, and is only scored again.")
-                model = Model.rebuild(finished).on(device)
-                progress = Progress(history=[Validation(**each) for each in finished.details["history"]])
-            else:
-                progress = train(model, job, settings, checkpoint, note)
-            with recycled_memory():
-                verdict = job.judge(model, found.subset("test"), pictures=settings.examples)
-        except SlideError as error:
-            raise SlidewiseError(f"Training diverged: {error}. Lower --lr and --encoder-lr.") from error
-        except torch.OutOfMemoryError as error:
-            raise SlidewiseError("The GPU's memory is full: lower --batch.") from error
-    seen = "".join([each.fingerprint[:MARK_DIGITS] for each in found.examples if each.split != "test"][:MAX_MARKS])
-    saved = model.saved(start.name, run=checkpoint.run, history=list(map(asdict, progress.history)), seen=seen)
-    result = write_report(out, job, verdict, progress, saved, split)
+    run = stored_settings(settings, STORED_SETTINGS[settings.name], never=(*INCIDENTAL, *settings.table_options()))
+    run |= {"task": settings.name, "encoder": start.name, "data": _digest(found)}
+    checkpoint = TuningCheckpoint(folder.path, json.loads(json.dumps(run)))
+    finished = _tie_to_run(folder, checkpoint, start.name, overwrite, observer)
+    for line in (*found.notes, split):
+        observer.note(line)
+    for warning in found.warnings:
+        observer.warn(warning)
+    try:
+        if finished:
+            observer.note("This run has finished training, and is only scored again.")
+            model = TaskModel.rebuild(finished).on(device)
+            progress = TuningProgress(history=[Validation(**each) for each in finished.details["history"]])
+        else:
+            progress = train(model, task, settings, checkpoint, observer)
+        with recycled_memory():
+            assessment = task.assess(model, found.subset("test"), pictures=settings.examples)
+    except SlideError as error:
+        raise SlidewiseError(f"Training diverged: {error}. Lower --lr and --encoder-lr.") from error
+    except torch.OutOfMemoryError as error:
+        raise SlidewiseError("The GPU's memory is full: lower --batch.") from error
+
+    marks = [each.fingerprint[:MARK_DIGITS] for each in found.examples if each.split != "test"]
+    history = [asdict(each) for each in progress.history]
+    saved = model.saved(start.name, run=checkpoint.run, history=history, seen="".join(marks[:MAX_MARKS]))
+    result = write_report(folder, task, assessment, progress, saved, split)
     checkpoint.remove()
     return result
 
 
-def _prepare(found: Found, settings: Tuning, preset: Preset) -> Task:
+def _prepare(found: Found, settings: Tuning, preset: Preset, reader: SlideReader) -> TuningTask:
     if isinstance(settings, Detect):
-        return Detecting(found, settings)
+        return DetectionTask(found, settings, reader)
     if isinstance(settings, Segment):
-        return Segmenting(found, settings)
+        return SegmentationTask(found, settings, reader)
     assert isinstance(settings, Classify)
-    return Classifying(found, settings, preset)
+    return ClassificationTask(found, settings, preset)
 
 
 def _overlap(found: Found, seen: Seen, encoder: str) -> list[str]:
@@ -127,7 +165,7 @@ def _overlap(found: Found, seen: Seen, encoder: str) -> list[str]:
 
 
 def _digest(found: Found) -> str:
-    """Of all that training reads. A test image that turns out damaged can be replaced without training again."""
+    """A hash of all that training reads. A test image that turns out damaged can be replaced without training again."""
     digest = hashlib.sha256(repr(found.classes).encode())
     for each in (*found.subset("train"), *found.subset("val")):
         # This text is fixed by the format of a checkpoint.
@@ -140,18 +178,31 @@ def _digest(found: Found) -> str:
     return digest.hexdigest()[:16]
 
 
-def _claim(checkpoint: Checkpoint, encoder: str, reported: bool, overwrite: bool) -> SavedModel | None:
-    """Refuse a folder that holds other work. Returns this run's model, if it has finished."""
-    out, finished = checkpoint.path.parent, None
-    earlier: dict[str, Any] | None = checkpoint.stored_run()
-    if earlier is None and reported:
-        names = saved_encoders(out)
-        finished = load_model(out, encoder if encoder in names else names[0]) if names else None
-        earlier = finished.details.get("run", {}) if finished else {}
-    if earlier in (None, checkpoint.run):
-        return finished
-    if not overwrite:
-        what = f"another run, whose {settings_difference(earlier, checkpoint.run)}" if earlier else "another report"
-        raise SlidewiseError(f"{out} holds {what}. Choose another --out, or replace it with --overwrite.")
-    checkpoint.remove()
-    return None
+def _tie_to_run(
+    folder: ReportFolder, checkpoint: TuningCheckpoint, encoder: str, overwrite: bool, observer: Observer
+) -> SavedModel | None:
+    """Refuse a folder that holds another run's work. Returns this run's model, if it has finished."""
+    has_work = checkpoint.exists() or bool(folder.earlier_models)  # a run that failed at once has left none
+    try:
+        folder.check_job(checkpoint.run, overwrite=overwrite or not has_work)
+    except SlidewiseError as error:
+        raise SlidewiseError(f"{error} --overwrite replaces it.") from error
+    file = model_file(encoder)
+    finished = load_model(folder.path / file) if file in folder.earlier_models else None
+    if finished is None or finished.details.get("run") != checkpoint.run:
+        finished = None
+        folder.expect_models([file], observer, overwrite=True)  # any other run's are those that --overwrite named
+    folder.begin()
+    return finished
+
+
+def _unlisted_run(path: Path) -> Manifest | None:
+    """A folder of version 0.2.0 names its run in its checkpoint, or else in its model."""
+    manifest = unlisted_manifest(path)
+    if manifest is None or manifest.command != "finetune":
+        return manifest
+    if state := read_released_checkpoint(path / RELEASED_CHECKPOINT):
+        return replace(manifest, job=state["run"])
+    if encoders := saved_encoders(path):
+        return replace(manifest, job=load_model(path, encoders[0]).details.get("run", {}))
+    return manifest

@@ -19,21 +19,23 @@ class Pairing:
     """One image's detections against its truth. `radius` is in level-0 pixels, along x and y."""
 
     def __init__(self, found: Boxes, truth: Boxes, radius: np.ndarray) -> None:
-        self.found, self.truth = found, truth
+        self.found = found
+        self.truth = truth
         trees = [KDTree(boxes.centres / radius) for boxes in (found, truth)]
         near = trees[0].sparse_distance_matrix(trees[1], 1 + 1e-9, output_type="ndarray")
         near = near[found.classes[near["i"]] == truth.classes[near["j"]]]
         self._links = sparse.csr_array((np.ones(len(near), bool), (near["i"], near["j"])), (len(found), len(truth)))
 
     def partners(self, threshold: float) -> tuple[Boxes, np.ndarray]:
-        """The detections that score so much, and for each its row of the truth, or -1. As many pairs as can be."""
+        """The detections that reach `threshold`, and for each its row of the truth, or -1, in a maximum matching."""
         rows = np.flatnonzero(self.found.scores >= threshold)
         return self.found[rows], maximum_bipartite_matching(self._links[rows], perm_type="column")
 
     def counts(self, threshold: float, only: int | None = None) -> tuple[int, int, int]:
         """True positives, false positives and false negatives, of all classes or of one."""
         found, partners = self.partners(threshold)
-        ours, theirs = ((boxes.classes == only) | (only is None) for boxes in (found, self.truth))
+        ours = (found.classes == only) | (only is None)
+        theirs = (self.truth.classes == only) | (only is None)
         right = int((ours & (partners >= 0)).sum())
         return right, int(ours.sum()) - right, int(theirs.sum()) - right
 
@@ -45,17 +47,19 @@ def rates(counts: np.ndarray) -> np.ndarray:
 
 
 def best_threshold(pairings: Sequence[Pairing]) -> float:
-    """The middle one of those with the highest F1."""
-    f1 = rates(np.array([[each.counts(threshold) for each in pairings] for threshold in THRESHOLDS]).sum(1))[:, 0]
+    """The score threshold with the highest pooled F1, or the middle one of several."""
+    counts = np.array([[each.counts(threshold) for each in pairings] for threshold in THRESHOLDS])
+    f1 = rates(counts.sum(1))[:, 0]
     best = THRESHOLDS[f1 == f1.max()]
     return float(best[len(best) // 2])
 
 
 def pooled(counts: np.ndarray, groups: Sequence[str], unit: str) -> dict[str, Estimate]:
-    """From each image's counts, with bootstrap intervals over the groups."""
+    """F1, precision and recall from each image's counts, with bootstrap intervals over the groups."""
     codes = np.unique(groups, return_inverse=True)[1]
     sums = np.stack([np.bincount(codes, column) for column in counts.T], 1)
-    means, count = rates(sums.sum(0)).tolist(), len(sums)
+    means = rates(sums.sum(0)).tolist()
+    count = len(sums)
     if count < 2:
         return {metric: Estimate(mean) for metric, mean in zip(METRICS, means, strict=True)}
     rng = np.random.default_rng(0)

@@ -1,5 +1,7 @@
 """An encoder with a task's head, and all that is needed to build it again without the encoder's own file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -20,7 +22,9 @@ from slidewise.probes.scoring.saved import SavedModel
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
+    """What a `TaskModel` is built from. Its fields are stored in a saved model, under the key `blueprint`."""
+
     task: TaskName
     classes: tuple[str, ...]
     preset: Preset  # with its width measured
@@ -29,33 +33,43 @@ class Blueprint:
     tile: int | None = None  # a classifier's patch, in pixels at `mpp`
 
 
-class Model(nn.Module):
-    def __init__(self, blueprint: Blueprint, encoder: nn.Module) -> None:
+class TaskModel(nn.Module):
+    """An encoder with the head of a classifier, a detector or a segmenter. It takes images with values in [0, 1].
+
+    Args:
+        spec: The task, the classes and the scale.
+        encoder: The network to start from.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: ModelSpec, encoder: nn.Module) -> None:
         super().__init__()
-        self.blueprint, self.threshold = blueprint, 0.5
-        preset, classes = blueprint.preset, len(blueprint.classes)
+        self.spec = spec
+        self.threshold = 0.5  # the least score of a detection
+        preset = spec.preset
         self.network: nn.Module
-        if blueprint.task == "classify":
-            self.network = nn.Sequential(encoder, nn.Linear(preset.width, classes))
-        elif blueprint.task == "detect":
-            self.network = Detector(encoder, preset.name, classes, blueprint.anchor_px)
+        if spec.task == "classify":
+            self.network = nn.Sequential(encoder, nn.Linear(preset.width, len(spec.classes)))
+        elif spec.task == "detect":
+            self.network = Detector(encoder, preset.name, len(spec.classes), spec.anchor_px)
         else:
             self.network = UNet(encoder, preset.name)
         self.pretrained = set(encoder.parameters())
-        self.mean: Tensor
-        self.std: Tensor
         self.register_buffer("mean", torch.tensor(preset.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(preset.std).view(3, 1, 1), persistent=False)
 
     @classmethod
     def rebuild(cls, saved: SavedModel) -> Self:
+        """The model that was saved, on the CPU and ready to predict."""
         try:
-            plan = saved.details["blueprint"]
-            blueprint = Blueprint(**plan | {"classes": saved.classes, "preset": Preset(**plan["preset"])})
-            if not timm.is_model(blueprint.preset.architecture):
-                raise ValueError(f"timm has no {blueprint.preset.architecture}")
+            stored = saved.details["blueprint"]
+            spec = ModelSpec(**stored | {"classes": saved.classes, "preset": Preset(**stored["preset"])})
+            if not timm.is_model(spec.preset.architecture):
+                raise ValueError(f"timm has no {spec.preset.architecture}")
             with torch.random.fork_rng(devices=[]):
-                model = cls(blueprint, add_pooling(build_backbone(blueprint.preset), blueprint.preset))
+                model = cls(spec, add_pooling(build_backbone(spec.preset), spec.preset))
             model.load_state_dict(saved.tensors)
             model.threshold = float(saved.details["threshold"])
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -63,24 +77,44 @@ class Model(nn.Module):
         return model.eval()
 
     def saved(self, encoder: str, **details: Any) -> SavedModel:
-        details |= {"blueprint": asdict(self.blueprint), "threshold": self.threshold}
-        return SavedModel(self.blueprint.task, encoder, self.blueprint.classes, self.state_dict(), details)
+        """The model in the form that is saved, under the name `encoder` and with these other plain values."""
+        details |= {"blueprint": asdict(self.spec), "threshold": self.threshold}
+        return SavedModel(self.spec.task, encoder, self.spec.classes, self.state_dict(), details)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model's weights are."""
+        return self.mean.device
 
     def on(self, device: torch.device) -> Self:
-        if device.type == "cuda":
-            torch.backends.cudnn.allow_tf32 = False  # or its convolutions would predict no more finely than float16
+        """Move the model to a device, in the memory layout in which convolutions are fastest."""
         return self.to(device=device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def put(self, values: np.ndarray) -> Tensor:
-        return to_device(values, self.mean.device)
+    def tensor(self, values: np.ndarray) -> Tensor:
+        """An array as a tensor on the model's device."""
+        return to_device(values, self.device)
 
     def images(self, pixels: np.ndarray) -> Tensor:
-        """(B, H, W, 3) uint8 -> (B, 3, H, W) in [0, 1]."""
-        return self.put(pixels).permute(0, 3, 1, 2) / 255
+        """(B, H, W, 3) uint8 pixels as the (B, 3, H, W) input of `forward`."""
+        return self.tensor(pixels).permute(0, 3, 1, 2) / 255
 
     def forward(self, images: Tensor, *targets: Any) -> Any:
         images = (images - self.mean) / self.std
-        if self.blueprint.task == "detect":  # which keeps its boxes out of mixed precision
+        if self.spec.task == "detect":  # which keeps its boxes out of mixed precision
             return self.network(images, *targets)
         with mixed_precision(self, images):
             return self.network(images)
+
+
+@contextmanager
+def exact_convolutions(device: torch.device) -> Iterator[None]:
+    """Turn off a GPU's TF32 convolutions for a while: they predict no more finely than float16."""
+    if device.type != "cuda":
+        yield
+        return
+    allowed = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = allowed

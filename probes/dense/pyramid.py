@@ -14,7 +14,7 @@ SUITABLE = "Use a hierarchical encoder, such as resnet18, resnet50, swin-t or ct
 
 
 def mixed_precision(module: nn.Module, images: Tensor) -> torch.autocast:
-    """For training on a GPU. Predictions are float32 everywhere."""
+    """bfloat16 while training on a GPU. Predictions are float32 everywhere."""
     mixed = module.training and images.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.autocast(images.device.type, torch.bfloat16, enabled=mixed)
 
@@ -38,7 +38,7 @@ class Pyramid(nn.Module):
             for switch, value in (("strict_img_size", False), ("dynamic_mask", True)):
                 if hasattr(module, switch):
                     setattr(module, switch, value)
-        self.widths = self._try(name)
+        self.widths = self._measure_widths(name)
         self.norms = nn.ModuleList(map(nn.BatchNorm2d, self.widths))
 
     def forward(self, images: Tensor) -> list[Tensor]:
@@ -49,7 +49,7 @@ class Pyramid(nn.Module):
         return self.encoder.forward_intermediates(images, indices=self.indices, intermediates_only=True)
 
     @torch.no_grad()
-    def _try(self, name: str) -> list[int]:
+    def _measure_widths(self, name: str) -> list[int]:
         self.encoder.eval()
         try:
             maps = self._maps(torch.zeros(1, 3, *TRIAL_PX))

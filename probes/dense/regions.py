@@ -14,17 +14,18 @@ MAX_POINTS = 100_000  # a longer outline is cut at the next row of cells: joinin
 
 
 def regions(cells: Iterable[Cell]) -> Iterator[shapely.Polygon]:
-    """Where the probability is over a half. Only regions that may go on in the next row of cells are held."""
+    """The regions whose probability is over a half. Only those that may go on in the next row of cells are held."""
     waiting: list[shapely.Polygon] = []
     for _, row in groupby(cells, key=lambda cell: cell[1]):
-        for x, y, chances in row:
-            bottom = y + chances.shape[0]
-            for polygon in _outlines(x, y, chances):
-                if any(np.equal(polygon.bounds, (x, y, x + chances.shape[1], bottom))):
+        for x, y, probabilities in row:
+            bottom = y + probabilities.shape[0]
+            for polygon in _outlines(x, y, probabilities):
+                if any(np.equal(polygon.bounds, (x, y, x + probabilities.shape[1], bottom))):
                     waiting.append(polygon)
                 else:
                     yield polygon.simplify(TOLERANCE_PX)
-        merged, waiting = shapely.get_parts(shapely.union_all(waiting)).tolist(), []
+        merged = shapely.get_parts(shapely.union_all(waiting)).tolist()
+        waiting = []
         for polygon in merged:
             if polygon.bounds[3] == bottom and shapely.get_num_coordinates(polygon) <= MAX_POINTS:
                 waiting.append(polygon)
@@ -33,10 +34,12 @@ def regions(cells: Iterable[Cell]) -> Iterator[shapely.Polygon]:
     yield from (polygon.simplify(TOLERANCE_PX) for polygon in waiting)
 
 
-def _outlines(x: int, y: int, chances: np.ndarray) -> Iterator[shapely.Polygon]:
+def _outlines(x: int, y: int, probabilities: np.ndarray) -> Iterator[shapely.Polygon]:
     """The outer pixels are repeated on the cell's very edge, where its neighbour's outlines then meet them."""
-    ys, xs = (start + np.r_[0, np.arange(side) + 0.5, side] for start, side in zip((y, x), chances.shape, strict=True))
-    tracer = contourpy.contour_generator(xs, ys, np.pad(chances, 1, "edge"), fill_type="OuterOffset")
+    height, width = probabilities.shape
+    xs = x + np.r_[0, np.arange(width) + 0.5, width]
+    ys = y + np.r_[0, np.arange(height) + 0.5, height]
+    tracer = contourpy.contour_generator(xs, ys, np.pad(probabilities, 1, "edge"), fill_type="OuterOffset")
     for points, offsets in zip(*tracer.filled(0.5, 2), strict=True):
         # Interpolation leaves points on an edge a rounding error away from it.
         shell, *holes = np.split(np.round(points, 3), offsets[1:-1])

@@ -8,46 +8,59 @@ import numpy as np
 from torch import Tensor
 
 from slidewise.probes.dense.examples import Example, Found
-from slidewise.probes.dense.model import Model
+from slidewise.probes.dense.model import TaskModel
 from slidewise.probes.scoring.intervals import Estimate
 
 
 @dataclass
-class Verdict:
+class Assessment:
     """How a model did on some images."""
 
-    scores: dict[tuple[str, str | None], Estimate]  # by metric and class; None is the whole
-    columns: tuple[str, ...]
+    scores: dict[tuple[str, str | None], Estimate]  # by metric and class; the class None stands for all
+    columns: tuple[str, ...]  # of `lines`
     lines: list[tuple[Any, ...]]  # one for each image
     each: list[float]  # each image's own score
     pictures: list[tuple[str, bytes]] = field(default_factory=list)  # captions and JPEGs
-    details: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)  # plain values, for results.json
 
 
-class Task(ABC):
-    metric: str  # which chooses the model
-    method: str  # for the report, as is `legend`
-    legend: str
+class TuningTask(ABC):
+    """A task's examples, its loss and its score."""
+
+    metric: str  # the score that chooses the weights
+    method: str  # for the report: what was trained, and how it is scored
+    legend: str  # for the report: what its pictures show
     found: Found
-    shape: dict[str, Any]  # the task's part of a `Blueprint`
+    spec_fields: dict[str, Any]  # the task's part of a `ModelSpec`
 
     @abstractmethod
     def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, Any]:
-        """One random training example: (S, S, 3) uint8, and its target."""
+        """One random training example: (S, S, 3) uint8 pixels, and their target."""
 
     @abstractmethod
-    def loss(self, model: Model, images: Tensor, targets: list[Any]) -> Tensor: ...
+    def loss(self, model: TaskModel, images: Tensor, targets: list[Any]) -> Tensor:
+        """The loss of a batch of what `draw` gave."""
 
     @abstractmethod
-    def judge(self, model: Model, examples: list[Example], tune: bool = False, pictures: int = 0) -> Verdict:
-        """With `tune`, which is for validation images, a task may set the model's threshold."""
+    def assess(
+        self, model: TaskModel, examples: list[Example], tune_threshold: bool = False, pictures: int = 0
+    ) -> Assessment:
+        """Score the model on some images.
+
+        Args:
+            model: The model, in evaluation mode.
+            examples: The validation or the test images.
+            tune_threshold: Let the task set the model's threshold. This is for validation images only.
+            pictures: How many of the images to picture with their predictions.
+        """
 
 
-def unit(examples: list[Example]) -> str:
+def group_unit(examples: list[Example]) -> str:
+    """What the examples are grouped by, in a word."""
     return "image" if all(example.group == example.id for example in examples) else "patient"
 
 
-def spaced(scores: list[float], count: int) -> list[int]:
-    """Rows from the worst to the best, evenly spaced in rank, so that the pictures flatter nobody."""
+def evenly_ranked(scores: list[float], count: int) -> list[int]:
+    """`count` rows from the worst score to the best, evenly spaced in rank, so that the pictures are a fair sample."""
     ranks = np.linspace(0, len(scores) - 1, min(count, len(scores))).round().astype(int)
     return np.argsort(scores, kind="stable")[ranks].tolist()

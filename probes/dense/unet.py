@@ -10,10 +10,12 @@ WIDTHS = (128, 64, 48, 24)  # of the decoder, at strides 16, 8, 4 and 2
 
 
 def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    """A 3 x 3 convolution with batch normalisation and ReLU."""
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True))
 
 
-def doubled(maps: Tensor) -> Tensor:
+def upsample(maps: Tensor) -> Tensor:
+    """Feature maps at twice their height and width."""
     return functional.interpolate(maps, scale_factor=2, mode="bilinear")
 
 
@@ -24,7 +26,8 @@ class UNet(nn.Module):
         super().__init__()
         self.pyramid = Pyramid(encoder, name, finest=2)
         self.stem = None if 2 in self.pyramid.strides else convolution(3, WIDTHS[-1], stride=2)  # a Swin starts at 4
-        deepest, *skips = reversed([WIDTHS[-1]] * bool(self.stem) + self.pyramid.widths)
+        widths = [WIDTHS[-1], *self.pyramid.widths] if self.stem else self.pyramid.widths
+        deepest, *skips = reversed(widths)
         self.bottom = nn.Conv2d(deepest, WIDTHS[0], 1)
         self.blocks = nn.ModuleList(
             nn.Sequential(convolution(below + skip, width), convolution(width, width))
@@ -33,15 +36,17 @@ class UNet(nn.Module):
         self.head = nn.Conv2d(WIDTHS[-1], 1, 1)
 
     def forward(self, images: Tensor) -> Tensor:
-        maps, *skips = reversed(([self.stem(images)] if self.stem else []) + self.pyramid(images))
+        levels = [self.stem(images)] if self.stem else []
+        levels += self.pyramid(images)
+        maps, *skips = reversed(levels)
         maps = self.bottom(maps)
         for block, skip in zip(self.blocks, skips, strict=True):
-            maps = block(torch.cat([doubled(maps), skip], 1))
-        return doubled(self.head(maps).float())[:, 0]
+            maps = block(torch.cat([upsample(maps), skip], 1))
+        return upsample(self.head(maps).float())[:, 0]
 
 
 def bce_and_dice(logits: Tensor, masks: Tensor) -> Tensor:
-    """Dice is taken over the batch, since a crop may hold no foreground."""
-    chances = logits.sigmoid()
-    dice = (2 * (chances * masks).sum() + 1) / (chances.sum() + masks.sum() + 1)
+    """Binary cross-entropy plus Dice loss. Dice is taken over the batch, since a crop may hold no foreground."""
+    probabilities = logits.sigmoid()
+    dice = (2 * (probabilities * masks).sum() + 1) / (probabilities.sum() + masks.sum() + 1)
     return functional.binary_cross_entropy_with_logits(logits, masks) + 1 - dice

@@ -1,7 +1,7 @@
 """Weakly supervised slide classification: `classify_slides`.
 
-In reading order: `cohort` (bags and labels), `folds`, `training` (fed by `bags`), `evaluation`, `report`.
-A model is one file on `network` and `layers`, and a row in `models`.
+In reading order: `labelled` (bags, labels and folds), `training` (with `bags` and `checkpoints`),
+`evaluation`, `report`. A model is one file on `network` and `layers`, and a row in `models`.
 """
 
 from typing import TYPE_CHECKING

@@ -1,15 +1,12 @@
 """Bags of tiles, read from the store each time that they are needed, or kept on a GPU while it has room."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.pipeline.batches import ahead
 from slidewise.engine.store.features import SlideFeatures
 
@@ -18,76 +15,64 @@ READERS = 4  # threads that read ahead for a GPU
 
 
 class Piece:
-    """A slide's features or, with `rows`, some of those of a part of a patch folder.
-
-    It is mapped without HDF5, which takes longer than a small bag's step and lets in one thread at a time.
-    """
+    """A bag's share of one feature file: a whole slide or, with `rows`, some of the file's patches."""
 
     def __init__(self, file: SlideFeatures, rows: np.ndarray | None = None) -> None:
-        self.file, self.rows, self._stamp = file, rows, _stamp(file.path)
-        features = file.features
-        self._offset = features.offset if isinstance(features, np.memmap) else None
-        self._dtype, self.shape = features.dtype, features.shape
+        self.file = file
+        self.rows = rows
+        self.features = file.rows
 
     def __len__(self) -> int:
-        return self.shape[0] if self.rows is None else len(self.rows)
+        return len(self.features) if self.rows is None else len(self.rows)
 
     def read(self) -> np.ndarray:
-        if _stamp(path := self.file.path) != self._stamp:
-            raise SlidewiseError(f"{path} was replaced while it was in use. Run this again.")
-        with reading(path):
-            if self._offset is None:
-                features = self.file.features
-            else:  # torch takes no read-only array, and nothing written to this one would reach the file
-                features = np.memmap(path, self._dtype, "c", self._offset, self.shape)
-        return features if self.rows is None else features[self.rows]
+        """(n, D). A whole slide is memory-mapped, and not copied."""
+        return self.features.mapped(writable=True) if self.rows is None else self.features[self.rows]
 
-    def announce(self) -> None:
-        """Have the system start to read it from the disk, unless it is in memory."""
-        if self.rows is None and hasattr(os, "posix_fadvise"):
-            with reading(self.file.path), self.file.path.open("rb", 0) as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    with reading(path):
-        return (status := path.stat()).st_size, status.st_mtime_ns
+    def prefetch(self) -> None:
+        """Have the system start to read a whole slide from the disk."""
+        if self.rows is None:
+            self.features.prefetch()
 
 
 class Bag:
     """The tiles of one slide, of one folder of patches, or of all those of a patient, as one encoder sees them."""
 
     def __init__(self, name: str, pieces: Sequence[Piece]) -> None:
-        self.name, self.pieces = name, pieces
-        self.shape: tuple[int, int] = sum(map(len, pieces)), pieces[0].shape[1]
+        self.name = name
+        self.pieces = pieces
+        self.shape = (sum(map(len, pieces)), pieces[0].features.shape[1])
 
     def read(self) -> Tensor:
         """(N, D) float32, on the CPU. One slide's float32 file is not copied."""
         arrays = [piece.read() for piece in self.pieces]
-        return torch.from_numpy(arrays[0] if len(arrays) == 1 else np.concatenate(arrays, dtype=np.float32)).float()
+        whole = arrays[0] if len(arrays) == 1 else np.concatenate(arrays, dtype=np.float32)
+        return torch.from_numpy(whole).float()
 
 
 class BagLoader:
     """Hands out one encoder's bags on a device. All folds share it, so a GPU gets each bag that it keeps only once."""
 
     def __init__(self, bags: Sequence[Bag], device: torch.device) -> None:
-        self.bags, self.device = bags, device
+        self.bags = bags
+        self.device = device
         self._kept: dict[int, Tensor] = {}
         self._room = GPU_MEMORY_SHARE * _free_bytes(device) if device.type == "cuda" else 0
 
     def __call__(self, order: Iterable[int]) -> Iterator[Tensor]:
+        """The bags with these numbers, each read a little before it is needed."""
         return self._uploaded(order) if self.device.type == "cuda" else self._mapped(order)
 
     def _mapped(self, order: Iterable[int]) -> Iterator[Tensor]:
-        def announced(number: int) -> Bag:
+        def prefetched(number: int) -> Bag:
             for piece in self.bags[number].pieces:
-                piece.announce()
+                piece.prefetch()
             return self.bags[number]
 
-        return (bag.read() for bag in ahead(map(announced, order), 1))
+        return (bag.read() for bag in ahead(map(prefetched, order), 1))
 
     def _uploaded(self, order: Iterable[int]) -> Iterator[Tensor]:
-        """Threads fill pinned memory, which torch reuses only once its copy to the card has ended."""
+        """Threads fill pinned memory, which torch reuses only once its copy to the GPU has ended."""
 
         def pinned(number: int) -> Tensor:
             return self.bags[number].read().pin_memory()
@@ -100,7 +85,8 @@ class BagLoader:
                     continue
                 bag = read.result().to(self.device, non_blocking=True)
                 if bag.nbytes <= self._room:
-                    self._kept[number], self._room = bag, self._room - bag.nbytes
+                    self._kept[number] = bag
+                    self._room -= bag.nbytes
                 yield bag
 
 

@@ -12,7 +12,7 @@ from slidewise.probes.scoring.results import Result
 
 
 @dataclass(frozen=True)
-class Fitted:
+class EncoderFit:
     """One encoder's networks. Each list has an entry for each fold."""
 
     ensemble: Ensemble
@@ -22,19 +22,21 @@ class Fitted:
 
 
 @dataclass(frozen=True)
-class Validated:
+class CrossValidation:
+    """The bags, their folds, each encoder's networks, and the scores."""
+
     cohort: LabelledBags
     folds: list[Fold]
-    fitted: dict[str, Fitted]
+    fits: dict[str, EncoderFit]
     result: Result
 
     @property
     def tests(self) -> np.ndarray:
-        """(n, 2): the fold and the bag of each prediction, in the order of `Fitted.tested`."""
+        """(n, 2): the fold and the bag of each prediction, in the order of `EncoderFit.tested`."""
         return np.array([(number, bag) for number, fold in enumerate(self.folds) for bag in fold.test])
 
 
 def log_odds(log_probabilities: np.ndarray) -> np.ndarray:
-    """Of each class against the rest. They rank bags as probabilities do, and do not tie where those round to 1."""
+    """Each class's log-odds against the rest. They rank bags as probabilities do, but do not tie near 1."""
     classes = range(log_probabilities.shape[1])
     return log_probabilities - np.stack([logsumexp(np.delete(log_probabilities, c, 1), 1) for c in classes], 1)

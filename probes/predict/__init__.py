@@ -1,7 +1,7 @@
 """Apply a saved model to new slides or images: `predict`.
 
-`run` chooses by the model's task. A model of features goes through `features` (embed, or check a store), `tiles`
-(score) and `outputs` (write, with `overlays` and `geojson`). A model of pixels goes to `probes.dense`.
+`run` drives one of two predictors. A linear probe or a MIL model reads features: see `features` and `tiles`. A
+fine-tuned model reads pixels: see `pixels` and `slides`. Both write through `outputs`, into the folder of `folder`.
 """
 
 from typing import TYPE_CHECKING

@@ -1,52 +1,230 @@
-"""Get the features that a model needs: from a store that has them, or by embedding new inputs as its own were."""
+"""Apply a linear probe or a MIL model to every slide of a store, embedding new inputs first."""
 
-import os
-from collections.abc import Sequence
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.settings import Settings
-from slidewise.engine.encoders.spec import stored_spec
-from slidewise.engine.pipeline.embedder import Embedder
-from slidewise.engine.store.store import RECORDS, Store
+import numpy as np
+
+from slidewise.engine.core.devices import choose_device
+from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.progress import Notice, Observer
+from slidewise.engine.core.settings import Runtime
+from slidewise.engine.core.text import some
+from slidewise.engine.slides.supervised import SlideReader
+from slidewise.engine.store.features import SlideFeatures, tile_level0
+from slidewise.engine.store.notices import summarise
+from slidewise.engine.store.records import Record
+from slidewise.engine.store.sources import scanned_bounds
+from slidewise.engine.store.store import Store
+from slidewise.probes.mil.bags import Bag, Piece
+from slidewise.probes.mil.labelled import slides_of
+from slidewise.probes.predict.embedding import collect_inputs, embed_for
+from slidewise.probes.predict.folder import STORE, PredictionFolder
+from slidewise.probes.predict.outputs import (
+    GEOJSON,
+    OVERLAYS,
+    TILES,
+    PatchTable,
+    Prediction,
+    SlideOutputs,
+    TileScores,
+    class_shares,
+)
 from slidewise.probes.predict.settings import Reading
-from slidewise.probes.predict.tiles import NETWORK_KEYS, TileModel, difference
+from slidewise.probes.predict.tiles import BagScores, TileModel
+from slidewise.probes.report.overlays import Overlay, attention_ranks
+from slidewise.probes.scoring.saved import SavedModel
+
+NOTE_EVERY_S = 30
+SLIDE_FILES = (TILES, GEOJSON, OVERLAYS)
+NO_PATIENT = Notice(
+    "no-patient", "The model takes a patient's slides together, but those without a patient id go alone."
+)
+NO_TISSUE = Notice("source-gone", "Some overlays show no tissue, since their slides have moved, changed or broken.")
+GEOJSON_OFFSET = Notice(
+    "geojson-offset",
+    "Some MRXS, SCN or BIF slides have moved or changed, and the store does not hold their scanned area. Their GeoJSON "
+    "counts from the corner of the whole image, so QuPath will show it in the wrong place.",
+)
+
+Slides = dict[str, list[Piece]]  # by slide id; a folder of patches may lie in several feature files
 
 
-def given_store(inputs: Sequence[str | Path]) -> Store | None:
-    stores = [given for given in inputs if str(given) and os.path.isdir(user_path(given) / RECORDS)]  # noqa: PTH112
-    stores = [given for given in stores if Store(given).encoders]
-    if stores and len(inputs) > 1:
-        raise SlidewiseError(f"{stores[0]} is a store, and a store must be the only input.")
-    return Store(stores[0]) if stores else None
+class FeaturePredictor:
+    """The `Predictor` for models that read features. Its arguments are those of `predict`."""
+
+    def __init__(
+        self,
+        saved: SavedModel,
+        inputs: Store | Sequence[str | Path],
+        out: Path,
+        reading: Reading,
+        runtime: Runtime,
+        observer: Observer,
+    ) -> None:
+        self.model = TileModel(saved, choose_device(runtime.device))
+        self.inputs = inputs
+        self.out = out
+        self.reading = reading
+        self.runtime = runtime
+        self.observer = observer
+        self.outputs: Sequence[str] = SLIDE_FILES if isinstance(inputs, Store) else (*SLIDE_FILES, STORE)
+        prefix = "share" if self.model.task == "linear" else "p"
+        of_classes = [f"{prefix}_{name}" for name in self.model.classes]
+        self.columns: Sequence[str] = ["tiles", "seen_in_training", "predicted", *of_classes]
+        self.patches = PatchTable()
+        self.warnings: list[str] = []
+
+    def began_store(self) -> bool:
+        """It can be no other if it holds nothing but these inputs, and no slide that the model was trained on."""
+        if isinstance(self.inputs, Store):
+            return False
+        with suppress(SlidewiseError):
+            records = Store(self.out / STORE).records()
+            sources = collect_inputs(self.inputs, self.reading, self.out).sources
+            trained_on = any(record.fingerprint in self.model.seen for record in records.values())
+            return not trained_on and records.keys() <= {source.id for source in sources}
+        return False
+
+    def predict(self, folder: PredictionFolder, reader: SlideReader) -> Iterator[Prediction]:
+        """Embed the inputs unless they are a store, and then score every slide of the store."""
+        if not isinstance(self.inputs, Store):
+            report, encoder = embed_for(self.model, self.inputs, folder, self.reading, self.runtime, self.observer)
+            return self.score_store(report.store, encoder, reader, report.failed)
+        if self.reading != Reading():
+            raise SlidewiseError(f"{self.inputs.root} is a store, so the options about reading slides do not apply.")
+        encoder = self.model.check(self.inputs)
+        folder.start()
+        return self.score_store(self.inputs, encoder, reader)
+
+    def earlier(self) -> Iterator[Prediction]:
+        """Nothing: every slide of the store is scored again."""
+        return iter(())
+
+    def score_store(
+        self, store: Store, encoder: str, reader: SlideReader, refused: Sequence[Record] = ()
+    ) -> Iterator[Prediction]:
+        """Score the features of `encoder` in `store`.
+
+        `refused` are the inputs that could not be embedded just now. They get no prediction, even where the store keeps
+        older features under their names.
+        """
+        self.records = {record.id: record for record in store.status(encoder)}
+        self.records |= {record.id: record for record in refused}
+        self.warnings += summarise(self.records.values())
+        bags, unusable = self._bags(store, encoder)
+        reported = {record.id for record in refused}
+        predictions = [
+            self._not_done(record.id, record, record.id in reported or record.status == "empty") for record in unusable
+        ]
+        yield from predictions
+        noted_at = time.monotonic()
+        for number, (name, slides) in enumerate(bags.items()):
+            if time.monotonic() - noted_at > NOTE_EVERY_S:
+                noted_at = time.monotonic()
+                self.observer.note(f"{number:,}/{len(bags):,} bags scored.")
+            of_bag = self._score_bag(name, slides, reader)
+            predictions += of_bag
+            yield from of_bag
+        self._warn_of_incomplete_patients(predictions)
+
+    def _bags(self, store: Store, encoder: str) -> tuple[dict[str, Slides], list[Record]]:
+        """The bags by name, and the records that have no usable features."""
+        bags: dict[str, Slides] = defaultdict(lambda: defaultdict(list))
+        unusable = []
+        for record in self.records.values():
+            if record.status != "done":
+                unusable.append(replace(record, reason=record.reason or f"it has not been embedded by {encoder}"))
+                continue
+            try:
+                file = SlideFeatures(store.features_path(encoder, record.id), record.id)  # `status` has checked it
+                pieces = list(slides_of(file, record))
+            except SlidewiseError as error:
+                unusable.append(record.failed(str(error)))
+                continue
+            self.warnings += self.model.doubts(file)
+            if self.model.pools_patients and not record.patient:
+                self.warnings.append(NO_PATIENT)
+            for slide_id, piece in pieces:
+                pooled = self.model.pools_patients and record.patient
+                bags[f"the patient {record.patient}" if pooled else slide_id][slide_id].append(piece)
+        return bags, unusable
+
+    def _not_done(self, slide_id: str, record: Record, reported: bool = False) -> Prediction:
+        SlideOutputs(self.out, slide_id, SLIDE_FILES).remove()  # an earlier run's files would now be wrong
+        return Prediction(slide_id, record.patient, record.status, record.reason, {"tiles": 0}, reported=reported)
+
+    def _score_bag(self, name: str, slides: Slides, reader: SlideReader) -> list[Prediction]:
+        try:
+            scores = self.model.apply(Bag(name, [piece for pieces in slides.values() for piece in pieces]))
+        except SlidewiseError as error:
+            return [
+                self._not_done(slide_id, self.records[pieces[0].file.id].failed(str(error)))
+                for slide_id, pieces in slides.items()
+            ]
+        ranks = _ranks(scores)
+        predictions = []
+        stop = 0
+        for slide_id, pieces in slides.items():
+            first = stop
+            for piece in pieces:
+                rows = slice(stop, stop + len(piece))
+                self._write(piece, scores.tiles[rows], None if ranks is None else ranks[rows], reader)
+                stop = rows.stop
+            file = pieces[0].file
+            values = self._values(scores.tiles[first:stop], scores.bag)
+            fingerprints = [] if file.holds_patches else [file.provenance["fingerprint"]]
+            predictions.append(Prediction(slide_id, self.records[file.id].patient, "done", None, values, fingerprints))
+        return predictions
+
+    def _values(self, tiles: np.ndarray, bag: np.ndarray | None) -> dict[str, Any]:
+        classes = self.model.classes
+        if bag is None:
+            return class_shares(tiles, classes)
+        probabilities = {f"p_{name}": value for name, value in zip(classes, bag.tolist(), strict=True)}
+        return {"tiles": len(tiles), "predicted": classes[bag.argmax()], **probabilities}
+
+    def _write(self, piece: Piece, tiles: np.ndarray, ranks: np.ndarray | None, reader: SlideReader) -> None:
+        file = piece.file
+        record = self.records[file.id]
+        if self.model.task == "linear":
+            scores = TileScores.of_classes(tiles, self.model.classes)
+        elif len(self.model.columns) > 1:
+            scores = TileScores([f"attention_{name}" for name in self.model.columns], tiles)
+        else:
+            scores = TileScores(["attention"], tiles)
+
+        if piece.rows is not None:
+            paths = file.paths or ()
+            self.patches.add((Path(record.source, paths[row]) for row in piece.rows), scores)
+        elif not self.model.uniform:
+            overlay = Overlay.of_stored(file, record, reader)
+            outputs = SlideOutputs(self.out, file.id, SLIDE_FILES)
+            try:
+                outputs.bounds = scanned_bounds(file, record, reader.open)
+            except SlideError:
+                self.warnings.append(GEOJSON_OFFSET)
+            outputs.write_tiles(np.asarray(file.coords), tile_level0(file.attrs), scores, overlay, ranks)
+            if not overlay.has_tissue:
+                self.warnings.append(NO_TISSUE)
+
+    def _warn_of_incomplete_patients(self, predictions: Sequence[Prediction]) -> None:
+        answered = {each.patient_id for each in predictions if each.status == "done"}
+        lacking = {each.patient_id for each in predictions if each.status in ("failed", "pending")}
+        patients = sorted(patient for patient in answered & lacking if patient)
+        if self.model.pools_patients and patients:
+            text = f"These patients' answers lack a slide that was not done: {some(patients)}."
+            self.warnings.append(Notice("incomplete-patients", text))
 
 
-def tiling_for(model: TileModel, reading: Reading) -> Settings:
-    """The model's own. Only one that was fitted on patch images can be told their scale."""
-    own = Settings.from_stored(model.fitted_on.settings)
-    asked = replace(own, mpp=reading.mpp or own.mpp, tile=reading.tile or own.tile, overlap=0)
-    if (asked.mpp, asked.tile) == (own.mpp, own.tile):
-        return own
-    if not model.fitted_on.patches:
-        raise SlidewiseError(
-            f"The model was fitted on tiles of {own.tile} px at {own.mpp:g} µm/px, and works on no others. "
-            "Leave out --mpp and --tile."
-        )
-    return asked
-
-
-def spec_for(model: TileModel, weights: str | Path | None) -> str:
-    return stored_spec(model.encoder, model.fitted_on.settings["weights_hash"], [model.fitted_on.spec], weights)
-
-
-def check_encoder(model: TileModel, embedder: Embedder) -> str:
-    """Its folder's name, if it is the very encoder that the model was fitted on."""
-    ((name, identity),) = embedder.identities().items()
-    if found := difference(identity, model.fitted_on.settings, NETWORK_KEYS):
-        raise SlidewiseError(
-            f"{embedder.specs[0]} is not the encoder that the model was fitted on: {found}. "
-            "Give the right file with --weights."
-        )
-    return name
+def _ranks(scores: BagScores) -> np.ndarray | None:
+    """A MIL model's attention as ranks in the bag: that of the predicted class, where each class has its own."""
+    if scores.bag is None:
+        return None
+    column = int(scores.bag.argmax()) if scores.tiles.shape[1] > 1 else 0
+    return attention_ranks(scores.tiles[:, column])

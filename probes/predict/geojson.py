@@ -10,7 +10,7 @@ import numpy as np
 import shapely
 
 from slidewise.engine.core.atomic import atomic_file
-from slidewise.probes.report.figures import palette
+from slidewise.probes.report.figures import class_colours
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,6 @@ class Shape:
     kind: Literal["annotation", "detection", "tile"]  # QuPath draws many detections or tiles fast, and few annotations
     label: str | None = None  # one of the classes
     measurements: Mapping[str, float] = field(default_factory=dict)  # finite numbers
-
-
-def class_colours(count: int) -> np.ndarray:
-    """(count, 3) uint8: the colours that the reports give the classes."""
-    return np.rint(255 * palette(count)[:, :3]).astype(np.uint8)
 
 
 def write_geojson(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.progress import Notice
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store, names_below
 from slidewise.probes.cohort.dataset import FittedOn
@@ -27,13 +28,15 @@ TILING_KEYS = ("overlap", "min_tissue", "tissue", "regions")
 
 
 @dataclass(frozen=True)
-class Scored:
+class BagScores:
+    """What a model says about one bag."""
+
     tiles: np.ndarray  # (N, columns) float32, a row for each row of the bag
     bag: np.ndarray | None  # (classes,) probabilities, from a MIL model
 
 
 def difference(given: dict, fitted: dict, keys: tuple[str, ...]) -> str:
-    """Empty where these settings are the same."""
+    """How the `given` settings differ from the model's in these keys. Empty where they are the same."""
 
     def shown(settings: dict, key: str) -> str:
         return str(settings.get(key, "the default"))[: 8 if key == "weights_hash" else None]
@@ -43,27 +46,40 @@ def difference(given: dict, fitted: dict, keys: tuple[str, ...]) -> str:
 
 
 class TileModel:
-    """`task` is "linear" or "mil". `columns` names the columns of `score`: the classes, or just "attention"."""
+    """A linear probe or a MIL model, ready to score stored features.
+
+    `task` is "linear" or "mil". `columns` names the columns of `score`: the classes, or just "attention".
+
+    Args:
+        saved: The model, from `load_model`.
+        device: Where it runs.
+    """
 
     def __init__(self, saved: SavedModel, device: torch.device = torch.device("cpu")) -> None:
         if saved.task not in ("linear", "mil") or saved.fitted_on is None:
             raise SlidewiseError(f"This is a model of `finetune {saved.task}`, which reads pixels and not a store.")
-        self.fitted_on, self.device = saved.fitted_on, device
-        self.task, self.classes, self.encoder = saved.task, saved.classes, saved.encoder
+        self.fitted_on = saved.fitted_on
+        self.device = device
+        self.task = saved.task
+        self.classes = saved.classes
+        self.encoder = saved.encoder
         self.seen = frozenset(saved.details.get("seen", ()))  # the fingerprints of the slides that it learnt from
-        self.columns, self.pools_patients = self.classes, False
+        self.columns = self.classes
+        self.pools_patients = False  # whether all of a patient's slides are one bag
         self.uniform = False  # mean pooling, whose attention says nothing
         self._apply: Callable[[Tensor], tuple[np.ndarray | None, np.ndarray]]
         if self.task == "linear":
             self._apply = _linear(saved, device)
         else:
-            self._apply = ensemble = Ensemble.of(saved, device)
+            ensemble = Ensemble.of(saved, device)
+            self._apply = ensemble
             self.columns = self.classes if ensemble.networks[0].attends_by_class else ("attention",)
-            self.pools_patients, self.uniform = ensemble.settings.bag == "patient", not ensemble.networks[0].attends
+            self.pools_patients = ensemble.settings.bag == "patient"
+            self.uniform = not ensemble.networks[0].attends
 
     @classmethod
     def load(cls, run: str | Path, encoder: str | None = None, device: torch.device = torch.device("cpu")) -> Self:
-        """From the --out of `probe linear` or `mil`, or from one model's file."""
+        """Load a model from the --out of `probe linear` or `mil`, or from one model's file."""
         return cls(load_model(run, encoder), device)
 
     def check(self, store: Store) -> str:
@@ -71,51 +87,55 @@ class TileModel:
         problems = []
         for encoder in sorted(store.encoders or [store.choose_encoder(None)], key=lambda name: name != self.encoder):
             if slide := next(_readable(store, encoder), None):
-                if not (found := self._difference(slide)):
+                found = self._difference(slide)
+                if not found:
                     return encoder
                 problems.append(f"In its {encoder}, {found}.")
         refusal = f"{store.root} does not hold the features that the model was fitted on ({self.encoder})."
         raise SlidewiseError(" ".join([refusal, *problems[:3]]))
 
-    def doubts(self, slide: SlideFeatures) -> Iterator[str]:
-        """What cannot be checked about these features, or differs without being wrong."""
-        given, fitted = FittedOn.of(slide), self.fitted_on
+    def doubts(self, slide: SlideFeatures) -> Iterator[Notice]:
+        """Warnings about what cannot be checked in these features, or differs without being wrong."""
+        given = FittedOn.of(slide)
+        fitted = self.fitted_on
         if fitted.patches and not given.patches:
-            yield (
+            yield Notice(
+                "unknown-scale",
                 "The model was fitted on patch images, whose scale is not known. These tiles are "
                 f"{given.settings['tile']} px at {given.settings['mpp']:g} µm/px, and the predictions hold only if "
-                "the patches were too. --mpp and --tile say what they were."
+                "the patches were too. --mpp and --tile say what they were.",
             )
         elif given.patches and not fitted.patches:
-            yield (
+            yield Notice(
+                "unknown-scale",
                 "The scale of patch images is not known. The predictions hold only if each is "
-                f"{fitted.settings['tile'] * fitted.settings['mpp']:g} µm wide, as the model's tiles were."
+                f"{fitted.settings['tile'] * fitted.settings['mpp']:g} µm wide, as the model's tiles were.",
             )
-        elif (
-            self.task == "mil"
-            and not given.patches
-            and (found := difference(given.settings, fitted.settings, TILING_KEYS))
-        ):
-            yield f"The bags were not tiled as the model's were: {found}."
+        elif self.task == "mil" and not given.patches:
+            found = difference(given.settings, fitted.settings, TILING_KEYS)
+            if found:
+                yield Notice("other-tiling", f"The bags were not tiled as the model's were: {found}.")
 
     def score(self, slide: SlideFeatures) -> np.ndarray:
         """(N, columns) float32: a probe's class probabilities, or attention, whose every column sums to 1."""
         return self.apply(Bag(slide.id, [Piece(slide)])).tiles
 
-    def apply(self, bag: Bag) -> Scored:
+    def apply(self, bag: Bag) -> BagScores:
+        """Score a bag. Refuses features that are not of the kind that the model was fitted on."""
         for piece in bag.pieces:
             if found := self._difference(piece.file):
                 raise SlidewiseError(f"{piece.file.path} is not what the model was fitted on: {found}.")
         if not bag.shape[0]:
             raise SlidewiseError(f"{bag.name} has no tiles.")
-        of_bag, tiles = self._apply(bag.read().to(self.device))
-        if not np.isfinite(tiles).all() or (of_bag is not None and not np.isfinite(of_bag).all()):
+        bag_probabilities, tiles = self._apply(bag.read().to(self.device))
+        if not np.isfinite(tiles).all() or (bag_probabilities is not None and not np.isfinite(bag_probabilities).all()):
             raise SlidewiseError(f"The features of {bag.name} hold NaN, infinite or huge values.")
-        return Scored(tiles, of_bag)
+        return BagScores(tiles, bag_probabilities)
 
     def _difference(self, slide: SlideFeatures) -> str:
         given = FittedOn.of(slide)
-        keys = ENCODER_KEYS + (() if given.patches or self.fitted_on.patches else SCALE_KEYS)
+        scale_is_known = not given.patches and not self.fitted_on.patches
+        keys = (*ENCODER_KEYS, *SCALE_KEYS) if scale_is_known else ENCODER_KEYS
         return difference(given.settings, self.fitted_on.settings, keys)
 
 

@@ -32,12 +32,15 @@ FORMATS: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationDa
 # Okabe and Ito's colours, which colour-blind readers tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#f0e442")
 MARKERS = "os^Dv"
-NAME_CHARACTERS, LEGEND_ENTRIES, NUMBERED_CLASSES, VECTOR_POINTS = 32, 20, 12, 3000
+NAME_CHARACTERS = 32
+LEGEND_ENTRIES = 20
+NUMBERED_CLASSES = 12  # a larger confusion matrix has a colour bar in place of numbers
+VECTOR_POINTS = 3000  # more points than this are drawn as pixels
 MARGIN_INCHES = 0.1
 
 
 def render(draw: Callable[..., Figure], *arguments: Any) -> dict[str, bytes]:
-    """The file of each format, whatever the user's matplotlibrc says."""
+    """The figure that `draw(*arguments)` makes, as a file of each format, whatever the user's matplotlibrc says."""
     files = {}
     with style.context(["default", STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the SVG leaves fonts to the browser
@@ -49,17 +52,21 @@ def render(draw: Callable[..., Figure], *arguments: Any) -> dict[str, bytes]:
             figure.set_layout_engine(None)
         bounds = figure.get_tightbbox().padded(MARGIN_INCHES)
         for suffix, metadata in FORMATS.items():
-            figure.savefig(buffer := io.BytesIO(), format=suffix, dpi=300, bbox_inches=bounds, metadata=metadata)
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=suffix, dpi=300, bbox_inches=bounds, metadata=metadata)
             files[suffix] = buffer.getvalue()
     return files
 
 
 def accuracy_curves(result: Result) -> Figure:
+    """The linear probe's accuracy against the fraction of the labels, with a line for each encoder."""
     figure = Figure((5.4, 3.4))
-    axes, handles = figure.subplots(), []
+    axes = figure.subplots()
+    handles = []
     for n, encoder in enumerate(result.dataset.features):
         rows = result.find("accuracy", encoder)
-        colour, marker = COLOURS[n % len(COLOURS)], MARKERS[n % len(MARKERS)]
+        colour = COLOURS[n % len(COLOURS)]
+        marker = MARKERS[n % len(MARKERS)]
         x = [100 * (row.fraction or 0) for row in rows]
         means = [row.value.mean if row.converged else np.nan for row in rows]
         drawn = [row.value.ci95 if row.converged and row.value.sd is not None else None for row in rows]
@@ -75,11 +82,14 @@ def accuracy_curves(result: Result) -> Figure:
 
 
 def confusion_matrix(counts: np.ndarray, classes: Sequence[str], title: str) -> Figure:
+    """The (true, predicted) `counts` as shares of each true class."""
     side = min(10, max(2.6, 0.5 * len(classes)))
     figure = Figure((side, side))
-    axes, shares = figure.subplots(), counts / counts.sum(1, keepdims=True).clip(1)
+    axes = figure.subplots()
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
     picture = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
-    names, size = [short(name) for name in classes], min(9, 480 / len(classes))
+    names = [short(name) for name in classes]
+    size = min(9, 480 / len(classes))
     axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor", size=size)
     axes.set_yticks(range(len(names)), names, size=size)
     axes.set(xlabel="Predicted class", ylabel="True class", title=short(title))
@@ -88,12 +98,14 @@ def confusion_matrix(counts: np.ndarray, classes: Sequence[str], title: str) -> 
         figure.colorbar(picture, shrink=0.6)
         return figure
     for (row, column), share in np.ndenumerate(shares):
-        text, colour = f"{share:.2f}" if counts[row].any() else "-", "white" if share > 0.55 else "black"
+        text = f"{share:.2f}" if counts[row].any() else "-"
+        colour = "white" if share > 0.55 else "black"
         axes.text(column, row, text, ha="center", va="center", size=8, color=colour, in_layout=False)
     return figure
 
 
 def tsne_maps(points: np.ndarray, colourings: dict[str, Categorical], title: str) -> Figure:
+    """The same (N, 2) points once for each colouring, such as by class and by slide."""
     figure = Figure((4.8 * len(colourings), 4))
     figure.subplots_adjust(wspace=0.05)
     order = np.random.default_rng(0).permutation(len(points))  # so that no class is drawn over the others
@@ -103,7 +115,7 @@ def tsne_maps(points: np.ndarray, colourings: dict[str, Categorical], title: str
     ):
         colours = np.vstack([palette(len(column.names)), mpl.colors.to_rgba("#bbbbbb")])
         axes.scatter(*points[order].T, size, colours[column.codes[order]], lw=0, rasterized=len(order) > VECTOR_POINTS)
-        count = f" ({len(column.names):,})" * (len(column.names) > LEGEND_ENTRIES)
+        count = f" ({len(column.names):,})" if len(column.names) > LEGEND_ENTRIES else ""
         axes.set(title=f"{short(title)}, by {name}{count}", aspect="equal", adjustable="datalim")
         axes.set(xticks=[], yticks=[])
         axes.spines[:].set(visible=True, color="#d5d9dd")
@@ -115,6 +127,7 @@ def tsne_maps(points: np.ndarray, colourings: dict[str, Categorical], title: str
 
 
 def palette(count: int) -> np.ndarray:
+    """(count, 4) RGBA colours from 0 to 1, one for each class."""
     if count <= len(COLOURS):
         return mpl.colors.to_rgba_array(COLOURS)[:count]
     if count <= LEGEND_ENTRIES:
@@ -122,13 +135,20 @@ def palette(count: int) -> np.ndarray:
     return mpl.colormaps["turbo"](np.arange(count) * 0.618034 % 1)  # neighbours in name get distant hues
 
 
+def class_colours(count: int) -> np.ndarray:
+    """(count, 3) uint8: the palette for overlays and GeoJSON, so that they match the figures."""
+    return np.rint(255 * palette(count)[:, :3]).astype(np.uint8)
+
+
 def legend(axes: Axes, handles: Sequence[Any], names: Sequence[str], **placement: Any) -> None:
-    """The texts are set afterwards, since a legend drops names that begin with an underscore."""
+    """Add a legend. Its texts are set afterwards, since matplotlib drops names that begin with an underscore."""
     drawn = axes.legend(handles, ["-"] * len(names), handletextpad=0.3, columnspacing=1, **placement)
     for text, name in zip(drawn.get_texts(), names, strict=True):
         text.set_text(short(name))
 
 
 def short(name: str) -> str:
-    name, half = printable(name), NAME_CHARACTERS // 2
+    """A name that fits in a figure: a long one loses its middle."""
+    name = printable(name)
+    half = NAME_CHARACTERS // 2
     return name if len(name) <= NAME_CHARACTERS else f"{name[: half - 1]}…{name[-half:]}"

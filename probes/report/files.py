@@ -1,66 +1,78 @@
-"""Write an evaluation's folder. Every file is complete on the disk before the first takes its name."""
+"""The files of a report on the probes, and the tables that every report shares."""
 
 import csv
 import io
-import json
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from importlib.metadata import version
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from slidewise.engine.core.atomic import atomic_file, remove
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.text import printable
 from slidewise.probes.report import summary
-from slidewise.probes.report.sections import FIGURES, Figures, report_page
+from slidewise.probes.report.folder import PAGE, TABLE, ReportFolder
+from slidewise.probes.report.sections import Figures, report_page
 from slidewise.probes.scoring.results import Result
-from slidewise.probes.scoring.saved import MODELS
 from slidewise.probes.settings import EXAMPLES
 
-GENERATOR = "Slidewise"
-RESULTS, TABLE, PAGE, POINTS = "results.json", "results.csv", "report.html", "tsne.csv"
+POINTS = "tsne.csv"
 COLUMNS = (
-    "probe",
-    "encoder",
-    "metric",
-    "fraction",
-    "class",
-    "mean",
-    "sd",
-    "ci95_low",
-    "ci95_high",
-    "n",
-    "over",
-    "converged",
-)
+    "probe", "encoder", "metric", "fraction", "class", "mean", "sd", "ci95_low", "ci95_high", "n", "over", "converged",
+)  # fmt: skip
 FORMULA_STARTS = tuple("=+-@")
+KEEP_THE_MODEL = (
+    "Choose another --out. To have several probes in one report, run them together with the linear probe, "
+    "as `probe all` does."
+)
 
 
-def write_report(results: Sequence[Result], out: str | Path, examples: int = EXAMPLES) -> Path:
-    """Replaces an earlier report in `out`, and no other file. Returns the page's path."""
+def write_report(
+    results: Sequence[Result],
+    out: str | Path,
+    examples: int = EXAMPLES,
+    observer: Observer | Callable[[str], None] | None = None,
+) -> Path:
+    """Write the report of some probes' results, and return the path of its page.
+
+    It replaces an earlier report of the probes in `out`, and no other file. It never deletes a saved model.
+
+    Args:
+        results: At most one result of each kind of probe, all from the same kind of split.
+        out: The folder for report.html, results.json, results.csv, figures/ and models/.
+        examples: How many good and how many bad retrieval queries are pictured. 0 keeps tissue out of the page.
+        observer: Hears if a saved model is replaced.
+    """
+    with ReportFolder(out, "probe") as folder:
+        models = [model.file for result in results for model in result.models]
+        folder.expect_models(models, as_observer(observer), KEEP_THE_MODEL)
+        return publish_probes(results, folder, examples)
+
+
+def publish_probes(results: Sequence[Result], folder: ReportFolder, examples: int) -> Path:
+    """`write_report` in a folder that has been claimed already."""
     check_kinds([result.probe for result in results])
     if len({(result.design.kind, result.design.unit) for result in results if result.design}) > 1:
         raise SlidewiseError("These results come from different kinds of split: write a report for each.")
-    html = report_page(results, drawn := Figures(), examples)
-    files = dict(drawn)
-    if mapped := next((result for result in results if result.layouts), None):
-        files[POINTS] = _points(mapped)
-    return publish_results(results, user_path(out), files | {PAGE: html}, tiles=len(results[0].dataset))
+    figures = Figures()
+    html = report_page(results, figures, examples)
+    files = dict(figures)
+    for result in results:
+        if result.layouts:
+            files[POINTS] = _points(result)
+    return publish_results(results, folder, files | {PAGE: html}, tiles=len(results[0].dataset))
 
 
-def publish_results(results: Sequence[Result], out: Path, files: dict[str, bytes], **counts: int) -> Path:
+def publish_results(results: Sequence[Result], folder: ReportFolder, files: dict[str, bytes], **counts: int) -> Path:
     """Write `files`, of which one is the page, with results.json, results.csv and the results' models."""
     rows = [{"probe": result.probe, **row.as_dict()} for result in results for row in result.rows]
-    warnings = summary.statements(results)[1]
-    splits = dict.fromkeys(result.design.statement for result in results if result.design)
-    design = next((result.design for result in results if result.design), None)
+    _, warnings = summary.statements(results)
+    designs = [result.design for result in results if result.design]
+    split = None
+    if designs:
+        statement = " ".join(dict.fromkeys(design.statement for design in designs))
+        split = {"kind": designs[0].kind, "kept_apart": designs[0].unit, "statement": statement}
     document = {
-        "split": design and {"kind": design.kind, "kept_apart": design.unit, "statement": " ".join(splits)},
+        "split": split,
         "warnings": warnings,
         **counts,
         **results[0].dataset.summary(),
@@ -69,70 +81,47 @@ def publish_results(results: Sequence[Result], out: Path, files: dict[str, bytes
         "rows": rows,
         "differences": [{"probe": result.probe, **row.as_dict()} for result in results for row in result.differences],
     }
-    files = files | {model.file: model.as_bytes() for result in results for model in result.models}
-    publish(out, document, files | {TABLE: rows_csv(rows)})
-    return out / PAGE
+    models = {model.file: model.as_bytes() for result in results for model in result.models}
+    return folder.publish_report(document, {**files, **models, TABLE: rows_csv(rows)})
 
 
 def rows_csv(rows: Iterable[dict[str, Any]], columns: Sequence[str] = COLUMNS) -> bytes:
-    flat = (row | dict(zip(("ci95_low", "ci95_high"), row.get("ci95", ()), strict=False)) for row in rows)
-    return csv_bytes(columns, ([row.get(key) for key in columns] for row in flat))
+    """results.csv, from the rows of results.json. An interval takes two columns."""
+    lines = []
+    for row in rows:
+        low, high = row.get("ci95", (None, None))
+        flat = row | {"ci95_low": low, "ci95_high": high}
+        lines.append([flat.get(column) for column in columns])
+    return csv_bytes(columns, lines)
 
 
 def check_kinds(probes: Sequence[str]) -> None:
-    """The rows of two probes of one kind could not be told apart."""
+    """Refuse two probes of one kind, whose rows could not be told apart."""
     if not probes or len(set(probes)) < len(probes):
         raise SlidewiseError("A report takes at least one probe, and each kind only once.")
 
 
 def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """A CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
 
     def cell(value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        return "'" * value.lstrip().startswith(FORMULA_STARTS) + printable(value)
+        return f"'{printable(value)}" if value.lstrip().startswith(FORMULA_STARTS) else printable(value)
 
-    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([header, *(map(cell, row) for row in rows)])
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(cell, header))
+    writer.writerows(map(cell, row) for row in rows)
     return text.getvalue().encode()
 
 
-def check_folder(out: Path, names: Iterable[str] = (RESULTS, TABLE, PAGE)) -> list[str]:
-    """Refuse a folder that cannot take a report. Returns the files of the earlier report there, if any."""
-    nearest = next(folder for folder in (out.absolute(), *out.absolute().parents) if os.path.lexists(folder))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise SlidewiseError(f"Cannot write to {out}: {nearest} is not a folder that can be written to.")
-    earlier = []
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        document = json.loads((out / RESULTS).read_bytes())
-        earlier = [RESULTS, *document["files"]] if document["generator"] == GENERATOR else []
-    for name in names:
-        if (out / name).is_dir() or (os.path.lexists(out / name) and name not in earlier):
-            raise SlidewiseError(f"{out / name} exists and is not part of a Slidewise report: choose another --out.")
-    return earlier
-
-
-def publish(out: Path, document: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
-    """`document` becomes results.json, which lists `files` so that a later run knows what it may replace."""
-    earlier = check_folder(out, [RESULTS, *files])
-    whole = {"generator": GENERATOR, "version": version("slidewise"), **document, "files": list(files)}
-    text = json.dumps(whole, indent=1, allow_nan=False, default=np.generic.item)
-    with ExitStack() as pending:  # they are renamed in reverse, so results.json is first
-        for name, content in {**files, RESULTS: text.encode()}.items():
-            file = pending.enter_context(atomic_file(out / name))
-            file.write(content)
-            file.flush()
-    for path in (*(out / FIGURES).glob("*"), *(out / MODELS).glob("*"), out / POINTS):
-        if (name := path.relative_to(out).as_posix()) in earlier and name not in files:
-            remove(path)
-
-
 def about(result: Result) -> dict[str, Any]:
-    confusions = {"confusion": {name: counts.tolist() for name, counts in result.confusions.items()}}
-    return {"method": result.method, "settings": result.settings, **result.details} | (
-        confusions if result.confusions else {}
-    )
+    """What results.json says of a probe, besides its rows."""
+    described = {"method": result.method, "settings": result.settings, **result.details}
+    if result.confusions:
+        described["confusion"] = {name: counts.tolist() for name, counts in result.confusions.items()}
+    return described
 
 
 def _points(result: Result) -> bytes:

@@ -2,18 +2,20 @@
 
 import numpy as np
 
+from slidewise.engine.slides.supervised import SlideReader
 from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.report.markup import Html, image, join, tag
-from slidewise.probes.report.tiles import pictures
+from slidewise.probes.report.tiles import tile_pictures
 from slidewise.probes.scoring.results import Neighbours
 
 SHOWN = 5
-GONE = "Its source has moved or changed."
+GONE = "Its source has moved or changed, or cannot be read."
 
 
 def choose(labels: np.ndarray, found: Neighbours, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The queries with most and with fewest right neighbours, at random among equals, taking classes in turn."""
-    truth, nearest = labels[found.queries], found.rows[:, :SHOWN]
+    truth = labels[found.queries]
+    nearest = found.rows[:, :SHOWN]
     share = ((labels[nearest] == truth[:, None]) & (nearest >= 0)).sum(1) / (nearest >= 0).sum(1).clip(1)
     shuffled = np.random.default_rng(0).permutation(len(truth))
     chosen = []
@@ -29,20 +31,23 @@ def choose(labels: np.ndarray, found: Neighbours, count: int) -> tuple[np.ndarra
 
 
 def tile_image(jpeg: bytes | None, name: str) -> Html:
+    """A tile's picture, or a grey box that says why there is none."""
     return image(jpeg, "jpeg", name) if jpeg else tag("div", GONE, style="absent")
 
 
-def gallery(dataset: Dataset, found: Neighbours, count: int) -> Html:
+def gallery(dataset: Dataset, found: Neighbours, count: int, reader: SlideReader) -> Html:
+    """`count` good and `count` bad queries, each in a row with its nearest tiles."""
     good, bad = choose(dataset.labels.codes, found, count)
     rows = [row for query in (*good, *bad) for row in (found.queries[query], *found.rows[query, :SHOWN]) if row >= 0]
-    jpegs = pictures(dataset.places, rows) if dataset.places else {}
+    jpegs = tile_pictures(dataset.places, rows, reader) if dataset.places else {}
 
     def tile(row: int, caption: str, style: str) -> Html:
         text = tag("figcaption", tag("b", dataset.labels[row]), f", {caption}", Html("<br>"), dataset.place(row))
         return tag("figure", tile_image(jpegs.get(row), dataset.place(row)), text, style=style)
 
     def strip(query: int) -> Html:
-        tiles = [tile(own := found.queries[query], "the query", "query")]
+        own = found.queries[query]
+        tiles = [tile(own, "the query", "query")]
         for row, score in zip(found.rows[query, :SHOWN], found.scores[query], strict=False):
             if row >= 0:
                 verdict = "right" if dataset.labels[row] == dataset.labels[own] else "wrong"

@@ -31,24 +31,29 @@ class Html(str):
 
 
 def join(parts: Iterable[object]) -> Html:
+    """The parts one after another."""
     return Html("".join(part if isinstance(part, Html) else escape(printable(str(part))) for part in parts))
 
 
 def tag(name: str, *content: object, style: str = "") -> Html:
+    """An element around `content`. `style` is its CSS class."""
     opening = f'{name} class="{style}"' if style else name
     return Html(f"<{opening}>{join(content)}</{name}>")
 
 
 def image(content: bytes, kind: str, description: str) -> Html:
+    """An image whose file is inside the page. `kind` is its media subtype, such as "jpeg"."""
     return Html(f'<img alt="{join([description])}" src="data:image/{kind};base64,{b64encode(content).decode()}">')
 
 
 def table(headers: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
+    """A table that scrolls sideways where it is too wide."""
     lines = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
     return tag("div", tag("table", tag("tr", *(tag("th", header) for header in headers)), *lines), style="scroll")
 
 
 def page(title: str, *content: object) -> bytes:
+    """A whole page, which loads nothing from elsewhere and runs no script."""
     head = f'{HEAD}<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
     head += f'<meta name="viewport" content="width=device-width">{tag("title", title)}<style>{STYLE}</style>'
     return f"{head}<body>{tag('h1', title)}{join(content)}</body></html>".encode()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from slidewise.engine.slides.supervised import SlideReader
 from slidewise.probes.report import figures, summary
 from slidewise.probes.report.gallery import gallery
 from slidewise.probes.report.markup import Html, image, join, page, table, tag
@@ -20,6 +21,7 @@ class Figures(dict[str, bytes]):
     """The files of a page's figures, by their paths in its folder."""
 
     def add(self, name: str, draw: Callable[..., Any], *arguments: Any) -> Html:
+        """Keep the files of the figure that `draw(*arguments)` makes, and return it as an image for the page."""
         stem = f"{FIGURES}/" + re.sub(r"[^\w.-]+", "_", name)[:60]
         if f"{stem}.svg".lower() in map(str.lower, self):
             stem += f"-{len(self)}"
@@ -29,6 +31,7 @@ class Figures(dict[str, bytes]):
 
 
 def report_page(results: Sequence[Result], drawn: Figures, examples: int) -> bytes:
+    """The page of some probes' results. Its figures are added to `drawn`."""
     splits, warnings = summary.statements(results)
     return page(
         "Embedding report",
@@ -41,6 +44,7 @@ def report_page(results: Sequence[Result], drawn: Figures, examples: int) -> byt
 
 
 def section(result: Result, drawn: Figures, examples: int) -> Iterator[Html]:
+    """One probe's method, scores and figures."""
     yield tag("h2", summary.TITLES[result.probe])
     yield tag("p", result.method, f" Back end: {result.details['backend']}.")
     if result.probe == "linear":
@@ -54,10 +58,13 @@ def section(result: Result, drawn: Figures, examples: int) -> Iterator[Html]:
         yield tag("h3", f"Confusion{_at_largest(result)}")
         yield tag("p", "Shares of each true class, over all draws or folds.")
         for encoder, counts in result.confusions.items():
-            name, classes = f"{result.probe}-confusion-{encoder}", result.dataset.labels.names
-            yield drawn.add(name, figures.confusion_matrix, counts, classes, encoder)
-    for encoder, found in result.neighbours.items() if examples and result.dataset.places else ():
-        yield folded(result, f"Queries and their nearest tiles: {encoder}", gallery(result.dataset, found, examples))
+            name = f"{result.probe}-confusion-{encoder}"
+            yield drawn.add(name, figures.confusion_matrix, counts, result.dataset.labels.names, encoder)
+    if examples and result.dataset.places:
+        with SlideReader() as reader:
+            for encoder, found in result.neighbours.items():
+                pictures = gallery(result.dataset, found, examples, reader)
+                yield folded(result, f"Queries and their nearest tiles: {encoder}", pictures)
     for encoder, layout in result.layouts.items():
         data = result.dataset.take(layout.rows)
         source = ("slide", data.slides) if data.slides.names else ("patient", data.patients)
@@ -67,6 +74,7 @@ def section(result: Result, drawn: Figures, examples: int) -> Iterator[Html]:
 
 
 def class_table(result: Result) -> Html:
+    """How many tiles, slides and patients each class has."""
     data = result.dataset
     ids = {name: column for name, column in (("Slides", data.slides), ("Patients", data.patients)) if column.names}
     lines = []
@@ -78,6 +86,7 @@ def class_table(result: Result) -> Html:
 
 
 def score_tables(result: Result, things: str = "tiles") -> Iterator[Html]:
+    """The scores, the differences between encoders, and the scores by class. `things` names what was scored."""
     metrics = summary.headline_metrics(result)
     yield grid_table(summary.headline(result))
     over = " or ".join(dict.fromkeys(row.value.over for row in result.rows if row.value.over))
@@ -94,7 +103,7 @@ def score_tables(result: Result, things: str = "tiles") -> Iterator[Html]:
         yield tag(
             "p",
             f"On the same {things}. Bold: the interval excludes zero, with no correction for the many comparisons.",
-            caveat * any(row.value.sd is not None for row in differences),
+            caveat if any(row.value.sd is not None for row in differences) else "",
         )
         if len(result.dataset.features) > FEW_ENCODERS:
             last = [row for row in _last(result) if (row.metric, row.label) == (metrics[0], None)]
@@ -113,14 +122,18 @@ def _last(result: Result) -> list[Row]:
 
 
 def _at_largest(result: Result) -> str:
-    return "" if (fraction := result.rows[-1].fraction) is None else f", with {summary.percent(fraction)} of the labels"
+    fraction = result.rows[-1].fraction
+    return "" if fraction is None else f", with {summary.percent(fraction)} of the labels"
 
 
 def grid_table(grid: summary.Grid) -> Html:
-    return table(grid[0], ([*names, *map(cell, cells)] for names, cells in grid[1].items()))
+    """A grid of scores as a table."""
+    headers, lines = grid
+    return table(headers, ([*names, *map(cell, cells)] for names, cells in lines.items()))
 
 
 def cell(row: Row | None) -> Html:
+    """A score with its interval below it. A difference is bold where its interval excludes zero."""
     text = summary.score_text(row)
     if row is None or row.converged is False or row.value.ci95 is None:
         return join([text])
@@ -132,6 +145,7 @@ def cell(row: Row | None) -> Html:
 
 
 def folded(result: Result, title: str, content: Html) -> Html:
+    """One encoder's content under a heading, folded away where there are many encoders."""
     if len(result.dataset.features) > FEW_ENCODERS:
         return tag("details", tag("summary", title), content)
     return join([tag("h3", title), content])

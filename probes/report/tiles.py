@@ -1,63 +1,41 @@
-"""Small pictures of a dataset's tiles, read again from their slides and patches."""
+"""Small pictures of a dataset's tiles, read again from their slides and patch files in a supervised process."""
 
 import io
-from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 from PIL import Image
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import Slide
-from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.images import read_patch
-from slidewise.engine.store.records import Record
+from slidewise.engine.slides.supervised import SlideReader
 from slidewise.engine.store.sources import checked_source
 from slidewise.probes.cohort.dataset import Origin, Places
 
-SIDE_PX = 192
+SIZE_PX = (192, 192)
 
 
-def pictures(places: Places, rows: Iterable[int]) -> dict[int, bytes]:
-    """JPEGs by row. A tile whose source has moved, changed or broken gets none."""
-    by_origin = defaultdict(list)
-    for row in set(rows):
-        by_origin[places.table[row, 0]].append(row)
-    found: dict[int, bytes] = {}
-    for number, own in by_origin.items():
+def tile_pictures(places: Places, rows: Iterable[int], reader: SlideReader) -> dict[int, bytes]:
+    """A JPEG for each of these rows. A tile gets none if its source has moved, changed or cannot be read."""
+    jpegs = {}
+    for row in sorted(set(rows)):  # a slide's rows are adjacent, so each slide is opened once
+        origin, x, y = places.table[row].tolist()
         with suppress(SlideError):
-            found |= _read(places.origins[number], {row: places.table[row, 1:].tolist() for row in own})
-    return found
+            buffer = io.BytesIO()
+            _read(places.origins[origin], x, y, reader).save(buffer, "JPEG", quality=85)
+            jpegs[row] = buffer.getvalue()
+    return jpegs
 
 
-def _read(origin: Origin, corners: dict[int, list[int]]) -> dict[int, bytes]:
-    if (record := origin.record) is None:
-        return {}
-    found = {}
+def _read(origin: Origin, x: int, y: int, reader: SlideReader) -> Image.Image:
+    """For a patch, `x` is its number."""
+    if origin.record is None:
+        raise SlideError("the store does not record its source")
     if origin.patches is not None:
-        for row, (number, _) in corners.items():
-            with suppress(SlideError):
-                found[row] = _jpeg(read_patch(Path(record.source, origin.patches[number])))
-        return found
-    with open_recorded(record) as slide:
-        return {row: _jpeg(read_tile(slide, x, y, origin.tile_level0)) for row, (x, y) in corners.items()}
-
-
-def open_recorded(record: Record) -> AbstractContextManager[Slide]:
-    """The slide that a store's record speaks of. Raises SlideError if it has moved or changed."""
-    return open_slide(*checked_source(record).files)
-
-
-def read_tile(slide: Slide, x: int, y: int, size: tuple[int, int]) -> np.ndarray:
-    """(h, w, 3): a level-0 box, from the coarsest level that gives it at least SIDE_PX."""
-    fine = [level for level in slide.levels if size[0] / level.downsample[0] >= SIDE_PX]
-    level = fine[-1] if fine else slide.levels[0]
-    (left, top), (width, height) = (np.rint(np.divide(pair, level.downsample)).astype(int) for pair in ((x, y), size))
-    return level.read_box(left, top, width, height, level.read)
-
-
-def _jpeg(pixels: np.ndarray) -> bytes:
-    Image.fromarray(pixels).resize((SIDE_PX, SIDE_PX)).save(buffer := io.BytesIO(), "JPEG", quality=85)
-    return buffer.getvalue()
+        pixels = reader.worker.call(read_patch, Path(origin.record.source, origin.patches[x]))
+        return Image.fromarray(pixels).resize(SIZE_PX)
+    files = checked_source(origin.record).files
+    return reader.call(files, partial(Slide.read_region, size=SIZE_PX), x, y, *origin.tile_level0)

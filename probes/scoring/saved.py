@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -18,11 +17,15 @@ from slidewise.probes.cohort.dataset import FittedOn
 Task = Literal["linear", "mil", "classify", "detect", "segment"]
 
 FORMAT_VERSION = 1
-MODELS, SUFFIX, HEADER_KEY = "models", ".safetensors", "slidewise"
+MODELS = "models"
+SUFFIX = ".safetensors"
+HEADER_KEY = "slidewise"
 
 
 @dataclass(frozen=True)
 class SavedModel:
+    """A trained model of any task: its tensors, and all that `predict` needs to apply it."""
+
     task: Task
     encoder: str  # its name in a store (`Encoder.name`), which names the file
     classes: tuple[str, ...]
@@ -32,8 +35,8 @@ class SavedModel:
 
     @property
     def file(self) -> str:
-        """Its place in a run."""
-        return f"{MODELS}/{self.encoder}{SUFFIX}"
+        """Its path in a run's folder."""
+        return model_file(self.encoder)
 
     def as_bytes(self) -> bytes:
         """The file's content, for a report that publishes it with its other files."""
@@ -48,24 +51,25 @@ class SavedModel:
         return save(tensors, {HEADER_KEY: json.dumps(about, allow_nan=False)})
 
 
+def model_file(encoder: str) -> str:
+    """The path of an encoder's model in a run's folder."""
+    return f"{MODELS}/{encoder}{SUFFIX}"
+
+
 def saved_encoders(run: str | Path) -> list[str]:
     """The encoders that have a model in this run."""
-    with reading(folder := user_path(run) / MODELS):
+    folder = user_path(run) / MODELS
+    with reading(folder):
         return sorted(path.stem for path in folder.glob(f"[!.]*{SUFFIX}"))
 
 
-def check_task(run: Path, task: Task) -> None:
-    """Refuse to write over the run of another task, whose models may have taken hours."""
-    for encoder in saved_encoders(run):
-        with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
-            with safe_open(run / MODELS / f"{encoder}{SUFFIX}", "pt") as file:
-                held = json.loads(file.metadata()[HEADER_KEY])["task"]
-            if held != task:
-                raise SlidewiseError(f"{run} holds a saved model of another task ({held}): choose another --out.")
-
-
 def load_model(run_or_file: str | Path, encoder: str | None = None) -> SavedModel:
-    """`encoder` may be left out where the run has one model. The tensors are on the CPU."""
+    """Read a saved model, with its tensors on the CPU.
+
+    Args:
+        run_or_file: The output folder of `probe linear`, `mil` or `finetune`, or one model's file.
+        encoder: Whose model to read, where the run has several.
+    """
     path = _find(user_path(run_or_file), encoder)
     try:
         with safe_open(path, "pt") as file:
@@ -92,9 +96,10 @@ def _find(path: Path, encoder: str | None) -> Path:
             return path
         if not path.is_dir():
             raise SlidewiseError(f"{path} does not exist.")
-    if not (encoders := saved_encoders(path)):
+    encoders = saved_encoders(path)
+    if not encoders:
         raise SlidewiseError(f"{path} holds no saved model. Give the --out of `probe linear`, `mil` or `finetune`.")
     if encoder in encoders or (encoder is None and len(encoders) == 1):
-        return path / MODELS / f"{encoder or encoders[0]}{SUFFIX}"
+        return path / model_file(encoder or encoders[0])
     asked = "Name an encoder with --encoder" if encoder is None else f"There is no model for {encoder!r}"
     raise SlidewiseError(f"{asked}: {path} holds models for {', '.join(encoders)}.")

@@ -1,5 +1,6 @@
 """A study's own figures: each has a panel, or a row of them, for each run."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ from matplotlib.ticker import MaxNLocator
 
 from slidewise.probes.report import summary
 from slidewise.probes.report.figures import LEGEND_ENTRIES, MARKERS, legend, palette, short
-from slidewise.probes.study.findings import Entry, Findings
+from slidewise.probes.study.findings import Candidate, Findings
 
-ACROSS, MAPS_ACROSS = 4, 6
+ACROSS = 4  # panels in a row
+MAPS_ACROSS = 6
 
 
 def by_epoch(findings: Findings) -> Figure:
@@ -21,13 +23,14 @@ def by_epoch(findings: Findings) -> Figure:
     handles: list[Line2D] = []
     fractions = list(dict.fromkeys(row.fraction or 0 for row in result.rows))
     for name, axes in panels.items():
-        entries, handles = findings.of_run(name), []
-        epochs = [entry.epoch for entry in entries]
+        candidates = findings.of_run(name)
+        handles = []
+        epochs = [candidate.epoch for candidate in candidates]
         for n, (fraction, colour) in enumerate(zip(fractions, palette(len(fractions)), strict=True)):
-            rows = [result.find("accuracy", entry.name, fraction)[0] for entry in entries]
+            rows = [result.find("accuracy", candidate.name, fraction)[0] for candidate in candidates]
             means = [row.value.mean if row.converged else np.nan for row in rows]
             handles += axes.plot(epochs, means, color=colour, marker=MARKERS[n % len(MARKERS)], markersize=3.5, lw=1.2)
-        chosen = next(entry for entry in findings.chosen if entry.run == name)
+        chosen = next(candidate for candidate in findings.chosen if candidate.run == name)
         axes.axvline(chosen.epoch, color="#59636e", lw=0.8, ls="--", zorder=0)
         axes.grid(axis="y", color="#e6e9ec")
     figure.supylabel("Test accuracy", size=9)
@@ -37,6 +40,7 @@ def by_epoch(findings: Findings) -> Figure:
 
 
 def losses(findings: Findings) -> Figure:
+    """Each run's training loss by epoch."""
     figure, panels = _panels(list(findings.runs), sharey=False)
     for name, axes in panels.items():
         history = findings.runs[name].history
@@ -45,21 +49,22 @@ def losses(findings: Findings) -> Figure:
     return figure
 
 
-def maps(findings: Findings, entries: list[Entry]) -> Figure:
+def maps(findings: Findings, candidates: list[Candidate]) -> Figure:
     """t-SNE of the same tiles, coloured by class."""
     result = findings.results["tsne"]
-    across = min(len(entries), MAPS_ACROSS)
-    down = -(-len(entries) // across)
+    across = min(len(candidates), MAPS_ACROSS)
+    down = math.ceil(len(candidates) / across)
     figure = Figure((1.9 * across + 1.2, 2.05 * down), layout="constrained")
     labels = result.dataset.labels
     colours = palette(len(labels.names))
-    for number, entry in enumerate(entries, start=1):
-        axes, layout = figure.add_subplot(down, across, number), result.layouts[entry.name]
+    for number, candidate in enumerate(candidates, start=1):
+        axes = figure.add_subplot(down, across, number)
+        layout = result.layouts[candidate.name]
         order = np.random.default_rng(0).permutation(len(layout.rows))
         size = float(np.clip(4000 / len(order), 0.4, 10))
         x, y = layout.points[order].T
         axes.scatter(x, y, s=size, c=colours[labels.codes[layout.rows[order]]], lw=0, rasterized=True)
-        axes.set(title=short(entry.name), xticks=[], yticks=[], aspect="equal", adjustable="datalim")
+        axes.set(title=short(candidate.name), xticks=[], yticks=[], aspect="equal", adjustable="datalim")
         axes.spines[:].set(visible=True, color="#d5d9dd")
     if len(colours) <= LEGEND_ENTRIES:
         dots = [Line2D([], [], color=colour, marker="o", linestyle="", markersize=5) for colour in colours]
@@ -68,8 +73,8 @@ def maps(findings: Findings, entries: list[Entry]) -> Figure:
 
 
 def _panels(names: list[str], sharey: bool) -> tuple[Figure, dict[str, Any]]:
-    down = -(-len(names) // ACROSS)
-    across = -(-len(names) // down)
+    down = math.ceil(len(names) / ACROSS)
+    across = math.ceil(len(names) / down)
     figure = Figure((2.5 * across + 1, 2.4 * down), layout="constrained")
     grid = figure.subplots(down, across, sharey=sharey, squeeze=False).ravel()
     for axes, name in zip(grid, names, strict=False):

@@ -10,7 +10,7 @@ from slidewise.probes.study.holdout import Holdout
 
 
 @dataclass(frozen=True)
-class Entry:
+class Candidate:
     """One encoder of the study: a run's snapshot, or a baseline."""
 
     run: str  # the run's name, or the baseline's
@@ -20,11 +20,14 @@ class Entry:
 
     @property
     def name(self) -> str:
+        """What the report calls it."""
         return self.run if self.epoch is None else f"{self.run}, epoch {self.epoch}"
 
 
 @dataclass(frozen=True)
 class TaskScores:
+    """One downstream task's scores for the chosen candidates, with what it says of its split and its warnings."""
+
     task: str
     rows: list[Row]
     statements: list[str]
@@ -33,39 +36,49 @@ class TaskScores:
 
 @dataclass
 class Findings:
+    """All that a study found. `ranking` is its conclusion, and `report` the path of its page."""
+
     study: Study
     holdout: Holdout
     runs: dict[str, Run]
-    entries: list[Entry]
-    validation: Result  # the linear probe of every entry, with all the labels that the study uses
+    candidates: list[Candidate]
+    validation: Result  # the linear probe of every candidate, with all the labels that the study uses
     results: dict[str, Result] = field(default_factory=dict)  # by probe, on test
     tasks: dict[str, TaskScores] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)  # the slides that were left out, and why
     report: Path = Path()
 
-    def score(self, entry: Entry, on: str = "test") -> Row | None:
-        """The ranking's metric at the largest fraction, where the fit converged."""
-        rows = (self.validation if on == "val" else self.results["linear"]).find(self.study.rank_by, entry.name)
+    def score(self, candidate: Candidate, on: str = "test") -> Row | None:
+        """The ranking's metric on "test" or "val", at the largest label fraction. None if the fit did not converge."""
+        rows = (self.validation if on == "val" else self.results["linear"]).find(self.study.rank_by, candidate.name)
         return rows[-1] if rows and rows[-1].converged else None
 
-    def best_first(self, entries: list[Entry], on: str) -> list[Entry]:
-        """Equal scores keep their order, so the earlier snapshot wins."""
-        return sorted(entries, key=lambda entry: -row.value.mean if (row := self.score(entry, on)) else 1)
+    def best_first(self, candidates: list[Candidate], on: str) -> list[Candidate]:
+        """Sort by the score on "test" or "val". Equal scores keep their order, so the earlier snapshot wins."""
 
-    def of_run(self, name: str) -> list[Entry]:
-        return [entry for entry in self.entries if entry.run == name]
+        def mean(candidate: Candidate) -> float:
+            row = self.score(candidate, on)
+            return row.value.mean if row else -1
+
+        return sorted(candidates, key=mean, reverse=True)
+
+    def of_run(self, name: str) -> list[Candidate]:
+        """A run's snapshots in order, or the one baseline of that name."""
+        return [candidate for candidate in self.candidates if candidate.run == name]
 
     @property
-    def chosen(self) -> list[Entry]:
+    def chosen(self) -> list[Candidate]:
         """Each run's best snapshot on val, and the baselines."""
-        names = dict.fromkeys(entry.run for entry in self.entries)
+        names = dict.fromkeys(candidate.run for candidate in self.candidates)
         return [self.best_first(self.of_run(name), "val")[0] for name in names]
 
     @property
-    def ranking(self) -> list[Entry]:
+    def ranking(self) -> list[Candidate]:
+        """The chosen candidates, from the best on test to the worst."""
         return self.best_first(self.chosen, "test")
 
     @property
     def is_clean(self) -> bool:
+        """Whether no slide failed, no run collapsed, and every fit converged."""
         converged = all(result.converged for result in (self.validation, *self.results.values()))
         return converged and not self.failed and not any(run.collapsed for run in self.runs.values())

@@ -5,28 +5,32 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from slidewise.engine.core.progress import Notice, code_of
 from slidewise.engine.inputs.source import part_of
 from slidewise.probes.report import files, summary
+from slidewise.probes.report.folder import PAGE, TABLE, ReportFolder
 from slidewise.probes.report.markup import Html, page, table, tag
 from slidewise.probes.report.sections import FOOTER, Figures, cell, class_table, grid_table, section
 from slidewise.probes.scoring.results import Result, Row
 from slidewise.probes.settings import EXAMPLES
 from slidewise.probes.study import figures
-from slidewise.probes.study.findings import Entry, Findings
+from slidewise.probes.study.findings import Candidate, Findings
 
 SPLIT = "split.csv"
-FILES = (files.RESULTS, files.TABLE, files.PAGE, SPLIT)
+FILES = (SPLIT,)
 COLUMNS = (*files.COLUMNS[:2], "run", "epoch", *files.COLUMNS[2:])
 TASK_METRICS = ("accuracy", "auc", "f1", "precision", "recall", "dice")
 
 
-def write_report(findings: Findings, out: Path) -> Path:
-    drawn, warnings = Figures(), warnings_of(findings)
+def write_report(findings: Findings, folder: ReportFolder) -> Path:
+    """Publish the study's page and tables, and return the page's path."""
+    drawn = Figures()
+    warnings = warnings_of(findings)
     html = page(findings.study.title, *_content(findings, warnings, drawn), FOOTER)
-    entries = {entry.name: entry for entry in findings.entries}
+    candidates = {candidate.name: candidate for candidate in findings.candidates}
 
     def listed(probe: str, rows: list[Row]) -> list[dict[str, Any]]:
-        return [{"probe": probe, **row.as_dict(), **_about(entries[row.encoder])} for row in rows]
+        return [{"probe": probe, **row.as_dict(), **_about(candidates[row.encoder])} for row in rows]
 
     rows = [row for name, result in findings.results.items() for row in listed(name, result.rows)]
     rows += [row for name, task in findings.tasks.items() for row in listed(name, task.rows)]
@@ -35,9 +39,10 @@ def write_report(findings: Findings, out: Path) -> Path:
         "title": findings.study.title,
         "split": {"kept_apart": plan and plan.unit, "statement": findings.holdout.statement},
         "warnings": warnings,
+        **findings.validation.dataset.summary(),
         "classes": findings.validation.dataset.labels.names,
         "rank_by": findings.study.rank_by,
-        "ranking": [_ranked(findings, entry) for entry in findings.ranking],
+        "ranking": [_ranked(findings, candidate) for candidate in findings.ranking],
         "probes": {name: files.about(result) for name, result in findings.results.items()},
         "rows": rows,
         "validation": listed("linear", findings.validation.rows),
@@ -51,45 +56,57 @@ def write_report(findings: Findings, out: Path) -> Path:
         (f"{part_of(name) or name}/{patch}" if patch else name, part)
         for (name, patch), part in findings.holdout.splits.items()
     )
-    content = drawn | {SPLIT: files.csv_bytes(("id", "split"), split), files.TABLE: files.rows_csv(rows, COLUMNS)}
-    files.publish(out, document, content | {files.PAGE: html})
-    return out / files.PAGE
+    content = drawn | {SPLIT: files.csv_bytes(("id", "split"), split), TABLE: files.rows_csv(rows, COLUMNS)}
+    return folder.publish_report(document, content | {PAGE: html})
 
 
 def warnings_of(findings: Findings) -> list[str]:
-    found = [f"{name} COLLAPSED: {run.collapsed}." for name, run in findings.runs.items() if run.collapsed]
-    found += [f"{name} failed, and is left out: {why}" for name, why in findings.failed.items()]
-    if damaged := {tile for run in findings.runs.values() for tile in run.damaged}:
-        found.append(f"Training passed over {len(damaged):,} unreadable tile(s), such as {min(damaged)}.")
-    found += findings.holdout.warnings
-    if findings.study.baselines and (sizes := {training.size for _, training in findings.study.runs.values()} - {None}):
-        found.append(f"The runs embed at {sizes.pop()} px, and each baseline at its own size: compare with epoch 0.")
-    if unused := int((findings.validation.dataset.splits.codes < 0).sum()):
-        found.append(f"{unused:,} labelled tiles are in no part of the split, and are not scored.")
-    probed = summary.statements([findings.validation, *findings.results.values()])[1]
-    return found + [text for text in probed if "are in neither train nor" not in text]  # a study uses both val and test
+    """All that the reader of a study must be warned of, apart from the warnings of its tasks."""
+    warnings: list[str] = []
+    for name, run in findings.runs.items():
+        if run.collapsed:
+            warnings.append(Notice("collapse", f"{name} COLLAPSED: {run.collapsed}."))
+    for name, why in findings.failed.items():
+        warnings.append(Notice("left-out", f"{name} failed, and is left out: {why}"))
+    damaged = {tile for run in findings.runs.values() for tile in run.damaged}
+    if damaged:
+        text = f"Training passed over {len(damaged):,} unreadable tile(s), such as {min(damaged)}."
+        warnings.append(Notice("unreadable-tiles", text))
+    warnings += findings.holdout.warnings
+    sizes = [training.size for _, training in findings.study.runs.values() if training.size]
+    if findings.study.baselines and sizes:
+        text = f"The runs embed at {sizes[0]} px, and each baseline at its own size: compare with epoch 0."
+        warnings.append(Notice("other-input-size", text))
+    unused = int((findings.validation.dataset.splits.codes < 0).sum())
+    if unused:
+        text = f"{unused:,} labelled tiles are in no part of the split, and are not scored."
+        warnings.append(Notice("unused-rows", text))
+    # Each probe warns that it leaves out val or test, but a study uses both.
+    _, of_probes = summary.statements([findings.validation, *findings.results.values()])
+    return warnings + [warning for warning in of_probes if code_of(warning) != "unused-rows"]
 
 
-def ranking_table(findings: Findings) -> tuple[list[str], list[tuple[Entry, list[Row | None]]]]:
-    """The headers after the encoder's, and the cells of each entry. Gaps are paired on the same tiles and draws."""
-    ranking, metric = findings.ranking, findings.study.rank_by
+def ranking_table(findings: Findings) -> tuple[list[str], list[tuple[Candidate, list[Row | None]]]]:
+    """The headers after the encoder's, and the cells of each candidate. Gaps are paired on the same tiles and draws."""
+    ranking = findings.ranking
+    metric = findings.study.rank_by
     lines = []
-    for entry in ranking:
-        start = findings.of_run(entry.run)[0]
-        gaps = [_gap(findings.results["linear"], metric, entry, other) for other in (ranking[0], start)]
-        lines.append((entry, [findings.score(entry, "val"), findings.score(entry), *gaps]))
+    for candidate in ranking:
+        start = findings.of_run(candidate.run)[0]
+        gaps = [_gap(findings.results["linear"], metric, candidate, other) for other in (ranking[0], start)]
+        lines.append((candidate, [findings.score(candidate, "val"), findings.score(candidate), *gaps]))
     name = summary.title(metric)
     return [f"{name} on val", f"{name} on test", "Against the first", "Against its epoch 0"], lines
 
 
-def _gap(result: Result, metric: str, entry: Entry, other: Entry) -> Row | None:
-    pair = {entry.name, other.name}
+def _gap(result: Result, metric: str, candidate: Candidate, other: Candidate) -> Row | None:
+    pair = {candidate.name, other.name}
     rows = [row for row in result.differences if row.metric == metric and {row.encoder, row.minus} == pair]
-    if not rows or rows[-1].encoder == entry.name:
+    if not rows or rows[-1].encoder == candidate.name:
         return rows[-1] if rows else None
     value = rows[-1].value
     flipped = replace(value, mean=0 - value.mean, ci95=value.ci95 and (-value.ci95[1], -value.ci95[0]))
-    return replace(rows[-1], encoder=entry.name, minus=other.name, value=flipped)
+    return replace(rows[-1], encoder=candidate.name, minus=other.name, value=flipped)
 
 
 def _content(findings: Findings, warnings: list[str], drawn: Figures) -> Iterator[Html]:
@@ -113,15 +130,16 @@ def _content(findings: Findings, warnings: list[str], drawn: Figures) -> Iterato
         )
         yield tag("figure", drawn.add("accuracy-by-epoch", figures.by_epoch, findings), tag("small", caption))
         yield tag("figure", drawn.add("losses", figures.losses, findings))
-        every = ([e.name, cell(findings.score(e, "val")), cell(findings.score(e))] for e in findings.entries)
+        every = ([e.name, cell(findings.score(e, "val")), cell(findings.score(e))] for e in findings.candidates)
         yield tag("details", tag("summary", "Every snapshot's score"), table(["Encoder", "Val", "Test"], every))
     if maps := findings.results.get("tsne"):
         yield tag("h2", "t-SNE by epoch")
         yield tag("p", maps.method)
         groups = {name: findings.of_run(name) for name in findings.runs}
-        groups["baselines "] = [entry for entry in findings.entries if entry.epoch is None]
-        for name, entries in filter(lambda group: group[1], groups.items()):
-            yield tag("figure", drawn.add(f"tsne-{name.strip()}", figures.maps, findings, entries))
+        groups["baselines "] = [candidate for candidate in findings.candidates if candidate.epoch is None]
+        for name, candidates in groups.items():
+            if candidates:
+                yield tag("figure", drawn.add(f"tsne-{name.strip()}", figures.maps, findings, candidates))
     for result in findings.results.values():
         if result.rows:
             yield from section(_only(result, findings.chosen), drawn, EXAMPLES)
@@ -132,8 +150,8 @@ def _content(findings: Findings, warnings: list[str], drawn: Figures) -> Iterato
         yield grid_table(summary.grid([row for row in task.rows if row.label is None], TASK_METRICS))
 
 
-def _only(result: Result, entries: list[Entry]) -> Result:
-    names = [entry.name for entry in entries]
+def _only(result: Result, candidates: list[Candidate]) -> Result:
+    names = [candidate.name for candidate in candidates]
 
     def kept(by_encoder: Any) -> dict[str, Any]:
         return {name: value for name, value in by_encoder.items() if name in names}
@@ -148,10 +166,17 @@ def _only(result: Result, entries: list[Entry]) -> Result:
     )
 
 
-def _about(entry: Entry) -> dict[str, Any]:
-    return {"run": entry.run} | ({} if entry.epoch is None else {"epoch": entry.epoch})
+def _about(candidate: Candidate) -> dict[str, Any]:
+    return {"run": candidate.run} | ({} if candidate.epoch is None else {"epoch": candidate.epoch})
 
 
-def _ranked(findings: Findings, entry: Entry) -> dict[str, Any]:
-    scores = {on: row.value.mean if (row := findings.score(entry, on)) else None for on in ("val", "test")}
-    return {"encoder": entry.name, **_about(entry), **scores, "spec": entry.spec, "store_folder": entry.folder}
+def _ranked(findings: Findings, candidate: Candidate) -> dict[str, Any]:
+    rows = {on: findings.score(candidate, on) for on in ("val", "test")}
+    scores = {on: row.value.mean if row else None for on, row in rows.items()}
+    return {
+        "encoder": candidate.name,
+        **_about(candidate),
+        **scores,
+        "spec": candidate.spec,
+        "store_folder": candidate.folder,
+    }

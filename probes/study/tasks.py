@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 from slidewise.engine.core.atomic import write_atomically
 from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.core.identity import hashed_text, stored_settings
+from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.settings import Device
 from slidewise.engine.pipeline.report import Report
 from slidewise.probes.dense.finetuning import finetune
@@ -20,7 +21,7 @@ from slidewise.probes.report import summary
 from slidewise.probes.scoring.intervals import Estimate
 from slidewise.probes.scoring.results import Row
 from slidewise.probes.study.config import Data, Study, TaskData
-from slidewise.probes.study.findings import Entry, TaskScores
+from slidewise.probes.study.findings import Candidate, TaskScores
 
 FINISHED = "finished.json"
 # What the digest in that file hashes, in this order. Studies that users have stored depend on both lists.
@@ -29,11 +30,10 @@ HASHED_SETTINGS = (
     "model", "bag", "folds", "held_out", "epochs", "min_epochs", "patience", "lr", "weight_decay", "subtyping",
     "standardise", "seed",
 )  # fmt: skip
-Note = Callable[[str], None]
 
 
 def check_tasks(study: Study) -> None:
-    """Before the days of training."""
+    """Refuse a task whose files are missing, before the days of training."""
     for name, (data, _) in study.tasks.items():
         if data.task == "mil" and not (data.labels or study.data.labels or study.data.sample):
             raise SlidewiseError(f"[tasks.{name}] needs labels: a table with a class for each slide or patient.")
@@ -43,19 +43,36 @@ def check_tasks(study: Study) -> None:
 
 
 def run_task(
-    study: Study, name: str, entries: Sequence[Entry], embedded: Report, out: Path, device: Device, note: Note
+    study: Study,
+    name: str,
+    candidates: Sequence[Candidate],
+    embedded: Report,
+    out: Path,
+    device: Device,
+    observer: Observer,
 ) -> TaskScores:
+    """Run the task `name` in `out` for each candidate, and return its scores under the candidates' names."""
     data, settings = study.tasks[name]
-    folders = {entry.folder: entry.spec for entry in entries}
+    folders = {candidate.folder: candidate.spec for candidate in candidates}
     if isinstance(settings, Mil):
-        scores = _mil(_with_the_studys_tables(data, study.data), settings, list(folders), embedded, out, device, note)
+        scores = _mil(
+            _with_the_studys_tables(data, study.data), settings, list(folders), embedded, out, device, observer
+        )
     else:
         assert data.data and data.task != "mil"
         settings = replace(settings, device=device)
-        done = [finetune(data.task, data.data, spec, out / own, settings, note=note) for own, spec in folders.items()]
+        done = [
+            finetune(data.task, data.data, spec, out / own, settings, observer=observer)
+            for own, spec in folders.items()
+        ]
         warnings = list(dict.fromkeys(text for each in done for text in each.warnings))
         scores = TaskScores(data.task, [row for each in done for row in each.rows], [done[0].split], warnings)
-    rows = [replace(row, encoder=entry.name) for entry in entries for row in scores.rows if row.encoder == entry.folder]
+    rows = [
+        replace(row, encoder=candidate.name)
+        for candidate in candidates
+        for row in scores.rows
+        if row.encoder == candidate.folder
+    ]
     return replace(scores, rows=rows)
 
 
@@ -70,7 +87,7 @@ def _with_the_studys_tables(task: TaskData, study: Data) -> TaskData:
 
 
 def _mil(
-    data: TaskData, settings: Mil, encoders: list[str], embedded: Report, out: Path, device: Device, note: Note
+    data: TaskData, settings: Mil, encoders: list[str], embedded: Report, out: Path, device: Device, observer: Observer
 ) -> TaskScores:
     """Its scores are kept with a digest of all that they depend on, so that a resumed study does not train it again."""
     splits = [data.split_file] if data.split_file else []
@@ -83,15 +100,20 @@ def _mil(
             for path in sorted(given.glob("*.csv")) if given.is_dir() else [given]:
                 digest.update(path.read_bytes())
     with suppress(OSError, KeyError, TypeError, ValueError):
-        if (kept := json.loads((out / FINISHED).read_bytes())).pop("digest") == digest.hexdigest():
+        kept = json.loads((out / FINISHED).read_bytes())
+        if kept.pop("digest") == digest.hexdigest():
             rows = [Row(**row | {"value": Estimate(**row["value"])}) for row in kept["rows"]]
             return TaskScores(**kept | {"rows": rows})
     result = classify_slides(
-        *(embedded.store, data.labels, out, settings),
+        embedded.store,
+        data.labels,
+        out,
+        settings,
         encoders=encoders,
         split_files=splits,
         device=device,
-        note=note,
+        overwrite=True,  # the chosen snapshots may have changed
+        observer=observer,
         **data.table_options(),
     ).result
     scores = TaskScores(data.task, result.rows, *summary.statements([result]))

@@ -21,9 +21,16 @@ from PIL import Image
 from slidewise import probes
 from slidewise.cli import probe, system
 from slidewise.engine import SlidewiseError, Store, doctor
+from slidewise.engine.slides.supervised import SlideReader
 from slidewise.engine.slides.svs import write_svs
 from slidewise.probes import Linear, Retrieval, Svm, Tsne, from_arrays, from_store
-from slidewise.probes.report import files, tiles
+from slidewise.probes.report import tiles
+from slidewise.probes.report.folder import ReportFolder
+
+
+def pictures(places, rows):
+    with SlideReader() as reader:
+        return tiles.tile_pictures(places, rows, reader)
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +140,7 @@ def test_tiles_are_labelled_by_place_and_pictured_from_it(slides, kidney, tmp_pa
     np.testing.assert_array_equal(
         next(iter(dataset.features.values()))[:1], stored.features[(stored.coords == [512, 256]).all(1)]
     )
-    picture = Image.open(io.BytesIO(tiles.pictures(dataset.places, [0])[0]))
+    picture = Image.open(io.BytesIO(pictures(dataset.places, [0])[0]))
     expected = Image.fromarray(kidney[512:768, 768:1024]).resize(picture.size)
     assert np.abs(np.asarray(picture, int) - expected).mean() < 8
 
@@ -143,7 +150,7 @@ def test_a_replaced_slide_is_not_pictured(slides, tmp_path):
     record = store.record_path("s0")
     record.write_text(record.read_text().replace("s0.svs", "s1.svs"))
     dataset = from_store(store)
-    assert list(tiles.pictures(dataset.places, [0, len(dataset) - 1])) == [len(dataset) - 1]
+    assert list(pictures(dataset.places, [0, len(dataset) - 1])) == [len(dataset) - 1]
 
 
 def test_patch_folders_give_classes_and_splits_and_a_table_adds_patients(patches, tmp_path):
@@ -229,9 +236,17 @@ def test_a_report_replaces_only_its_own_files(odd, tmp_path):
     assert "not converged" in report.read_text() and "Predicted class" not in report.read_text()
     (tmp_path / "figures/mine.svg").write_text("mine")
     probes.evaluate(odd, tmp_path, [Retrieval()])
-    assert set(before := contents()) == {"results.json", "results.csv", "report.html", "mine.svg"}
-    with pytest.raises(SlidewiseError, match="Cannot write"):
-        files.publish(tmp_path, {}, {"report.html": b"new", "results.csv/below-a-file": b""})
+    before = contents()
+    assert set(before) == {
+        "results.json",
+        "results.csv",
+        "report.html",
+        "mine.svg",
+        ".slidewise-run.json",
+    }
+    with pytest.raises(SlidewiseError, match=r"mine\.svg exists"), ReportFolder(tmp_path, "probe") as folder:
+        folder.publish_report({}, {"report.html": b"new", "figures/mine.svg": b""})
+    before[".slidewise-run.json"] = (tmp_path / ".slidewise-run.json").read_bytes()
     assert contents() == before
     (tmp_path / "results.json").write_text('{"rows": []}')
     with pytest.raises(SlidewiseError, match="not part of a Slidewise report"):

@@ -20,7 +20,7 @@ from slidewise.engine.training.data.recipes import plain, recipe
 from slidewise.engine.training.methods import METHODS
 from slidewise.engine.training.optimisers import make_optimiser
 from slidewise.engine.training.trainer import Trainer
-from slidewise.probes.dense.model import Blueprint, Model
+from slidewise.probes.dense.model import ModelSpec, TaskModel
 from slidewise.probes.search import quantiser
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
@@ -142,7 +142,7 @@ def test_a_fine_tuned_model_predicts_in_true_float32(task, kidney):
     """cuDNN's default, TF32, would be off by about a thousandth."""
     torch.manual_seed(0)
     start, outputs = load_encoder("resnet18@random"), []
-    model = Model(Blueprint(task, ("a",), replace(start.preset, width=start.width), None, 16), start.module).eval()
+    model = TaskModel(ModelSpec(task, ("a",), replace(start.preset, width=start.width), None, 16), start.module).eval()
     watched = model.network.rpn.head if task == "detect" else model.network
     watched.register_forward_hook(lambda _, __, found: outputs.append(found[1][0] if task == "detect" else found))
     with torch.no_grad():

@@ -2,15 +2,19 @@
 
 import csv
 import json
+import signal
+import threading
 import tracemalloc
 from dataclasses import replace
 from itertools import permutations
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import shapely
 import torch
+from archives import Faults
 from conftest import QUICK_ENCODER, run_command
 from PIL import Image
 from scipy import ndimage
@@ -21,19 +25,21 @@ from typer.testing import CliRunner
 
 from slidewise.cli.finetune import app
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.progress import Observer
+from slidewise.engine.core.settings import Runtime
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, Seen, write_snapshot
 from slidewise.engine.inputs.fingerprint import fingerprint, patch_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.slides.formats import open_slide
 from slidewise.probes.dense import windows
-from slidewise.probes.dense.canvas import Canvas
 from slidewise.probes.dense.examples import Boxes
 from slidewise.probes.dense.finetuning import finetune
 from slidewise.probes.dense.matching import Pairing, best_threshold, pooled
-from slidewise.probes.dense.model import Model
+from slidewise.probes.dense.model import TaskModel
 from slidewise.probes.dense.pyramid import STRIDES
 from slidewise.probes.dense.regions import regions
+from slidewise.probes.dense.scaled import ScaledImage
 from slidewise.probes.dense.segmenting import dice, whole_mask
 from slidewise.probes.dense.settings import Classify, Detect, Segment
 from slidewise.probes.predict import Reading, predict
@@ -136,7 +142,7 @@ def test_a_segmenter_learns_and_reports(segmenter, data, tmp_path):
     assert "data:image/jpeg" in page
     assert "<b>" not in page
     assert "not for diagnosis" in page
-    assert not (run / "checkpoint.safetensors").exists()
+    assert not (run / "checkpoint.pt").exists()
 
     found = predict(run, data / "images", tmp_path, Reading(slide_mpp=1.0))
     for name, score in segmenter.each.items():
@@ -173,10 +179,10 @@ def test_coco_files_give_the_split_and_several_classes(tmp_path):
 
 
 def test_windows_leave_no_seam(segmenter, tmp_path):
-    model, (pixels, _, _) = Model.rebuild(load_model(segmenter.model)), discs(300, 420, 7)
-    single, tiled = windows.chances(model, pixels), np.full(pixels.shape[:2], np.nan)
+    model, (pixels, _, _) = TaskModel.rebuild(load_model(segmenter.model)), discs(300, 420, 7)
+    single, tiled = windows.segment_window(model, pixels), np.full(pixels.shape[:2], np.nan)
     with open_slide(save(tmp_path / "a.png", pixels)) as image:
-        cells = list(windows.segment(model, canvas := Canvas(image, None, None), SMALL))
+        cells = list(windows.segment(model, canvas := ScaledImage(image, None, None), SMALL))
     for x, y, cell in cells:
         tiled[y : y + cell.shape[0], x : x + cell.shape[1]] = cell
     assert len(cells) == 6
@@ -185,17 +191,17 @@ def test_windows_leave_no_seam(segmenter, tmp_path):
 
 
 def test_windows_find_each_object_once(detector, tmp_path):
-    model, (pixels, _, centres) = Model.rebuild(load_model(detector.model)), discs(256, 352, 7)
-    single = windows.objects(model, pixels)
+    model, (pixels, _, centres) = TaskModel.rebuild(load_model(detector.model)), discs(256, 352, 7)
+    single = windows.detect_window(model, pixels)
     with open_slide(save(tmp_path / "a.png", pixels)) as image:
-        tiled = windows.detect(model, Canvas(image, None, None), model.threshold, SMALL)
+        tiled = windows.detect(model, ScaledImage(image, None, None), model.threshold, SMALL)
     assert (np.abs(centres - 176).min(1) < RADIUS).sum() > 5  # on the joins
     assert Pairing(tiled, single[single.scores >= model.threshold], np.ones(2)).counts(0) == (len(tiled), 0, 0)
     assert len(tiled) > 0.9 * len(centres)
 
 
 def test_no_limit_makes_detections_depend_on_how_full_the_window_is(detector):
-    network, counts = Model.rebuild(load_model(detector.model)).network, []
+    network, counts = TaskModel.rebuild(load_model(detector.model)).network, []
     network.rpn.register_forward_hook(lambda _, __, output: counts.append(len(output[0][0])))
     logits = [torch.full((1, 6, 192 // stride, 192 // stride), -9.0) for stride in STRIDES]
     logits[0][0, 0] = 1  # every cell holds something, and one in four stands out
@@ -210,7 +216,7 @@ def test_no_limit_makes_detections_depend_on_how_full_the_window_is(detector):
 
 
 def test_a_taller_slide_is_segmented_in_the_same_memory(monkeypatch):
-    monkeypatch.setattr(windows, "chances", lambda _, pixels: np.pad(np.ones((64, 64), np.float32), 80))
+    monkeypatch.setattr(windows, "segment_window", lambda _, pixels: np.pad(np.ones((64, 64), np.float32), 80))
     peaks = []
     for rows in (3, 30):
         canvas = SimpleNamespace(width=3 * 128 + 96, height=rows * 128 + 96, read=lambda *_: None)
@@ -264,6 +270,19 @@ def test_a_slide_is_segmented_at_the_models_scale_and_bad_ones_fail_alone(segmen
     assert predict(segmenter.model, other, out, Reading(overwrite=True)).done == 1
     with pytest.raises(SlidewiseError, match="fitted at 1 µm/px"):
         predict(segmenter.model, path, out, Reading(mpp=0.5))
+
+
+def test_a_slide_that_crashes_its_decoder_fails_alone(segmenter, tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    for name in ("a", "b"):
+        write_tiff(tmp_path / f"in/{name}.tif", discs(96, 96, ord(name))[0], 1.0)
+    faults = Faults(tmp_path / "faults")
+    faults.order("a.segfault")
+    for name, value in faults.variables.items():
+        monkeypatch.setenv(name, value)
+    found = predict(segmenter.model, tmp_path / "in", tmp_path / "out")
+    assert found.done == 1
+    assert found.failed["a"].startswith("the process that read it")
 
 
 def test_a_damaged_stored_tile_is_told(segmenter, tmp_path):
@@ -325,19 +344,74 @@ def test_an_interrupted_run_resumes_exactly_and_no_other_takes_its_folder(data, 
         return finetune("segment", data, QUICK_ENCODER, tmp_path / out, settings, **options)
 
     with pytest.raises(KeyboardInterrupt):
-        run("cut", note=interrupt)
+        run("cut", observer=interrupt)
     with pytest.raises(SlidewiseError, match="seed is 0, not 1"):
         run("cut", replace(settings, seed=1))
-    resumed, whole = run("cut", note=notes.append), run("whole")
+    resumed, whole = run("cut", observer=notes.append), run("whole")
     assert "Resuming after step 4." in notes
     assert resumed.model.read_bytes() == whole.model.read_bytes()
     history = load_model(whole.model).details["history"]
     assert [each["step"] for each in history] == [2, 4, 6]
 
-    assert run("whole", note=notes.append).rows == whole.rows
+    assert run("whole", observer=notes.append).rows == whole.rows
     assert "only scored again" in notes[-1]
     with pytest.raises(SlidewiseError, match="--overwrite"):
         run("whole", replace(settings, test="train_1"))
+
+
+def test_ctrl_c_saves_the_step_that_it_came_in(data, tmp_path):
+    settings = replace(SEGMENT, steps=4, examples=0)
+
+    class Interrupting(Observer):
+        def stepped(self, done, steps, latest):
+            if done == 1:
+                signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        finetune("segment", data, QUICK_ENCODER, tmp_path / "cut", settings, observer=Interrupting())
+    assert torch.load(tmp_path / "cut/checkpoint.pt")["step"] == 2
+    models = [finetune("segment", data, QUICK_ENCODER, tmp_path / out, settings).model for out in ("cut", "whole")]
+    assert models[0].read_bytes() == models[1].read_bytes()
+
+
+def test_of_two_jobs_on_one_folder_the_second_is_refused_and_neither_changes_the_process(data, tmp_path):
+    settings = replace(SEGMENT, steps=1, examples=0)
+    refusals = []
+
+    class StartingAnother(Observer):
+        def stepped(self, done, steps, latest):
+            with pytest.raises(SlidewiseError, match="Another Slidewise job") as refusal:
+                finetune("segment", data, QUICK_ENCODER, tmp_path / "run", replace(settings, seed=1), overwrite=True)
+            refusals.append(refusal)
+
+    def state():
+        return (
+            torch.get_rng_state().tolist(),
+            torch.get_num_threads(),
+            torch.is_grad_enabled(),
+            torch.backends.cudnn.allow_tf32,
+            Image.MAX_IMAGE_PIXELS,
+            [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+            Path(f"/proc/self/task/{threading.get_native_id()}/children").read_text(),
+        )
+
+    before = state()
+    result = finetune("segment", data, QUICK_ENCODER, tmp_path / "run", settings, observer=StartingAnother())
+    assert len(refusals) == 1
+    assert load_model(result.model).details["run"]["seed"] == 0
+    runtime = Runtime(threads=torch.get_num_threads() + 1)
+    assert predict(result.model, data / "images/val_1.png", tmp_path / "out", Reading(slide_mpp=1), runtime).done == 1
+    assert state() == before
+
+
+def test_a_run_that_saved_nothing_does_not_hold_its_folder(data, tmp_path):
+    class Failing(Observer):
+        def stepped(self, done, steps, latest):
+            raise SlidewiseError("the first attempt fails")
+
+    with pytest.raises(SlidewiseError, match="first attempt"):
+        finetune("segment", data, QUICK_ENCODER, tmp_path, SEGMENT, observer=Failing())
+    assert finetune("segment", data, QUICK_ENCODER, tmp_path, replace(SEGMENT, steps=1, examples=0)).model.exists()
 
 
 @pytest.mark.parametrize("settings", [SEGMENT, DETECT])
@@ -347,7 +421,7 @@ def test_ctranspath_trains_at_other_sizes(data, tmp_path, settings):
     stem = next(tensor for name, tensor in saved.tensors.items() if name.endswith("patch_embed.proj.0.weight"))
     before = load_encoder("ctranspath@random").module.patch_embed.proj[0].weight
     assert 0 < (stem - before).abs().max() < 1e-3
-    assert Model.rebuild(saved).blueprint.mpp == 1
+    assert TaskModel.rebuild(saved).spec.mpp == 1
 
 
 def test_a_snapshot_is_not_needed_again_and_its_overlap_is_told(data, tmp_path):

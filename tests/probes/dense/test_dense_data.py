@@ -12,11 +12,11 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.inputs.splits import split_of
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.tissue.scale import Scale
-from slidewise.probes.dense import canvas as canvases
 from slidewise.probes.dense.coco import read_coco
-from slidewise.probes.dense.crops import turned, turned_boxes
+from slidewise.probes.dense.crops import flip_and_rotate, flip_and_rotate_boxes
 from slidewise.probes.dense.examples import find_examples
 from slidewise.probes.dense.masks import boxes_in, read_mask
+from slidewise.probes.dense.scaled import ScaledImage
 from slidewise.probes.dense.settings import Classify, Detect, Segment
 from slidewise.probes.dense.splitting import divide
 
@@ -115,7 +115,7 @@ def test_labels_part_objects_that_touch():
 @pytest.mark.parametrize("way", range(8))
 def test_boxes_turn_with_their_pixels(way):
     square = LABELS[:, 8:72]
-    assert np.array_equal(turned_boxes(boxes_in(square), 64, way), boxes_in(turned(square, way)))
+    assert np.array_equal(flip_and_rotate_boxes(boxes_in(square), 64, way), boxes_in(flip_and_rotate(square, way)))
 
 
 def coco(path, boxes, names=("a.png",), categories=None):
@@ -258,12 +258,12 @@ def test_drawn_parts_hold_every_class(tmp_path):
 
 @pytest.mark.parametrize(("mpp", "level"), [(0.5, 0), (0.45, 0), (0.83, 0), (1.0, 1), (3.1, 1)])
 def test_any_part_of_a_canvas_is_that_part_of_the_resized_level(tmp_path, monkeypatch, mpp, level):
-    monkeypatch.setattr(canvases, "MAX_READ_PX", 100**2)
+    monkeypatch.setattr("slidewise.engine.slides.regions.MAX_READ_PX", 100**2)
     rng = np.random.default_rng(0)
     pixels = rng.integers(0, 256, (500, 620, 3), np.uint8)
     write_tiff(tmp_path / "a.tif", pixels, 0.5, (1, 2))
     with open_slide(tmp_path / "a.tif") as slide:
-        canvas = canvases.Canvas(slide, Scale((0.5, 0.5), "file"), mpp)
+        canvas = ScaledImage(slide, Scale((0.5, 0.5), "file"), mpp)
         size = (round(620 * 0.5 / mpp), round(500 * 0.5 / mpp))
         whole = np.asarray(Image.fromarray(pixels).reduce(2**level).resize(size, Image.Resampling.BILINEAR))
         assert (canvas.width, canvas.height) == size

@@ -1,7 +1,11 @@
 import json
+import os
 import re
+import shutil
+import signal
 import threading
 from dataclasses import replace
+from functools import partial
 
 import h5py
 import numpy as np
@@ -10,10 +14,12 @@ import torch
 from bag_stores import MARKED, WIDTH, cohort, invoke, marked_bag, put_bag, read_csv
 from conftest import DEVICES
 from sklearn.metrics import accuracy_score, roc_auc_score
+from stores import snapshot
 
 from slidewise import probes
 from slidewise.cli.mil import mil
 from slidewise.engine import SlidewiseError, Store
+from slidewise.engine.core.progress import code_of
 from slidewise.engine.store.records import Record, write_record
 from slidewise.probes.cohort.dataset import from_arrays
 from slidewise.probes.cohort.settings import TableOptions
@@ -105,9 +111,73 @@ def test_the_most_attended_tiles_that_the_page_names_are_those_that_carry_the_cl
     assert firsts and all(int(x) < 16 * MARKED and y == "0" for x, y in firsts)
 
 
+@pytest.mark.parametrize("written_by", ["today", "0.2.0"])
+def test_neither_a_study_nor_a_run_of_fewer_encoders_deletes_a_trained_model(run, tmp_path, written_by):
+    root, _ = run
+    out = shutil.copytree(root / "run", tmp_path / "run")
+    if written_by == "0.2.0":
+        (out / ".slidewise-run.json").unlink()
+    before = snapshot(out, "*")
+    (tmp_path / "study.toml").write_text('baselines = ["resnet18@random"]\n[data]\nsample = true')
+    with pytest.raises(SlidewiseError, match="holds the results of `mil`"):
+        probes.run_study(tmp_path / "study.toml", out)
+    again = partial(classify_slides, root / "store", root / "labels.csv", out, replace(QUICK, epochs=1), encoders="enc")
+    with pytest.raises(SlidewiseError, match=r"would delete: models/noise\.safetensors.*--overwrite"):
+        again()
+    assert snapshot(out, "*") == before
+    heard = []
+    again(examples=0, overwrite=True, observer=heard.append)
+    assert [path.name for path in (out / "models").iterdir()] == ["enc.safetensors"]
+    assert "models/noise.safetensors" in next(text for text in heard if code_of(text) == "model-replaced")
+
+
+@pytest.mark.parametrize("model", ["clam-sb", "transmil"])
+def test_a_run_that_is_stopped_within_an_epoch_resumes_to_the_same_result(tmp_path, monkeypatch, model):
+    store, labels = cohort(tmp_path, 12)
+    settings = replace(QUICK, model=model, epochs=2)
+    monkeypatch.setattr("slidewise.probes.mil.training.POLL_S", 0.001)
+    monkeypatch.setattr("slidewise.probes.report.sections.Figures.add", lambda *_: "")  # drawing takes the longest
+    whole = classify_slides(store, labels, tmp_path / "whole", settings, examples=0)
+
+    run_epoch, step, steps = FoldTrainer.run_epoch, FoldTrainer._step, []
+
+    def remembering(trainer, stop):
+        trainer.stop = stop
+        run_epoch(trainer, stop)
+
+    def interrupting(trainer, bag, label):
+        steps.append(trainer)
+        if trainer is steps[0] and steps.count(trainer) == len(trainer.train) + 2:
+            os.kill(os.getpid(), signal.SIGINT)
+            assert trainer.stop.wait(60)
+        return step(trainer, bag, label)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FoldTrainer, "run_epoch", remembering)
+        patch.setattr(FoldTrainer, "_step", interrupting)
+        with pytest.raises(KeyboardInterrupt):
+            classify_slides(store, labels, tmp_path / "cut", settings, examples=0)
+    assert any(torch.load(path).get("remaining") for path in (tmp_path / "cut/checkpoints").iterdir())
+    shutil.copytree(tmp_path / "cut", tmp_path / "other")
+
+    heard = []
+    copy = shutil.copytree(store, tmp_path / "copy")
+    resumed = classify_slides(copy, labels, tmp_path / "cut", settings, examples=0, observer=heard.append)
+    assert "Resuming 2 of the 2 networks from their checkpoints." in heard
+    assert resumed.result.details == whole.result.details
+    for name in ("models/enc.safetensors", "predictions.csv"):
+        assert (tmp_path / "cut" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+    assert not (tmp_path / "cut/checkpoints").exists()
+
+    heard.clear()
+    put_bag(store, "s00a", np.ones((12, WIDTH)))
+    classify_slides(store, labels, tmp_path / "other", settings, examples=0, observer=heard.append)
+    assert "other-checkpoints" in map(code_of, heard) and not any("Resuming" in text for text in heard)
+
+
 def test_no_other_report_replaces_a_trained_model(run):
     root, _ = run
-    with pytest.raises(SlidewiseError, match=r"holds a saved model of another task \(mil\)"):
+    with pytest.raises(SlidewiseError, match="holds the results of `mil`"):
         probes.evaluate(from_arrays(np.eye(4), [0, 1, 0, 1]), root / "run")
     with pytest.raises(SlidewiseError, match=r"Name an encoder.*enc, noise"):
         TileModel.load(root / "run")
@@ -142,7 +212,7 @@ def test_a_folds_test_bags_have_no_effect_on_its_training(tmp_path):
     for number in before.folds[0].test:
         put_bag(tmp_path / "store", f"s{number:02d}a", np.full((3, WIDTH), 50.0))
     after = cross_validate(gathered(tmp_path), QUICK, CPU)
-    old, new = ([net.state_dict() for net in each.fitted["enc"].ensemble.networks] for each in (before, after))
+    old, new = ([net.state_dict() for net in each.fits["enc"].ensemble.networks] for each in (before, after))
     torch.testing.assert_close(old[0], new[0], rtol=0, atol=0)
     assert not torch.equal(old[1]["embed.weight"], new[1]["embed.weight"])
 
@@ -283,7 +353,7 @@ def test_features_that_are_broken_or_replaced_stop_the_run(tmp_path):
     earlier = gathered(tmp_path)
     with h5py.File(Store(store).features_path("enc", "s04a"), "r+") as file:
         file["features"][3, 1] = np.nan
-    with pytest.raises(SlidewiseError, match=r"s04a\.h5 was replaced while it was in use"):
+    with pytest.raises(SlidewiseError, match=r"s04a\.h5 was replaced or changed while it was in use"):
         cross_validate(earlier, QUICK, CPU)
     with pytest.raises(SlidewiseError, match="The features of s04a hold NaN"):
         cross_validate(gathered(tmp_path), QUICK, CPU)

@@ -1,12 +1,12 @@
 import io
 import json
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import shapely
 import torch
+from archives import Faults
 from bag_stores import MARKED, WIDTH, cohort, invoke, marked_bag, put_bag, read_csv, save_model
 from conftest import DEVICES, QUICK_ENCODER
 from PIL import Image
@@ -20,22 +20,35 @@ from slidewise import probes
 from slidewise.cli import predict as command
 from slidewise.engine import Settings, SlidewiseError, Store
 from slidewise.engine.annotations.reader import read_annotations
+from slidewise.engine.core.progress import Observer, code_of
+from slidewise.engine.core.settings import Runtime
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.networks import build_backbone, randomise
 from slidewise.engine.encoders.resolve import resolve
 from slidewise.engine.encoders.spec import parse_spec
+from slidewise.engine.slides.supervised import SlideReader
+from slidewise.engine.store.features import tile_level0
 from slidewise.probes.cohort.dataset import FittedOn
 from slidewise.probes.mil import Mil, classify_slides
 from slidewise.probes.predict import Reading, predict
-from slidewise.probes.predict.features import spec_for, tiling_for
-from slidewise.probes.predict.geojson import Shape, class_colours, write_geojson
-from slidewise.probes.predict.outputs import Writer
-from slidewise.probes.predict.overlays import Canvas
+from slidewise.probes.predict.embedding import spec_for, tiling_for
+from slidewise.probes.predict.features import FeaturePredictor
+from slidewise.probes.predict.geojson import Shape, write_geojson
 from slidewise.probes.predict.tiles import TileModel
+from slidewise.probes.report.figures import class_colours
+from slidewise.probes.report.overlays import Overlay
 from slidewise.probes.scoring.saved import SavedModel, load_model
 
 ONE_FIT = [probes.Linear(fractions=0.5, draws=1)]
 TILING = Settings(mpp=1.0, tile=96, overlap=32)
+
+
+class Settled(Observer):
+    def __init__(self):
+        self.ids = []
+
+    def settled(self, record):
+        self.ids.append(record.id)
 
 
 def probe(store, out, labels=()):
@@ -123,7 +136,8 @@ def test_slides_that_the_model_learnt_from_are_marked(made_up, tmp_path, task):
         put_bag(tmp_path / "store", name, np.ones((2, WIDTH)))
     found = predict(made_up / task, tmp_path / "store", tmp_path / "out")
     assert [row["seen_in_training"] for row in read_csv(found.table)] == ["False", "True"]
-    assert "The model learnt from 1 of these slides, so is no test of them: s03a." in found.warnings
+    assert "The model learnt from 1 of these inputs, so they are no test of it: s03a." in found.warnings
+    assert "seen-in-training" in json.loads((tmp_path / "out/predictions.json").read_text())["warning_codes"]
 
 
 @pytest.mark.parametrize("task", ["linear", "mil"])
@@ -149,10 +163,10 @@ def test_a_broken_slide_fails_alone_and_its_old_files_go(made_up, tmp_path):
     store = shutil.copytree(made_up / "new", tmp_path / "store")
     predict(made_up / "linear", store, tmp_path / "out")
     put(store / "renamed/z.h5", b"not HDF5")
-    heard = []
-    found = predict(made_up / "linear", store, tmp_path / "out", observer=SimpleNamespace(settled=heard.append))
+    heard = Settled()
+    found = predict(made_up / "linear", store, tmp_path / "out", observer=heard)
     assert found.done == 2 and "not a readable" in found.failed["z"] and not list(tmp_path.glob("out/*/z.*"))
-    assert [record.id for record in heard] == ["z"]
+    assert heard.ids == ["z"]
 
 
 def test_a_folder_belongs_to_one_model_and_one_store(made_up, tmp_path):
@@ -167,6 +181,26 @@ def test_a_folder_belongs_to_one_model_and_one_store(made_up, tmp_path):
         with pytest.raises(SlidewiseError, match=message):
             predict(made_up / run, made_up / store, tmp_path / out)
     assert snapshot(tmp_path, "*") == before
+
+
+def test_no_later_probe_deletes_the_saved_model(made_up, tmp_path):
+    data = probes.from_store(made_up / "store", made_up / "labels.csv")
+    run = shutil.copytree(made_up / "linear", tmp_path / "run")
+    retrieval = probes.retrieval_probe(data)
+    for written_by in ("today", "0.2.0"):
+        if written_by == "0.2.0":
+            (run / ".slidewise-run.json").unlink()
+        before = snapshot(run, "*")
+        with pytest.raises(SlidewiseError, match=r"would delete: models/enc\.safetensors"):
+            probes.evaluate(data, run, "retrieval")
+        with pytest.raises(SlidewiseError, match="would delete"):
+            probes.write_report([retrieval], run)
+        assert snapshot(run, "*") == before
+    heard = []
+    model = (run / "models/enc.safetensors").read_bytes()
+    probes.evaluate(data, run, probes.Linear(fractions=0.5, draws=1, max_iterations=1), observer=heard.append)
+    assert {"model-replaced", "no-model-saved"} <= set(map(code_of, heard))
+    assert (run / "models/enc.safetensors").read_bytes() == model
 
 
 def test_new_slides_are_embedded_as_the_models_were_and_a_rerun_resumes(embedded, tmp_path):
@@ -185,12 +219,45 @@ def test_new_slides_are_embedded_as_the_models_were_and_a_rerun_resumes(embedded
 
 
 def test_an_input_that_cannot_be_read_does_not_get_the_answer_stored_under_its_name(made_up, tmp_path):
-    store, heard = Store(made_up / "new"), []
-    observer = SimpleNamespace(settled=heard.append)
-    refused = [store.record("z").failed("it cannot be read")]
-    found = Writer(TileModel.load(made_up / "mil"), store, "renamed", tmp_path, observer, refused).run()
-    assert (found.done, found.failed, heard) == (2, {"z": "it cannot be read"}, [])
-    assert found.warnings[-1] == "These patients' answers lack a slide that was not done: B."
+    store = Store(made_up / "new")
+    predictor = FeaturePredictor(load_model(made_up / "mil"), store, tmp_path, Reading(), Runtime(), Observer())
+    with SlideReader() as reader:
+        found = list(predictor.score_store(store, "renamed", reader, [store.record("z").failed("it cannot be read")]))
+    assert [(each.slide_id, each.status) for each in found] == [("z", "failed"), ("=x", "done"), ("sub/y", "done")]
+    assert (found[0].reason, found[0].reported) == ("it cannot be read", True)
+    assert predictor.warnings[-1] == "These patients' answers lack a slide that was not done: B."
+
+
+@pytest.mark.parametrize("beside", ["its labels", "nothing"])
+def test_new_slides_never_join_a_training_store_that_lies_in_out(embedded, tmp_path, beside):
+    shutil.copytree(embedded / "store", tmp_path / "here/store")
+    if beside == "its labels":
+        shutil.copy(embedded / "labels.csv", tmp_path / "here")
+    before = snapshot(tmp_path / "here", "*")
+    for inputs in (slide(tmp_path / "new.svs", 1), embedded / "in"):
+        with pytest.raises(SlidewiseError, match="store exists and was not written by `predict`"):
+            predict(embedded / "run", inputs, tmp_path / "here")
+    assert snapshot(tmp_path / "here", "*") == before
+
+
+def test_a_store_that_version_0_2_began_before_it_marked_the_folder_is_resumed(embedded, embedder, tmp_path):
+    new = slide(tmp_path / "new.svs", 5)
+    embedder.embed(new, tmp_path / "out/store", TILING)
+    before = snapshot(tmp_path / "out")
+    assert predict(embedded / "run", new, tmp_path / "out").done == 1
+    assert snapshot(tmp_path / "out") == before
+
+
+def test_a_decoders_crash_costs_only_the_tissue_under_one_overlay(embedded, tmp_path, monkeypatch):
+    faults = Faults(tmp_path / "faults")
+    faults.order("1.segfault")
+    for name, value in faults.variables.items():
+        monkeypatch.setenv(name, value)
+    found = predict(embedded / "run", embedded / "store", tmp_path / "out")
+    assert (found.done, found.failed) == (4, {})
+    assert "source-gone" in [warning.code for warning in found.warnings]
+    corners = [np.asarray(Image.open(tmp_path / f"out/overlays/{name}.jpg"))[:8, :8].mean() for name in "12"]
+    assert corners[0] > 254 > corners[1]  # plain white, and the slide's own glass
 
 
 def test_weights_that_have_moved_are_named_again_and_checked_by_their_hash(embedded, tmp_path):
@@ -248,14 +315,19 @@ def test_patches_as_classes_and_as_bags(embedded, embedder, tmp_path):
 
 def test_an_overlay_colours_each_tiles_place_and_overlap_leaves_no_seam(embedded):
     store = Store(embedded / "store")
-    stored, canvas = store["0"], Canvas(store["0"], None, 512)
+    stored = store["0"]
+    tiles = np.asarray(stored.coords), tile_level0(stored.attrs)
+    with SlideReader() as reader:
+        classes, heat = (Overlay.of_stored(stored, None, reader, 512) for _ in range(2))
+        assert not classes.has_tissue and Overlay.of_stored(stored, store.record("0"), reader, 64).has_tissue
     lower = stored.coords[:, 1] > 400
-    picture = np.asarray(Image.open(io.BytesIO(canvas.class_map(np.eye(2)[lower * 1], ("a", "b"))))).astype(float)
+    classes.class_map(*tiles, np.eye(2)[lower * 1], ("a", "b"))
+    picture = np.asarray(Image.open(io.BytesIO(classes.jpeg()))).astype(float)
     for (x, y), code in zip((stored.coords + 96) // 2, lower * 1, strict=True):
         np.testing.assert_allclose(picture[y, x], 0.55 * class_colours(2)[code] + 0.45 * 255, atol=6)
-    even = np.asarray(Image.open(io.BytesIO(canvas.heatmap(np.full(len(stored), 0.9)))))
+    heat.heatmap(*tiles, np.full(len(stored), 0.9))
+    even = np.asarray(Image.open(io.BytesIO(heat.jpeg())))
     assert max(np.ptp(even[y + 12 : y + 84, x + 12 : x + 84], (0, 1)).max() for x, y in stored.coords // 2) <= 6
-    assert not canvas.has_tissue and Canvas(stored, store.record("0"), 64).has_tissue
 
 
 def test_geojson_has_the_keys_of_qupaths_own(tmp_path, real_data):
