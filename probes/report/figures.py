@@ -15,6 +15,7 @@ from matplotlib.lines import Line2D
 
 from slidewise.engine.core.text import printable
 from slidewise.probes.cohort.table import Categorical
+from slidewise.probes.report.palette import COLOURS, class_colours, palette  # noqa: F401
 from slidewise.probes.scoring.results import Result
 
 STYLE: dict[Any, Any] = {
@@ -29,8 +30,6 @@ STYLE: dict[Any, Any] = {
     "svg.hashsalt": "slidewise",
 }
 FORMATS: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
-# Okabe and Ito's colours, which colour-blind readers tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#f0e442")
 MARKERS = "os^Dv"
 NAME_CHARACTERS = 32
 LEGEND_ENTRIES = 20
@@ -124,20 +123,6 @@ def tsne_maps(points: np.ndarray, colourings: dict[str, Categorical], title: str
             across = max(1, min(5, 48 // (6 + max(len(short(each)) for each in column.names))))
             legend(axes, dots, column.names, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=across)
     return figure
-
-
-def palette(count: int) -> np.ndarray:
-    """(count, 4) RGBA colours from 0 to 1, one for each class."""
-    if count <= len(COLOURS):
-        return mpl.colors.to_rgba_array(COLOURS)[:count]
-    if count <= LEGEND_ENTRIES:
-        return mpl.colormaps["tab20"](np.r_[0:20:2, 1:20:2][:count])
-    return mpl.colormaps["turbo"](np.arange(count) * 0.618034 % 1)  # neighbours in name get distant hues
-
-
-def class_colours(count: int) -> np.ndarray:
-    """(count, 3) uint8: the palette for overlays and GeoJSON, so that they match the figures."""
-    return np.rint(255 * palette(count)[:, :3]).astype(np.uint8)
 
 
 def legend(axes: Axes, handles: Sequence[Any], names: Sequence[str], **placement: Any) -> None:

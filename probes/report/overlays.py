@@ -18,7 +18,8 @@ from slidewise.engine.slides.supervised import SlideReader
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.sources import checked_source
-from slidewise.probes.report.figures import class_colours, short
+from slidewise.probes.report.figures import short
+from slidewise.probes.report.palette import class_colours
 from slidewise.probes.scoring.metrics import ranks
 
 Colour = tuple[int, int, int]
