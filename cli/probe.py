@@ -1,4 +1,4 @@
-"""The commands that judge a store's embeddings: probe linear, svm, retrieval, tsne and all."""
+"""The commands that judge a store's embeddings: probe linear, svm, retrieval, robustness, tsne and all."""
 
 import inspect
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import LABELS, SPLIT
 from slidewise.engine.core.validation import setting, settings_class
 from slidewise.probes.cohort.settings import MIN_COVER, Protocol, TableOptions
-from slidewise.probes.settings import EXAMPLES, Compute, Linear, Probe, Retrieval, Svm, Tsne
+from slidewise.probes.settings import EXAMPLES, Compute, Linear, Probe, Retrieval, Robustness, Svm, Tsne
 
 EXAMPLE = "Example: slidewise probe {} store/ --labels labels.csv --out report/"
 
@@ -64,6 +64,7 @@ def run(
     from slidewise.cli.display import Display, print_scores
     from slidewise.engine.core.text import printable
     from slidewise.probes.report import summary
+    from slidewise.probes.report.conclusions import conclusion
 
     annotations = tiles.annotations and probes.Annotations(tiles.annotations, tiles.min_cover, tiles.background)
     dataset = probes.from_store(
@@ -75,11 +76,11 @@ def run(
     results = list(done.results.values())
     for result in results:
         if result.rows:
-            print(f"\n{summary.TITLES[result.probe]}")
+            print(f"\n{summary.heading(result)}")
             print_scores(*summary.headline(result))
     statements, _ = summary.statements(results)
     print()
-    for line in (*statements, f"Open {done.report}"):
+    for line in (*filter(None, map(conclusion, results)), *statements, f"Open {done.report}"):
         print(printable(line))
     raise Exit(not all(result.converged for result in results))
 
@@ -98,9 +99,10 @@ def command(name: str, summary: str, *kinds: type[Probe]) -> None:
 
 command("linear", "Logistic regression with more and more of the labels.", Linear)
 command("svm", "An RBF support vector machine, cross-validated.", Svm)
-command("retrieval", "Whether each tile's nearest tiles share its class.", Retrieval)
+command("retrieval", "Whether each tile's nearest tiles, or each slide's nearest slides, share its class.", Retrieval)
+command("robustness", "Whether the class or the site decides which tiles are near. It needs sites.", Robustness)
 command("tsne", "A map of the tiles, coloured by class and by slide.", Tsne)
-command("all", "All four probes, in one report.", Linear, Svm, Retrieval, Tsne)
+command("all", "The linear probe, the SVM, retrieval and t-SNE, in one report.", Linear, Svm, Retrieval, Tsne)
 
 
 COMMANDS = (app,)

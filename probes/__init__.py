@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from slidewise.engine.core.lazy import lazy_names
 from slidewise.probes.cohort.settings import Protocol, TableOptions
-from slidewise.probes.settings import Compute, Linear, Retrieval, Svm, Tsne
+from slidewise.probes.settings import Compute, Linear, Retrieval, Robustness, Svm, Tsne
 
 if TYPE_CHECKING:
     from slidewise.probes.cohort.annotations import Annotations as Annotations
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from slidewise.probes.linear import linear_probe as linear_probe
     from slidewise.probes.report.files import write_report as write_report
     from slidewise.probes.retrieval import retrieval_probe as retrieval_probe
+    from slidewise.probes.robustness import robustness_probe as robustness_probe
     from slidewise.probes.scoring.results import Result as Result
     from slidewise.probes.study.run import run_study as run_study
     from slidewise.probes.svm import svm_probe as svm_probe
@@ -29,11 +30,12 @@ _MODULES = {
     "from_store": "cohort.stored",
     "linear_probe": "linear",
     "retrieval_probe": "retrieval",
+    "robustness_probe": "robustness",
     "run_study": "study.run",
     "svm_probe": "svm",
     "tsne_probe": "tsne",
     "write_report": "report.files",
 }
-__all__ = ["Compute", "Linear", "Protocol", "Retrieval", "Svm", "TableOptions", "Tsne"]
+__all__ = ["Compute", "Linear", "Protocol", "Retrieval", "Robustness", "Svm", "TableOptions", "Tsne"]
 __all__ += list(_MODULES)
 __getattr__ = lazy_names(__name__, _MODULES)

@@ -7,6 +7,7 @@ from pathlib import Path
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.validation import check_range
+from slidewise.probes.cohort.by_slide import by_slide
 from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.linear import linear_probe
@@ -14,11 +15,11 @@ from slidewise.probes.report import summary
 from slidewise.probes.report.files import KEEP_THE_MODEL, check_kinds, publish_probes
 from slidewise.probes.report.folder import ReportFolder
 from slidewise.probes.retrieval import retrieval_probe
+from slidewise.probes.robustness import balanced_rows, robustness_probe
 from slidewise.probes.scoring.results import Result
 from slidewise.probes.scoring.saved import model_file
-from slidewise.probes.settings import ALL_PROBES, EXAMPLES, Compute, Linear, Probe, Svm
-from slidewise.probes.solvers import backends
-from slidewise.probes.svm import plan_folds, svm_probe
+from slidewise.probes.settings import ALL_PROBES, EXAMPLES, PROBES, Compute, Linear, Probe, Retrieval, Robustness
+from slidewise.probes.svm import svm_probe
 from slidewise.probes.tsne import tsne_probe
 
 MAX_EXAMPLES = 20
@@ -27,6 +28,7 @@ RUNNERS: dict[str, Callable[..., Result]] = {
     "svm": svm_probe,
     "retrieval": retrieval_probe,
     "tsne": tsne_probe,
+    "robustness": robustness_probe,
 }
 
 
@@ -41,10 +43,18 @@ class Evaluation:
 def _settings(probe: Probe | str) -> Probe:
     if isinstance(probe, Probe):
         return probe
-    for default in ALL_PROBES:
-        if probe == default.name:
-            return default
+    if isinstance(probe, str) and probe in PROBES:
+        return PROBES[probe]()
     raise SlidewiseError(f"A probe is one of {', '.join(RUNNERS)}, or settings such as Linear(); not {probe!r}.")
+
+
+def check_probe(dataset: Dataset, probe: Probe) -> None:
+    """Refuse a probe that does not suit the labels, before any other has run. No feature is read."""
+    if isinstance(probe, Robustness):
+        balanced_rows(dataset, probe.sample, 0)
+    if isinstance(probe, Retrieval) and probe.level == "slide":
+        dataset.check_classes()
+        by_slide(dataset)
 
 
 def evaluate(
@@ -78,9 +88,7 @@ def evaluate(
         models = [model_file(encoder) for encoder in dataset.made_by] if Linear.name in names else []
         folder.expect_models(models, observer, KEEP_THE_MODEL)
         for probe in chosen:
-            if isinstance(probe, Svm):  # its limit must not be met after the others have run
-                _, with_cuml = backends.choose(compute, probe.name)
-                plan_folds(dataset, probe, protocol, with_cuml)
+            check_probe(dataset, probe)
         results = {}
         for probe in chosen:
             observer.note(f"Running {probe.name} on {len(dataset):,} tiles, for {', '.join(dataset.features)}.")

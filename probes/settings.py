@@ -59,20 +59,38 @@ class Svm:
 
 @settings_class
 class Retrieval:
-    """The retrieval probe: whether each tile's nearest tiles share its class."""
+    """The retrieval probe: whether each tile's nearest tiles, or each slide's nearest slides, share its class."""
 
     name: ClassVar[str] = "retrieval"
 
     ks: tuple[int, ...] = setting(
-        (1, 3, 5), "Numbers of nearest tiles at which retrieval is scored.", low=1, high=1000, flags=("-k", "--k")
+        (1, 3, 5), "Numbers of neighbours at which retrieval is scored.", low=1, high=1000, flags=("-k", "--k")
     )
     max_queries: int = setting(
-        50_000, "With more tiles than this, a random sample of them are the queries. All are still searched.", low=1
+        50_000, "With more queries than this, a random sample of them is used. Everything is still searched.", low=1
+    )
+    level: Literal["tile", "slide"] = setting("tile", "Whether tiles search for tiles, or slides for slides.")
+    distance: Literal["mean", "yottixel"] = setting(
+        "mean", "How slides are compared: by their mean features, or tile by tile as Yottixel does, which is slower."
     )
 
     def __post_init__(self) -> None:
         if not self.ks:
             raise SlidewiseError("ks must be one or more numbers of nearest tiles.")
+        if self.distance != "mean" and self.level != "slide":
+            raise SlidewiseError(f"The distance {self.distance} compares slides, so it needs --level slide.")
+
+
+@settings_class
+class Robustness:
+    """The robustness probe: whether the class or the site decides which tiles are near each other."""
+
+    name: ClassVar[str] = "robustness"
+
+    neighbours: int = setting(20, "Number of nearest tiles that are counted for each tile.", low=1, high=1000)
+    sample: int = setting(
+        20_000, "Greatest number of tiles in the sample that is balanced over class and site.", low=40, high=200_000
+    )
 
 
 @settings_class
@@ -86,5 +104,6 @@ class Tsne:
     iterations: int = setting(750, "Number of t-SNE's optimisation steps.", low=300, high=100_000)
 
 
-Probe = Linear | Svm | Retrieval | Tsne
-ALL_PROBES: tuple[Probe, ...] = (Linear(), Svm(), Retrieval(), Tsne())
+Probe = Linear | Svm | Retrieval | Robustness | Tsne
+ALL_PROBES: tuple[Probe, ...] = (Linear(), Svm(), Retrieval(), Tsne())  # that need no sites
+PROBES: dict[str, type[Probe]] = {kind.name: kind for kind in (Linear, Svm, Retrieval, Tsne, Robustness)}

@@ -8,10 +8,11 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.progress import Notice
 from slidewise.probes.cohort import splits
 from slidewise.probes.cohort.dataset import Dataset
+from slidewise.probes.cohort.sampling import sample_notice, sampled
 from slidewise.probes.cohort.settings import Protocol
-from slidewise.probes.cohort.splits import Design, Split
+from slidewise.probes.scoring.classes import Outcome
 from slidewise.probes.scoring.results import Result
-from slidewise.probes.scoring.rows import add_outcomes, outcome
+from slidewise.probes.scoring.rows import ClassScorer, add_scored, add_site_baseline
 from slidewise.probes.settings import Compute, Svm
 from slidewise.probes.solvers import backends
 from slidewise.probes.solvers.rbf import MAX_TRAIN_ROWS, fit_predict
@@ -22,6 +23,8 @@ def svm_probe(
 ) -> Result:
     """Cross-validate an RBF support vector machine, or score it on the supplied split where there is one.
 
+    Its cost grows with the square of the number of tiles, so beyond 20,000 (200,000 with cuML) it takes a sample.
+
     Args:
         dataset: The tiles, from `from_store` or `from_arrays`.
         settings: The number of folds and the penalty.
@@ -29,57 +32,41 @@ def svm_probe(
         compute: The device and the libraries to use.
     """
     device, cuml = backends.choose(compute, "svm")
-    plan, folds = plan_folds(dataset, settings, protocol, cuml)
-    labels = dataset.labels.codes
-    classes = len(dataset.labels.names)
-    # A fold without a class hides that class's false alarms: alone in its fold, any class has a precision of 1.
-    pooled = not plan.supplied and any(len(np.unique(labels[test])) < classes for _, test in folds)
-    tests = [np.arange(len(labels))] if pooled else [test for _, test in folds]
-    outcomes = {}
-    for encoder in dataset.features:
-        features = dataset.matrix(encoder, device)
-        predicted = np.empty_like(labels)
-        scores = np.empty((len(labels), classes))
-        for train, test in folds:
-            fit = fit_predict(features[train], labels[train], features[test], classes, settings.c, cuml)
-            predicted[test], scores[test] = fit
-        outcomes[encoder] = [outcome(labels[test], predicted[test], scores[test]) for test in tests]
+    dataset.check_classes()
+    whole_plan = splits.design(dataset, protocol)
+    limit = MAX_TRAIN_ROWS["cuml" if cuml else "libsvm"]
+    sample, plan = sampled(dataset, whole_plan, limit, protocol.seed)
+    labels = sample.labels.codes
+    folds = splits.folds(labels, plan, settings.folds, protocol.seed)
+    if any(len(np.unique(labels[train])) < 2 for train, _ in folds):
+        raise SlidewiseError(f"Too few {plan.kept_apart}s: a fold of the SVM would have only one class to train on.")
 
     tested = "the supplied split" if plan.supplied else f"{len(folds)} stratified folds, shared by all encoders"
     method = f"RBF SVM (C = {settings.c:g}) on features standardised on its training tiles, scored on {tested}."
-    result = Result(settings.name, dataset, plan, method, asdict(settings) | asdict(protocol))
-    add_outcomes(result, plan, tests, outcomes, "folds")
+    result = Result(settings.name, dataset, whole_plan, method, asdict(settings) | asdict(protocol))
+    result.warnings = splits.lone_classes(sample.labels, plan)
+    if max(map(len, whole_plan.supplied or [dataset])) > limit:
+        result.warnings.append(sample_notice("The SVM", sample, dataset, "its cost grows with their square"))
+    if not plan.supplied and len(folds) < settings.folds:
+        text = f"There are {plan.kept_apart}s for only {len(folds)} of the SVM's {settings.folds} folds."
+        result.warnings.append(Notice("few-folds", text))
+
+    scorer = ClassScorer(result, plan, [test for _, test in folds], "folds", cohort=sample)
+    classes = len(sample.labels.names)
+    scored = {}
+    for encoder in sample.features:
+        features = sample.matrix(encoder, device)
+        outcomes = []
+        for train, test in folds:
+            predicted, scores = fit_predict(features[train], labels[train], features[test], classes, settings.c, cuml)
+            outcomes.append(Outcome(labels[test], predicted, scores))
+        scored[encoder] = scorer.score(encoder, outcomes)
+    add_scored(result, scored)
+    add_site_baseline(result, whole_plan)
     result.details = {
         "backend": backends.describe(device, "cuML" if cuml else "libsvm, with a kernel from torch"),
         "folds": len(folds),
-        "pooled": pooled,
+        "pooled": scorer.is_pooled,
+        "tiles": len(sample),
     }
-    result.warnings = splits.lone_classes(dataset.labels, plan)
-    if not plan.supplied and len(folds) < settings.folds:
-        text = f"There are {plan.unit}s for only {len(folds)} of the SVM's {settings.folds} folds."
-        result.warnings.append(Notice("few-folds", text))
-    if pooled:
-        text = (
-            "Some of the SVM's folds lack a class, so the predictions of all folds are scored together. "
-            "Such folds tend to lower the scores, and the AUC most."
-        )
-        result.warnings.append(Notice("pooled-folds", text))
     return result
-
-
-def plan_folds(dataset: Dataset, settings: Svm, protocol: Protocol, cuml: bool) -> tuple[Design, list[Split]]:
-    """The SVM's folds. It refuses at once what could not be fitted."""
-    dataset.check_classes()
-    plan = splits.design(dataset, protocol)
-    labels = dataset.labels.codes
-    count = len(plan.supplied.train) if plan.supplied else round(len(dataset) * (1 - 1 / settings.folds))
-    limit = MAX_TRAIN_ROWS["cuml" if cuml else "libsvm"]
-    if count > limit:
-        raise SlidewiseError(
-            f"The SVM would train on {count:,} tiles, and its limit is {limit:,}, since its cost grows with their "
-            "square. Take a sample with --max-tiles."
-        )
-    folds = splits.folds(labels, plan, settings.folds, protocol.seed)
-    if any(len(np.unique(labels[train])) < 2 for train, _ in folds):
-        raise SlidewiseError(f"Too few {plan.unit}s: a fold of the SVM would have only one class to train on.")
-    return plan, folds

@@ -91,6 +91,7 @@ class Dataset(Cohort):
 
     features: Mapping[str, Rows] = field(default_factory=dict)  # by encoder
     places: Places | None = None
+    source: str = ""  # the name of the store, for a report
     made_by: Mapping[str, FittedOn] = field(default_factory=dict)  # by encoder, where the features are a store's
     trained_on: Mapping[str, np.ndarray] = field(default_factory=dict)  # (N,) bool, for encoders that saw any row
 
@@ -115,7 +116,9 @@ class Dataset(Cohort):
 
     def place(self, row: int) -> str:
         """A row in words, for messages."""
-        return self.places.name(row) if self.places else f"row {row}"
+        if self.places:
+            return self.places.name(row)
+        return f"row {row}, of the slide {self.slides[row]}" if self.slides[row] else f"row {row}"
 
     def check_classes(self) -> None:
         """Refuse labels that a probe cannot learn."""
@@ -182,7 +185,7 @@ def from_arrays(
         labels: The classes.
         patients: The patients' ids. Spellings such as `007` and `7` are one patient, and `NA` is none.
         slides: The slides' ids.
-        sites: The hospitals or laboratories.
+        sites: The hospitals or laboratories. Each is kept on one side of a split, where the classes allow it.
         split: `train`, `val` or `test`, to supply a split.
     """
     named = features if isinstance(features, Mapping) else {"features": features}
@@ -217,6 +220,7 @@ def from_arrays(
         splits=column("split", split, lambda name: id_in(name) and split_in(name, "split")),
         copies=Categorical.empty(count),
         patient_keys=patient_keys,
+        sites_named=sites is not None,
         notes=tuple(notes),
     )
 

@@ -11,7 +11,7 @@ from slidewise.engine.core.text import some
 from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.cohort.leakage import check_no_leak, groups_of
 from slidewise.probes.cohort.overlap import overlap_warnings
-from slidewise.probes.cohort.splits import Design, Split, draw_share, stratified_folds
+from slidewise.probes.cohort.splits import Design, Split, draw_share, shared_sites, stratified_folds, whole_sites
 from slidewise.probes.cohort.table import Categorical, Cohort, Unit
 
 FEW_VALIDATION_BAGS = 10
@@ -26,9 +26,18 @@ class Fold(NamedTuple):
 
 
 def nested_folds(
-    bags: Dataset, supplied: Mapping[str, Categorical], *, kind: str, count: int, held_out: float, seed: int
+    bags: Dataset,
+    supplied: Mapping[str, Categorical],
+    *,
+    kind: str,
+    count: int,
+    held_out: float,
+    seed: int,
+    strata: np.ndarray | None = None,
 ) -> tuple[Design, list[Fold]]:
     """The folds depend on the labels, the patients and the seed only, so every encoder and model gets the same.
+
+    Where the user named the column of sites, each site is tested in one fold only, and is not trained on there.
 
     Args:
         bags: A row for each bag.
@@ -37,7 +46,9 @@ def nested_folds(
         count: The number of folds of a cross-validation.
         held_out: The share of a fold's training bags that validates, where no split supplies them.
         seed: Fixes the folds.
+        strata: (N,) numbered from 0: what the folds keep in proportion, where the bags have no classes.
     """
+    strata = bags.labels.codes if strata is None else strata
     unit = bags.unit
     groups = groups_of(bags)
     cautions = []
@@ -47,16 +58,22 @@ def nested_folds(
     elif unnamed:
         cautions.append(f"{len(unnamed):,} slide(s) have no patient id, and count as a patient each: {some(unnamed)}.")
 
+    sites = None
     if supplied:
         folds = [_supplied(bags, splits, name, cautions) for name, splits in supplied.items()]
         how = f"{len(folds)} supplied splits" if len(folds) > 1 else "The supplied split"
+        cautions += shared_sites(bags, [Split(fold.train, fold.test) for fold in folds])
     else:
-        folds = _cross_validation(bags, groups, count, seed, cautions)
+        sites = whole_sites(bags, cautions) if bags.sites_named else None
+        folds = _cross_validation(bags, strata, groups if sites is None else sites, count, seed)
+        if len(folds) < count:
+            scarce = unit if sites is None else "site"
+            cautions.append(f"There are too few {scarce}s for {count} folds, so there are {len(folds)}.")
         how = f"{len(folds)}-fold cross-validation"
     rng = np.random.default_rng(seed)
     for number, fold in enumerate(folds):
         if not len(fold.val):
-            validates = draw_share(bags.labels.codes[fold.train], groups[fold.train], held_out, rng)
+            validates = draw_share(strata[fold.train], groups[fold.train], held_out, rng)
             folds[number] = Fold(fold.train[~validates], fold.train[validates], fold.test)
 
     cautions += _check_classes(folds, bags.labels, unit)
@@ -65,20 +82,20 @@ def nested_folds(
     if unit == "patient" and kind == "slide":
         statement += f" of {groups.max() + 1:,} patients"
     statement += f". No {unit} is in more than one of a fold's training, validation and test sets."
+    if sites is not None:
+        statement += f" Each of the {len(bags.sites.names):,} sites is tested in one fold, which does not train on it."
     first = Split(folds[0].train, folds[0].test) if supplied else None
-    return Design(unit, groups, first, statement, tuple(cautions)), folds
+    return Design(unit, groups, first, statement, tuple(cautions), sites), folds
 
 
-def _cross_validation(bags: Cohort, groups: np.ndarray, count: int, seed: int, cautions: list[str]) -> list[Fold]:
+def _cross_validation(bags: Cohort, strata: np.ndarray, groups: np.ndarray, count: int, seed: int) -> list[Fold]:
     lone = [name for name in bags.labels.names if len(np.unique(groups[bags.labels.rows(name)])) < 2]
     if lone:
         raise SlidewiseError(
             f"Only one {bags.unit} has the class {some(lone)}, so the fold that tests it would lack it in training. "
             "Merge that class into another with --map, or leave it out with --drop."
         )
-    found = stratified_folds(bags.labels.codes, groups, count, seed)
-    if len(found) < count:
-        cautions.append(f"There are too few {bags.unit}s for {count} folds, so there are {len(found)}.")
+    found = stratified_folds(strata, groups, count, seed)
     return [Fold(train, np.empty(0, int), test) for train, test in found]
 
 
@@ -110,10 +127,7 @@ def _check_classes(folds: Sequence[Fold], labels: Categorical, unit: Unit) -> It
     if not fewest:
         raise SlidewiseError(f"There are too few {unit}s: a fold has none to spare for validation.")
     if found := lacking("test"):
-        yield (
-            f"Not every test set has every class: {'; '.join(found)}. "
-            "Such a fold's means leave the class out, and with one class left it has no AUC."
-        )
+        yield f"Not every test set has every class: {'; '.join(found)}."
     if found := lacking("val"):
         yield f"Early stopping is blind to a class that validation does not have: {'; '.join(found)}."
     if fewest < FEW_VALIDATION_BAGS:

@@ -242,6 +242,7 @@ class _Join:
             patient_keys=patient_keys,
             target=" and ".join(headers) or ("folders" if any(labels) else None),
             split_in_paths=in_paths and bool(splits.names),
+            sites_named=bool(self.options.site_column) and not is_switched_off(self.options.site_column),
             sources=(*(table.statement() for table in tables), *self._names_read(names, patients)),
             notes=tuple(dict.fromkeys(self.notes)),
         )

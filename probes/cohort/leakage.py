@@ -35,6 +35,15 @@ def groups_of(cohort: Cohort, unit: Unit = "patient") -> np.ndarray:
         "slide": [cohort.slides, cohort.copies],
         "tile": [],
     }[unit]
+    return _linked(cohort, ids)
+
+
+def site_groups_of(cohort: Cohort) -> np.ndarray:
+    """As `groups_of`, with each site whole. Two sites that share a patient are one group."""
+    return _linked(cohort, [cohort.sites, cohort.patients, cohort.slides, cohort.copies])
+
+
+def _linked(cohort: Cohort, ids: Sequence[Categorical]) -> np.ndarray:
     rows = [np.empty(0, int)]
     nodes = [np.empty(0, int)]
     node_count = len(cohort)

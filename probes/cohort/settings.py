@@ -8,7 +8,7 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import LABELS, SPLIT
 from slidewise.engine.core.validation import setting, settings_class
 
-SplitChoice = Literal["auto", "patient", "slide", "random"]
+SplitChoice = Literal["auto", "site", "patient", "slide", "random"]
 ScoredPart = Literal["test", "val"]
 
 MIN_COVER = 0.5  # the share of a tile that an annotated class must cover
@@ -30,7 +30,10 @@ class TableOptions:
     label_column: str | None = _column("The column that holds the classes.", "label or class")
     slide_column: str | None = _column("The column that names the slides or patches.", "by its header")
     patient_column: str | None = _column("The column that names the patients, or none.", "by its header")
-    site_column: str | None = _column("The column that names the hospital or laboratory, or none.", "by its header")
+    site_column: str | None = _column(
+        "The column that names the hospital or laboratory, or none. Naming it keeps each site on one side of a split.",
+        "by its header",
+    )
     split_column: str | None = _column(
         "The column that says train, val or test. With none, no column or folder gives a split.", "by its cells"
     )
@@ -67,8 +70,8 @@ class Protocol:
 
     split: SplitChoice = setting(
         "auto",
-        "What is kept on one side of the split. auto takes a supplied split, else patients, else slides. "
-        "random mixes the tiles, which can leak.",
+        "What is kept on one side of the split. auto takes a supplied split, else the sites of --site-column, else "
+        "patients, else slides. random mixes the tiles, which can leak.",
         panel=SPLIT,
         positional=True,
     )

@@ -3,16 +3,16 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.progress import Notice
-from slidewise.engine.core.text import some
+from slidewise.engine.core.text import counted, some
 from slidewise.probes.cohort.dataset import Dataset
-from slidewise.probes.cohort.leakage import check_no_leak, groups_of
+from slidewise.probes.cohort.leakage import check_no_leak, groups_of, site_groups_of
 from slidewise.probes.cohort.overlap import overlap_warnings
 from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.cohort.table import Categorical, Cohort, Unit
@@ -33,45 +33,73 @@ class Split(NamedTuple):
 class Design:
     """How a dataset is divided, and the words that say so."""
 
-    unit: Unit  # what is kept whole
+    unit: Unit  # what is independent: it is kept whole, and resampled for intervals
     groups: np.ndarray  # (N,): the unit of each row, numbered from 0
     supplied: Split | None
     statement: str
     warnings: tuple[str, ...]
+    site_groups: np.ndarray | None = None  # (N,) numbered from 0, where whole sites are kept on one side as well
+
+    @property
+    def kept_apart(self) -> str:
+        """The largest thing that is on one side only: site, patient, slide or tile."""
+        return self.unit if self.site_groups is None else "site"
+
+    @property
+    def blocks(self) -> np.ndarray:
+        """(N,) numbered from 0: rows with one number are on one side."""
+        return self.groups if self.site_groups is None else self.site_groups
 
     @property
     def kind(self) -> str:
-        """supplied, patient, slide or random."""
+        """supplied, site, patient, slide or random."""
         if self.supplied:
             return "supplied"
-        return "random" if self.unit == "tile" else self.unit
+        return "random" if self.kept_apart == "tile" else self.kept_apart
+
+    def take(self, rows: np.ndarray) -> "Design":
+        """The design of a sample of the dataset. `rows` must be ascending."""
+
+        def renumbered(groups: np.ndarray) -> np.ndarray:
+            return np.unique(groups[rows], return_inverse=True)[1]
+
+        supplied = self.supplied and Split(*(np.flatnonzero(np.isin(rows, side)) for side in self.supplied))
+        sites = None if self.site_groups is None else renumbered(self.site_groups)
+        return replace(self, groups=renumbered(self.groups), supplied=supplied, site_groups=sites)
 
 
-def design(dataset: Dataset, protocol: Protocol) -> Design:
-    """Decide what a probe keeps on one side, and check a supplied split."""
-    choices: dict[str, Unit] = {"auto": dataset.unit, "patient": "patient", "slide": "slide", "random": "tile"}
-    unit = choices[protocol.split]
+def design(dataset: Dataset, protocol: Protocol, things: str = "tiles") -> Design:
+    """Decide what a probe keeps on one side, and check a supplied split. `things` names the dataset's rows."""
+    choices: dict[str, Unit] = {"patient": "patient", "slide": "slide", "random": "tile"}
+    unit = choices.get(protocol.split, dataset.unit)
     groups = groups_of(dataset, unit)
-    cautions = _missing_ids(dataset, unit)
+    cautions = missing_ids(dataset, unit, things)
 
     if protocol.split == "auto" and dataset.splits.names:
-        supplied = _supplied(dataset, protocol, cautions)
+        supplied = _supplied(dataset, protocol, cautions, things)
         statement = (
-            f"The supplied split: {len(supplied.train):,} train tiles, and {len(supplied.test):,} "
-            f"{dataset.splits[supplied.test[0]]} tiles that are scored."
+            f"The supplied split: {len(supplied.train):,} train {things}, and {len(supplied.test):,} "
+            f"{dataset.splits[supplied.test[0]]} {things} that are scored."
         )
         if unit == "tile":
             cautions.append("There are no patient or slide ids, so the supplied split could not be checked for leaks.")
         else:
             statement += f" No {unit} is on both sides."
-        cautions += overlap_warnings(dataset, supplied.test)
+        cautions += overlap_warnings(dataset, supplied.test, things)
+        cautions += shared_sites(dataset, [supplied])
         return Design(unit, groups, supplied, statement, tuple(cautions))
 
     if protocol.score_on == "val":
         raise SlidewiseError("--score-on val needs a supplied split with train and val, and --split auto.")
-    cautions += overlap_warnings(dataset, np.arange(len(dataset)))
+    cautions += overlap_warnings(dataset, np.arange(len(dataset)), things)
     if dataset.splits.names:
         cautions.append(f"The supplied split is ignored, as --split {protocol.split} asks.")
+    if protocol.split == "site" or (protocol.split == "auto" and dataset.sites_named):
+        sites = whole_sites(dataset, cautions, required=protocol.split == "site")
+        if sites is not None:
+            statement = f"Split by site: {len(dataset):,} {things} of {len(dataset.sites.names):,} sites, and no site"
+            statement += " is on both sides." if unit == "tile" else f" or {unit} is on both sides."
+            return Design(unit, groups, None, statement, tuple(cautions), sites)
     if unit == "tile":
         why = "as asked" if protocol.split == "random" else "since there are no patient or slide ids"
         statement = f"Random patch split of {len(dataset):,} tiles, {why}."
@@ -79,11 +107,48 @@ def design(dataset: Dataset, protocol: Protocol) -> Design:
     count = groups.max() + 1
     if count < 2:
         raise SlidewiseError(f"All tiles are from one {unit}, so none can be held out. --split random mixes them.")
-    statement = f"Split by {unit}: {len(dataset):,} tiles of {count:,} {unit}s, and no {unit} is on both sides."
+    statement = f"Split by {unit}: {len(dataset):,} {things} of {count:,} {unit}s, and no {unit} is on both sides."
     return Design(unit, groups, None, statement, tuple(cautions))
 
 
-def _missing_ids(cohort: Cohort, unit: Unit) -> list[str]:
+def whole_sites(cohort: Cohort, cautions: list[str], required: bool = False) -> np.ndarray | None:
+    """The groups of a split that keeps each site whole. None where a class could then not be both learnt and tested.
+
+    Args:
+        cohort: Its rows without a class are passed over.
+        cautions: Warnings are added to these.
+        required: Refuse such a cohort, instead of warning that sites will be on both sides.
+    """
+    groups = site_groups_of(cohort)
+    lone = [name for name in cohort.labels.names if len(np.unique(groups[cohort.labels.rows(name)])) < 2]
+    if len(cohort.sites.names) < 2:
+        why = "fewer than two sites are known"
+    elif not groups.any():
+        why = "they share their patients or slides"
+    elif lone:
+        why = f"only one site has the class {some(lone)}"
+    else:
+        unknown = np.flatnonzero(cohort.sites.codes < 0)
+        if len(unknown):
+            count = counted(len(np.unique(groups_of(cohort)[unknown])), cohort.unit)
+            cautions.append(Notice("unknown-site", f"No site is known for {count}, so each counts as a site."))
+        return groups
+    if required:
+        raise SlidewiseError(f"The sites cannot be kept apart, since {why}.")
+    cautions.append(Notice("sites-not-apart", f"The sites cannot be kept apart, since {why}. They are on both sides."))
+    return None
+
+
+def shared_sites(cohort: Cohort, supplied: Sequence[Split]) -> list[str]:
+    """A warning if the user named the sites, and so expects them to be whole, but a supplied split divides them."""
+    shared: set[str] = set()
+    for train, test in supplied:
+        shared |= set(cohort.sites.take(train).names) & set(cohort.sites.take(test).names)
+    text = f"The supplied split is used as it is, and has these sites on both sides: {some(sorted(shared))}."
+    return [Notice("sites-not-apart", text)] if shared and cohort.sites_named else []
+
+
+def missing_ids(cohort: Cohort, unit: Unit, things: str = "tiles") -> list[str]:
     """Warnings on what a split by `unit` cannot keep together."""
     if unit == "tile":
         return []
@@ -93,13 +158,13 @@ def _missing_ids(cohort: Cohort, unit: Unit) -> list[str]:
     cautions = []
     unnamed = int((ids.codes < 0).sum())
     if unnamed:
-        cautions.append(f"{unnamed:,} tiles have no {unit} id; each of their slides or patches counts as a {unit}.")
+        cautions.append(f"{unnamed:,} {things} have no {unit} id; each of their slides or patches counts as a {unit}.")
     if unit == "slide":
         cautions.append("Slides are kept apart, not patients: a patient with several slides can be on both sides.")
     return cautions
 
 
-def _supplied(cohort: Cohort, protocol: Protocol, cautions: list[str]) -> Split:
+def _supplied(cohort: Cohort, protocol: Protocol, cautions: list[str], things: str) -> Split:
     splits = cohort.splits
     scored = protocol.score_on if "test" in splits.names else "val"
     if not {"train", scored} <= set(splits.names):
@@ -122,7 +187,8 @@ def _supplied(cohort: Cohort, protocol: Protocol, cautions: list[str]) -> Split:
         )
     unused = len(cohort) - len(split.train) - len(split.test)
     if unused:
-        cautions.append(Notice("unused-rows", f"{unused:,} tiles are in neither train nor {scored}, and are not used."))
+        text = f"{unused:,} {things} are in neither train nor {scored}, and are not used."
+        cautions.append(Notice("unused-rows", text))
     return split
 
 
@@ -134,7 +200,7 @@ def draw(labels: np.ndarray, plan: Design, fractions: Sequence[float], seed: Seq
     rng = np.random.default_rng(seed)
     pool = rng.permutation(plan.supplied.train if plan.supplied else len(labels))
     by_class = sorted(filter(len, (pool[labels[pool] == code] for code in range(labels.max() + 1))), key=len)
-    rank = rng.permutation(plan.groups.max() + 1)[plan.groups]
+    rank = rng.permutation(plan.blocks.max() + 1)[plan.blocks]
     queues = [np.sort(rank[rows]) for rows in by_class]  # each class's groups in the order of taking, once a row
     held = None if plan.supplied else _never_trained(queues, plan)
     splits = []
@@ -155,14 +221,16 @@ def draw(labels: np.ndarray, plan: Design, fractions: Sequence[float], seed: Seq
 
 def _never_trained(queues: list[np.ndarray], plan: Design) -> np.ndarray:
     """Groups that never train, so that each class is tested wherever it can be both learnt and tested."""
-    held = np.zeros(plan.groups.max() + 1, bool)
+    held = np.zeros(plan.blocks.max() + 1, bool)
     for queue in queues:
         if not held[queue].any():
             left = [other[~held[other]] for other in queues]
             needed = [groups[0] for groups in left if groups[0] == groups[-1]]
             held[queue[~np.isin(queue, needed)][-1:]] = True
     if not held.any():
-        raise SlidewiseError(f"Too few {plan.unit}s: holding any one out would leave a class with nothing to train on.")
+        raise SlidewiseError(
+            f"Too few {plan.kept_apart}s: holding any one out would leave a class with nothing to train on."
+        )
     return held
 
 
@@ -170,7 +238,7 @@ def folds(labels: np.ndarray, plan: Design, count: int, seed: int) -> list[Split
     """A probe's folds: the supplied split alone, or else `stratified_folds`."""
     if plan.supplied:
         return [plan.supplied]
-    return stratified_folds(labels, None if plan.unit == "tile" else plan.groups, count, seed)
+    return stratified_folds(labels, None if plan.kept_apart == "tile" else plan.blocks, count, seed)
 
 
 def stratified_folds(strata: np.ndarray, groups: np.ndarray | None, count: int, seed: int) -> list[Split]:

@@ -58,9 +58,8 @@ def from_store(
         trained = with_trained_patients(dataset, trained, files)
         if trained.any():
             trained_on[encoder] = trained
-    dataset = replace(
-        dataset, features=features, made_by=made_by, trained_on=trained_on, notes=(*notes, *dataset.notes)
-    )
+    dataset = replace(dataset, features=features, made_by=made_by, trained_on=trained_on)
+    dataset = replace(dataset, source=store.root.name, notes=(*notes, *dataset.notes))
     if dataset.labels.names:
         dataset = without_copied_patches(_labelled(dataset))
     assert dataset.places

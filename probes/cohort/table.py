@@ -82,6 +82,7 @@ class Cohort:
     patient_keys: Mapping[str, frozenset[str]] = field(default_factory=dict)  # of all the ids that a patient goes by
     target: str | None = None  # what the classes are of: their column's header, "annotations" or "folders"
     split_in_paths: bool = False  # the split comes from folders and names, and from no table
+    sites_named: bool = False  # the user named the column of sites, so splits keep each site whole
     sources: tuple[str, ...] = ()  # sentences that say which columns and names were read
     notes: tuple[str, ...] = ()  # warnings on what was left out or is doubtful
 

@@ -26,7 +26,8 @@ from slidewise.probes.dense.settings import Classify
 from slidewise.probes.dense.task import Assessment, TuningTask, evenly_ranked, group_unit
 from slidewise.probes.report.overlays import Overlay
 from slidewise.probes.scoring import metrics
-from slidewise.probes.scoring.intervals import Estimate, over_groups
+from slidewise.probes.scoring.classes import Outcome, calibration, class_scores
+from slidewise.probes.scoring.intervals import Resamples
 
 BATCH = {"cpu": 8, "cuda": 32}  # a CPU is faster while the activations stay in its cache
 PICTURE_PX = 224
@@ -116,13 +117,12 @@ class ClassificationTask(TuningTask):
         probabilities = classify_patches(model, map(_read, examples))
         truth = np.array([self.codes[example.label or ""] for example in examples])
         predicted = probabilities.argmax(1)
-        scores = {
-            (metric, None if code is None else classes[code]): Estimate(value)
-            for (metric, code), value in metrics.classification(truth, predicted, probabilities).items()
-            if not np.isnan(value)
-        }
+        outcome = Outcome(truth, predicted, probabilities, probabilities=probabilities)
+        resamples = Resamples(np.array([example.group for example in examples]), group_unit(examples))
+        resampled = class_scores(resamples, [np.arange(len(truth))], [outcome], classes)
+        estimates = {key: score.estimate() for key, score in resampled.items()}
+        scores = {key: estimate for key, estimate in estimates.items() if estimate}
         right = (predicted == truth).astype(float)
-        scores["accuracy", None] = over_groups(right, np.array([each.group for each in examples]), group_unit(examples))
         lines = [
             (example.label, classes[code], *row)
             for example, code, row in zip(examples, predicted, probabilities.tolist(), strict=True)
@@ -130,6 +130,7 @@ class ClassificationTask(TuningTask):
         assessment = Assessment(
             scores, ("class", "predicted", *(f"p_{name}" for name in classes)), lines, right.tolist()
         )
+        assessment.calibration = calibration(outcome, classes)
         assessment.details["confusion"] = metrics.confusion(truth, predicted, len(classes)).tolist()
         for row in evenly_ranked(probabilities[np.arange(len(truth)), truth].tolist(), pictures):
             example = examples[row]

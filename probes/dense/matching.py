@@ -8,10 +8,9 @@ from scipy.sparse.csgraph import maximum_bipartite_matching
 from scipy.spatial import KDTree
 
 from slidewise.probes.dense.examples import Boxes
-from slidewise.probes.scoring.intervals import Estimate
+from slidewise.probes.scoring.intervals import Estimate, Resamples
 
 THRESHOLDS = np.arange(5, 100) / 100
-RESAMPLES = 2000
 METRICS = ("f1", "precision", "recall")
 
 
@@ -55,17 +54,10 @@ def best_threshold(pairings: Sequence[Pairing]) -> float:
 
 
 def pooled(counts: np.ndarray, groups: Sequence[str], unit: str) -> dict[str, Estimate]:
-    """F1, precision and recall from each image's counts, with bootstrap intervals over the groups."""
-    codes = np.unique(groups, return_inverse=True)[1]
-    sums = np.stack([np.bincount(codes, column) for column in counts.T], 1)
-    means = rates(sums.sum(0)).tolist()
-    count = len(sums)
-    if count < 2:
-        return {metric: Estimate(mean) for metric, mean in zip(METRICS, means, strict=True)}
-    rng = np.random.default_rng(0)
-    draws = np.array([sums[rng.integers(count, size=count)].sum(0) for _ in range(RESAMPLES)])
-    bounds = np.percentile(rates(draws), (2.5, 97.5), axis=0).T.tolist()
-    return {
-        metric: Estimate(mean, None, (low, high), count, f"{unit}s")
-        for metric, mean, (low, high) in zip(METRICS, means, bounds, strict=True)
-    }
+    """F1, precision and recall from each image's counts, with intervals from resampling the groups."""
+    resamples = Resamples(np.array(groups), unit)
+    sums = resamples.sums(np.arange(len(counts)), counts)
+    values = np.where(sums.any(1, keepdims=True), rates(sums), np.nan)
+    trials = resamples.groups_in(np.flatnonzero(counts.any(1)))
+    estimates = (resamples.score(column, trials=trials).estimate() for column in values.T)
+    return {metric: estimate or Estimate(0.0) for metric, estimate in zip(METRICS, estimates, strict=True)}

@@ -21,7 +21,7 @@ from slidewise.probes.dense.task import Assessment, TuningTask, evenly_ranked, g
 from slidewise.probes.dense.unet import bce_and_dice
 from slidewise.probes.dense.windows import Cell, segment
 from slidewise.probes.report.overlays import BLACK, GREEN, Overlay
-from slidewise.probes.scoring.intervals import over_groups
+from slidewise.probes.scoring.intervals import Resamples
 
 PICTURE_PX = 800
 
@@ -118,7 +118,9 @@ class SegmentationTask(TuningTask):
             lines.append((dice(predicted, truth), float(truth.mean()), float(predicted.mean())))
             trivial.append(dice(np.ones_like(truth), truth))
         each = [line[0] for line in lines]
-        mean = over_groups(np.array(each), np.array([example.group for example in examples]), group_unit(examples))
+        resamples = Resamples(np.array([example.group for example in examples]), group_unit(examples))
+        mean = resamples.share(np.arange(len(each)), np.array(each)).estimate()
+        assert mean
         assessment = Assessment(
             {("dice", None): mean}, ("dice", "foreground", "predicted_foreground"), list(lines), each
         )

@@ -10,6 +10,7 @@ from torch import Tensor
 from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.model import TaskModel
 from slidewise.probes.scoring.intervals import Estimate
+from slidewise.probes.scoring.results import Calibration
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Assessment:
     each: list[float]  # each image's own score
     pictures: list[tuple[str, bytes]] = field(default_factory=list)  # captions and JPEGs
     details: dict[str, Any] = field(default_factory=dict)  # plain values, for results.json
+    calibration: Calibration | None = None
 
 
 class TuningTask(ABC):

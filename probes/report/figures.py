@@ -68,7 +68,7 @@ def accuracy_curves(result: Result) -> Figure:
         marker = MARKERS[n % len(MARKERS)]
         x = [100 * (row.fraction or 0) for row in rows]
         means = [row.value.mean if row.converged else np.nan for row in rows]
-        drawn = [row.value.ci95 if row.converged and row.value.sd is not None else None for row in rows]
+        drawn = [row.value.ci95 if row.converged else None for row in rows]
         low, high = np.clip([band or (np.nan, np.nan) for band in drawn], 0, 1).T
         axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
         axes.vlines(x, low, high, color=colour, alpha=0.4, linewidth=1)  # a lone fraction has no band

@@ -11,14 +11,19 @@ from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.text import printable
 from slidewise.probes.report import summary
 from slidewise.probes.report.folder import PAGE, TABLE, ReportFolder
+from slidewise.probes.report.opening import Opening, opening_of
 from slidewise.probes.report.sections import Figures, report_page
+from slidewise.probes.scoring.metrics import positive_class
 from slidewise.probes.scoring.results import Result
 from slidewise.probes.settings import EXAMPLES
 
 POINTS = "tsne.csv"
+NEAREST_SLIDES = "nearest_slides.csv"
 COLUMNS = (
     "probe", "encoder", "metric", "fraction", "class", "mean", "sd", "ci95_low", "ci95_high", "n", "over", "converged",
+    "model",
 )  # fmt: skip
+QUESTION = "How well do the frozen features of each encoder tell the classes apart?"
 FORMULA_STARTS = tuple("=+-@")
 KEEP_THE_MODEL = (
     "Choose another --out. To have several probes in one report, run them together with the linear probe, "
@@ -54,15 +59,25 @@ def publish_probes(results: Sequence[Result], folder: ReportFolder, examples: in
     if len({(result.design.kind, result.design.unit) for result in results if result.design}) > 1:
         raise SlidewiseError("These results come from different kinds of split: write a report for each.")
     figures = Figures()
-    html = report_page(results, figures, examples)
+    opening = opening_of(results, QUESTION)
+    html = report_page(results, opening, figures, examples)
     files = dict(figures)
     for result in results:
         if result.layouts:
             files[POINTS] = _points(result)
-    return publish_results(results, folder, files | {PAGE: html}, tiles=len(results[0].dataset))
+        if result.neighbours and result.things == "slides":
+            files[NEAREST_SLIDES] = nearest_slides_csv(result)
+    counts = {result.things: len(result.dataset) for result in reversed(results)}
+    return publish_results(results, folder, files | {PAGE: html}, opening, **counts)
 
 
-def publish_results(results: Sequence[Result], folder: ReportFolder, files: dict[str, bytes], **counts: int) -> Path:
+def publish_results(
+    results: Sequence[Result],
+    folder: ReportFolder,
+    files: dict[str, bytes],
+    opening: Opening | None = None,
+    **counts: int,
+) -> Path:
     """Write `files`, of which one is the page, with results.json, results.csv and the results' models."""
     rows = [{"probe": result.probe, **row.as_dict()} for result in results for row in result.rows]
     _, warnings = summary.statements(results)
@@ -70,8 +85,9 @@ def publish_results(results: Sequence[Result], folder: ReportFolder, files: dict
     split = None
     if designs:
         statement = " ".join(dict.fromkeys(design.statement for design in designs))
-        split = {"kind": designs[0].kind, "kept_apart": designs[0].unit, "statement": statement}
+        split = {"kind": designs[0].kind, "kept_apart": designs[0].kept_apart, "statement": statement}
     document = {
+        **(opening.as_dict() if opening else {}),
         "split": split,
         "warnings": warnings,
         **counts,
@@ -80,6 +96,7 @@ def publish_results(results: Sequence[Result], folder: ReportFolder, files: dict
         "probes": {result.probe: about(result) for result in results},
         "rows": rows,
         "differences": [{"probe": result.probe, **row.as_dict()} for result in results for row in result.differences],
+        "by_site": [{"probe": result.probe, **row.as_dict()} for result in results for row in result.by_site],
     }
     models = {model.file: model.as_bytes() for result in results for model in result.models}
     return folder.publish_report(document, {**files, **models, TABLE: rows_csv(rows)})
@@ -118,10 +135,31 @@ def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
 
 def about(result: Result) -> dict[str, Any]:
     """What results.json says of a probe, besides its rows."""
-    described = {"method": result.method, "settings": result.settings, **result.details}
+    described = {"method": result.method, "pooling": result.pooling, "settings": result.settings, **result.details}
+    positive = positive_class(result.dataset.labels.names)
+    if positive is not None and result.confusions:
+        described["positive_class"] = result.dataset.labels.names[positive]
+    if result.calibrations:
+        described["calibration"] = {
+            name: {key: getattr(found, key).tolist() for key in ("predicted", "observed", "counts")}
+            for name, found in result.calibrations.items()
+        }
     if result.confusions:
         described["confusion"] = {name: counts.tolist() for name, counts in result.confusions.items()}
     return described
+
+
+def nearest_slides_csv(result: Result) -> bytes:
+    """What slide retrieval found for each query, nearest first."""
+    data = result.dataset
+    lines = (
+        (encoder, data.slides[query], data.labels[query], rank, data.slides[row], data.labels[row], round(score, 4))
+        for encoder, found in result.neighbours.items()
+        for query, rows, scores in zip(found.queries, found.rows, found.scores.tolist(), strict=True)
+        for rank, (row, score) in enumerate(zip(rows, scores, strict=True), 1)
+        if row >= 0
+    )
+    return csv_bytes(("encoder", "query", "query_class", "rank", "slide", "class", "cosine"), lines)
 
 
 def _points(result: Result) -> bytes:

@@ -1,4 +1,4 @@
-"""The report's page: what was split and how, then a section for each probe."""
+"""The report's page: its opening, then a section for each probe."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -8,12 +8,17 @@ import numpy as np
 
 from slidewise.engine.slides.supervised import SlideReader
 from slidewise.probes.report import figures, summary
+from slidewise.probes.report.calibration import calibration_curves
 from slidewise.probes.report.gallery import gallery
 from slidewise.probes.report.markup import Html, image, join, page, table, tag
+from slidewise.probes.report.opening import Opening
+from slidewise.probes.scoring.metrics import positive_class
 from slidewise.probes.scoring.results import Result, Row
+from slidewise.probes.scoring.sites import MAX_SITES
 
 FIGURES = "figures"
 FEW_ENCODERS = 4  # beyond this, pairs are shown against the best only, and each encoder's pictures fold away
+FEW_SITE_LINES = 12  # a longer table of sites folds away
 FOOTER = tag("p", tag("small", "Made by Slidewise. For research, not for diagnosis."))
 
 
@@ -30,13 +35,11 @@ class Figures(dict[str, bytes]):
         return image(files["svg"], "svg+xml", name)
 
 
-def report_page(results: Sequence[Result], drawn: Figures, examples: int) -> bytes:
+def report_page(results: Sequence[Result], opening: Opening, drawn: Figures, examples: int) -> bytes:
     """The page of some probes' results. Its figures are added to `drawn`."""
-    splits, warnings = summary.statements(results)
     return page(
         "Embedding report",
-        *(tag("p", text, style="split") for text in splits),
-        *(tag("p", text, style="warning") for text in warnings),
+        opening.html(),
         class_table(results[0]),
         *(part for result in results for part in section(result, drawn, examples)),
         FOOTER,
@@ -45,21 +48,22 @@ def report_page(results: Sequence[Result], drawn: Figures, examples: int) -> byt
 
 def section(result: Result, drawn: Figures, examples: int) -> Iterator[Html]:
     """One probe's method, scores and figures."""
-    yield tag("h2", summary.TITLES[result.probe])
+    yield tag("h2", summary.heading(result))
     yield tag("p", result.method, f" Back end: {result.details['backend']}.")
     if result.probe == "linear":
-        caption = "Bands are 95% intervals over the draws."
+        caption = "Bands are the 95% intervals of the table below."
         yield tag("figure", drawn.add("linear-accuracy", figures.accuracy_curves, result), tag("small", caption))
         for encoder, best in result.details["marginal_benefit"].items():
             yield tag("p", f"{encoder} gains most for each label on the step to {summary.percent(best['fraction'])}.")
     if result.rows:
-        yield from score_tables(result)
+        yield from score_tables(result, result.things)
     if result.confusions:
         yield tag("h3", f"Confusion{_at_largest(result)}")
         yield tag("p", "Shares of each true class, over all draws or folds.")
         for encoder, counts in result.confusions.items():
             name = f"{result.probe}-confusion-{encoder}"
             yield drawn.add(name, figures.confusion_matrix, counts, result.dataset.labels.names, encoder)
+    yield from calibration(result, drawn)
     if examples and result.dataset.places:
         with SlideReader() as reader:
             for encoder, found in result.neighbours.items():
@@ -77,48 +81,99 @@ def class_table(result: Result) -> Html:
     """How many tiles, slides and patients each class has."""
     data = result.dataset
     ids = {name: column for name, column in (("Slides", data.slides), ("Patients", data.patients)) if column.names}
+    ids.pop(result.things.capitalize(), None)
     lines = []
     for name in data.labels.names:
         rows = data.labels.rows(name)
         counts = [len(rows), *(np.count_nonzero(np.unique(column.codes[rows]) >= 0) for column in ids.values())]
         lines.append([name, *(f"{count:,}" for count in counts)])
-    return table(["Class", "Tiles", *ids], lines) if lines else Html()
+    return table(["Class", result.things.capitalize(), *ids], lines) if lines else Html()
 
 
 def score_tables(result: Result, things: str = "tiles") -> Iterator[Html]:
-    """The scores, the differences between encoders, and the scores by class. `things` names what was scored."""
+    """The scores, the differences between encoders, and the scores by class and by site. `things` were scored."""
     metrics = summary.headline_metrics(result)
     yield grid_table(summary.headline(result))
-    over = " or ".join(dict.fromkeys(row.value.over for row in result.rows if row.value.over))
-    notes = [f"Small figures are 95% intervals over {over}." if over else "There is too little data for intervals."]
-    if any(row.value.sd is not None for row in result.rows):
-        notes.append("± is the SD. Draws and folds reuse the same data, so their intervals show only that variation.")
-    if any(row.value.over == "tiles" for row in result.rows):
-        notes.append("An interval over tiles (no ±) is too narrow where tiles share a patient.")
-    strict = "mMV counts a strict majority; its plurality reading counts the commonest class."
-    yield tag("p", " ".join([*notes, strict if result.neighbours else "F1 and AUC are means over the classes."]))
-    if differences := result.differences:
-        yield tag("h3", "Paired differences")
-        caveat = " An interval over draws or folds does not show that one encoder is better on new patients."
-        yield tag(
-            "p",
-            f"On the same {things}. Bold: the interval excludes zero, with no correction for the many comparisons.",
-            caveat if any(row.value.sd is not None for row in differences) else "",
-        )
-        if len(result.dataset.features) > FEW_ENCODERS:
-            last = [row for row in _last(result) if (row.metric, row.label) == (metrics[0], None)]
-            best = max(last, key=lambda row: row.value.mean).encoder
-            differences = [row for row in differences if best in (row.encoder, row.minus)]
-            yield tag("p", f"Only the pairs with {best}, which scores highest, are shown. results.json has them all.")
-        yield grid_table(summary.grid(differences, metrics))
-    yield tag("h3", f"By class{_at_largest(result)}")
-    by_class = sorted((row for row in _last(result) if row.label), key=lambda row: row.label or "")
-    yield grid_table(summary.grid(by_class, metrics if result.neighbours else summary.CLASS_METRICS))
+    notes = [result.pooling, *interval_notes(result.rows), *metric_notes(metrics, result.dataset.labels.names)]
+    yield tag("p", " ".join(filter(None, notes)))
+    if result.differences:
+        yield from _differences(result, metrics, things)
+    by_class = sorted((row for row in result.last_rows if row.label), key=lambda row: row.label or "")
+    if by_class:
+        yield tag("h3", f"By class{_at_largest(result)}")
+        yield grid_table(summary.grid(by_class, metrics if result.probe == "retrieval" else summary.CLASS_METRICS))
+    if result.by_site:
+        yield site_table(result.by_site, metrics, len(result.dataset.sites.names))
 
 
-def _last(result: Result) -> list[Row]:
-    """The rows of the largest fraction, or all where there are no fractions."""
-    return [row for row in result.rows if row.fraction == result.rows[-1].fraction]
+def interval_notes(rows: Sequence[Row]) -> list[str]:
+    """Sentences that explain the small figures of a table of these rows."""
+    estimates = [row.value for row in rows if row.value.ci95]
+    if not estimates:
+        return ["There is too little data for intervals."]
+    over = estimates[0].over
+    notes = [f"Small figures are 95% intervals from resampling the {over}; where all resamples agree, a perfect score"]
+    notes.append("has an exact bound and any other has none.")
+    if any(row.value.sd is not None for row in rows):
+        notes.append("± is the SD over the draws or folds.")
+    if over != "patients":
+        notes.append(f"The intervals are too narrow if {over} share a patient.")
+    return notes
+
+
+def metric_notes(metrics: Sequence[str], classes: Sequence[str]) -> Iterator[str]:
+    """Sentences that say how the columns of a table of these metrics are to be read."""
+    positive = positive_class(classes)
+    if "sensitivity" in metrics and positive is not None:
+        yield f"AUPRC, sensitivity and specificity take {classes[positive]} as the positive class."
+        yield "F1 is the mean over the two classes."
+    elif "auprc" in metrics:
+        yield "AUC, AUPRC and F1 are means over the classes, each against the rest."
+    if any(metric.startswith("mmv") for metric in metrics):
+        yield "mMV counts a strict majority; its plurality reading counts the commonest class."
+    if any(metric.startswith(summary.SITE_ONLY) for metric in metrics):
+        yield "A site-only score predicts each patient from the other patients of the same site, without any image."
+
+
+def _differences(result: Result, metrics: Sequence[str], things: str) -> Iterator[Html]:
+    differences = result.differences
+    yield tag("h3", "Paired differences")
+    yield tag(
+        "p",
+        f"On the same {things} and the same resamples. Bold: the interval excludes zero, with no correction for the "
+        "many comparisons.",
+    )
+    if len(result.names) > FEW_ENCODERS:
+        last = [row for row in result.last_rows if (row.metric, row.label) == (metrics[0], None)]
+        best = max(last or result.last_rows, key=lambda row: row.value.mean).name
+        differences = [row for row in differences if best in (row.name, row.minus_name)]
+        yield tag("p", f"Only the pairs with {best}, which scores highest, are shown. results.json has them all.")
+    yield grid_table(summary.grid(differences, metrics))
+
+
+def site_table(rows: Sequence[Row], metrics: Sequence[str], site_count: int) -> Html:
+    """The scores within each site, under their heading. `site_count` is how many sites the cohort has."""
+    headers, lines = summary.grid(sorted(rows, key=lambda row: row.site or ""), metrics)
+    counts = {(row.site, row.name): row.value.n for row in rows}
+    listing = table(
+        [*headers[:2], str(rows[0].value.over).capitalize(), *headers[2:]],
+        ([*names, f"{counts[names[0], names[1]]:,}", *map(cell, cells)] for names, cells in lines.items()),
+    )
+    note = "Each site's predictions are scored together. A score that is lower within the sites owes something to them."
+    if site_count > MAX_SITES:
+        note += f" These are the {MAX_SITES} largest of {site_count:,} sites."
+    if len(lines) > FEW_SITE_LINES:
+        return tag("details", tag("summary", "By site"), tag("p", note), listing)
+    return join([tag("h3", "By site"), tag("p", note), listing])
+
+
+def calibration(result: Result, drawn: Figures) -> Iterator[Html]:
+    """The calibration plot of all encoders, where the models give probabilities."""
+    if result.calibrations:
+        yield tag("h3", f"Calibration{_at_largest(result)}")
+        caption = "On the dotted line, a probability comes true as often as it says. Larger dots hold more predictions."
+        picture = drawn.add(f"{result.probe}-calibration", calibration_curves, result.calibrations)
+        yield tag("figure", picture, tag("figcaption", caption))
 
 
 def _at_largest(result: Result) -> str:
@@ -138,14 +193,12 @@ def cell(row: Row | None) -> Html:
     if row is None or row.converged is False or row.value.ci95 is None:
         return join([text])
     low, high = row.value.ci95
-    clear = row.minus is not None and low * high > 0
-    if row.minus is None:
-        low, high = max(low, 0), min(high, 1)
+    clear = row.minus is not None and summary.excludes_zero(row)
     return join([tag("b", text) if clear else text, tag("small", f"{low:.3f} to {high:.3f}")])
 
 
 def folded(result: Result, title: str, content: Html) -> Html:
     """One encoder's content under a heading, folded away where there are many encoders."""
-    if len(result.dataset.features) > FEW_ENCODERS:
+    if len(result.names) > FEW_ENCODERS:
         return tag("details", tag("summary", title), content)
     return join([tag("h3", title), content])

@@ -4,9 +4,29 @@ from collections.abc import Sequence
 
 from slidewise.probes.scoring.results import Result, Row
 
-TITLES = {"linear": "Linear probe", "svm": "SVM", "retrieval": "Retrieval", "tsne": "t-SNE"}
-METRICS = {"accuracy": "Accuracy", "train_accuracy": "Train accuracy", "auc": "AUC", "f1": "F1"}
-CLASS_METRICS = ("precision", "recall", "f1", "auc")
+TITLES = {
+    "linear": "Linear probe",
+    "svm": "SVM",
+    "retrieval": "Retrieval",
+    "robustness": "Robustness",
+    "tsne": "t-SNE",
+}
+METRICS = {
+    "auc": "AUC",
+    "auprc": "AUPRC",
+    "c_index": "C-index",
+    "pearson": "Pearson's r",
+    "spearman": "Spearman's rho",
+    "mae": "Mean absolute error",
+    "site_probe_accuracy": "Site told by a linear probe",
+}
+SITE_ONLY = "site_only_"
+# The columns of a first table, as far as a result has them. The first that it has is its main score.
+HEADLINE = (
+    "auc", "auprc", "accuracy", "balanced_accuracy", "sensitivity", "specificity", "f1", "train_accuracy",
+    "c_index", "pearson", "spearman", "mae", "robustness_index", "site_probe_accuracy",
+)  # fmt: skip
+CLASS_METRICS = ("sensitivity", "specificity", "precision", "f1", "auc", "auprc")
 UNCONVERGED = "not converged"
 
 Grid = tuple[list[str], dict[tuple[str, ...], list[Row | None]]]  # column titles; cells by the lines' titles
@@ -14,8 +34,15 @@ Grid = tuple[list[str], dict[tuple[str, ...], list[Row | None]]]  # column title
 
 def title(metric: str) -> str:
     """A metric's name as a column heading."""
+    if metric.startswith(SITE_ONLY):
+        return f"Site-only {title(metric.removeprefix(SITE_ONLY))}"
     name = metric.replace("acc@", "ACC@").replace("mmv", "mMV").replace("_plurality", " plurality")
-    return METRICS.get(metric) or (name if "@" in name else name.capitalize())
+    return METRICS.get(metric) or (name if "@" in name else name.replace("_", " ").capitalize())
+
+
+def heading(result: Result) -> str:
+    """A probe's name as a heading. It is empty for `mil` and the other commands."""
+    return "Slide retrieval" if result.settings.get("level") == "slide" else TITLES.get(result.probe, "")
 
 
 def percent(fraction: float) -> str:
@@ -25,30 +52,37 @@ def percent(fraction: float) -> str:
 
 def headline_metrics(result: Result) -> list[str]:
     """The metrics of a result's first table."""
-    if result.probe == "linear":
-        return ["accuracy", "f1", "auc", "train_accuracy"]
-    if result.probe != "retrieval":
-        return ["accuracy", "f1", "auc"]
-    ks = sorted(set(result.settings["ks"]))
-    return [*(f"acc@{k}" for k in ks), f"mmv@{ks[-1]}", f"mmv_plurality@{ks[-1]}"]
+    present = dict.fromkeys(row.metric for row in result.rows)
+    baselines = [metric for metric in present if metric.startswith(SITE_ONLY)]
+    if result.probe == "retrieval":
+        ks = sorted(set(result.settings["ks"]))
+        return [*(f"acc@{k}" for k in ks), f"mmv@{ks[-1]}", f"mmv_plurality@{ks[-1]}", *baselines]
+    if len(result.dataset.labels.names) > 2:  # the table by class has these
+        present.pop("sensitivity", None)
+        present.pop("specificity", None)
+    return [*(metric for metric in HEADLINE if metric in present), *baselines]
 
 
 def grid(rows: Sequence[Row], metrics: Sequence[str]) -> Grid:
-    """A column for each metric, and a line for each encoder (or pair), fraction and class."""
+    """A column for each metric, and a line for each encoder (or pair), fraction, class and site."""
     metrics = [metric for metric in metrics if any(row.metric == metric for row in rows)]
     lines: dict[tuple[str, ...], list[Row | None]] = {}
     for row in rows:
         if row.metric in metrics:
             share = [] if row.fraction is None else [percent(row.fraction)]
-            name = row.encoder if row.minus is None else f"{row.encoder} minus {row.minus}"
-            line = (*share, name) if row.label is None else (row.label, name)
+            name = row.name if row.minus is None else f"{row.name} minus {row.minus_name}"
+            subset = row.site or row.label
+            line = (*share, name) if subset is None else (subset, name)
             lines.setdefault(line, [None] * len(metrics))[metrics.index(row.metric)] = row
     first = []
-    if rows[0].label is not None:
+    if rows[0].site is not None:
+        first = ["Site"]
+    elif rows[0].label is not None:
         first = ["Class"]
     elif rows[0].fraction is not None:
         first = ["Labels"]
-    return [*first, "Encoder", *map(title, metrics)], lines
+    compared = "Encoder, model" if any(row.model for row in rows) else "Encoder"
+    return [*first, compared, *map(title, metrics)], lines
 
 
 def headline(result: Result) -> Grid:
@@ -65,6 +99,11 @@ def score_text(row: Row | None) -> str:
     sign = "" if row.minus is None else "+"
     spread = "" if row.value.sd is None else f" ± {row.value.sd:.3f}"
     return f"{row.value.mean:{sign}.3f}{spread}"
+
+
+def excludes_zero(row: Row) -> bool:
+    """Whether a difference is clear: it has an interval, and that lies on one side of zero."""
+    return row.value.ci95 is not None and row.value.ci95[0] * row.value.ci95[1] > 0
 
 
 def statements(results: Sequence[Result]) -> tuple[list[str], list[str]]:

@@ -1,69 +1,169 @@
-"""From a classifier's predictions on each split to a result's rows, with paired differences between encoders."""
+"""From predictions to a result's rows: scores with intervals, paired differences, and what the sites add."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import combinations
+from typing import TypeVar
 
 import numpy as np
 
+from slidewise.engine.core.progress import Notice
 from slidewise.probes.cohort.splits import Design
-from slidewise.probes.scoring import metrics
-from slidewise.probes.scoring.intervals import Estimate, over_groups, over_repeats
-from slidewise.probes.scoring.results import Result, Row
+from slidewise.probes.cohort.table import Cohort
+from slidewise.probes.scoring import metrics, sites
+from slidewise.probes.scoring.classes import Outcome, ScoreKey, calibration, class_scores, together
+from slidewise.probes.scoring.intervals import Resamples, Score
+from slidewise.probes.scoring.results import Calibration, Entry, Result, Row, encoder_and_model, name_of
 
-PAIRED = ("accuracy", "f1", "auc")
+PAIRED = ("accuracy", "balanced_accuracy", "f1", "auc", "auprc", "sensitivity", "specificity")
+BY_SITE = ("accuracy", "balanced_accuracy", "auc")
+
+AnyEntry = TypeVar("AnyEntry", bound=Entry)
+
+outcome = Outcome
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """One fit, scored."""
+class Scored:
+    """What is kept of one encoder's predictions."""
 
-    scores: metrics.Scores
-    confusion: np.ndarray
-    right: np.ndarray  # for each test row
+    rows: list[Row]
+    paired: dict[str, Score]  # by metric
     converged: bool | None = None
+    confusion: np.ndarray | None = None
+    calibration: Calibration | None = None
+    by_site: list[Row] = field(default_factory=list)
 
 
-def outcome(truth: np.ndarray, predicted: np.ndarray, scores: np.ndarray, converged: bool | None = None) -> Outcome:
-    matrix = metrics.confusion(truth, predicted, scores.shape[1])
-    return Outcome(metrics.classification(truth, predicted, scores), matrix, truth == predicted, converged)
+def score_rows(
+    entry: Entry, scores: Mapping[ScoreKey, Score], fraction: float | None = None, converged: bool | None = None
+) -> list[Row]:
+    """A row for each score that the data give."""
+    encoder, model = encoder_and_model(entry)
+    rows = []
+    for (metric, label), score in scores.items():
+        value = score.estimate()
+        if value:
+            rows.append(Row(encoder, metric, value, fraction, label, converged=converged, model=model))
+    return rows
+
+
+def add_scores(result: Result, scores: Mapping[AnyEntry, Mapping[str, Score]]) -> None:
+    """Add any scores, by encoder and then by metric, with the differences between the encoders."""
+    scored = {
+        entry: Scored(score_rows(entry, {(metric, None): score for metric, score in own.items()}), dict(own))
+        for entry, own in scores.items()
+    }
+    add_scored(result, scored)
+
+
+def add_scored(result: Result, scored: Mapping[AnyEntry, Scored], fraction: float | None = None) -> None:
+    """Add each encoder's rows and their differences. A later fraction's confusion and calibration replace these."""
+    result.confusions.clear()
+    result.calibrations.clear()
+    for entry, own in scored.items():
+        result.rows += own.rows
+        result.by_site += own.by_site
+        if own.converged is not False and own.confusion is not None:
+            result.confusions[name_of(entry)] = own.confusion
+        if own.converged is not False and own.calibration:
+            result.calibrations[name_of(entry)] = own.calibration
+    for (one, these), (other, those) in combinations(scored.items(), 2):
+        encoder, model = encoder_and_model(one)
+        minus, minus_model = encoder_and_model(other)
+        converged = these.converged and those.converged
+        for metric, score in these.paired.items():
+            value = (score - those.paired[metric]).estimate() if metric in those.paired else None
+            if value:
+                row = Row(encoder, metric, value, fraction, None, minus, converged, None, model, minus_model)
+                result.differences.append(row)
+
+
+class ClassScorer:
+    """Scores one classifier after another on the same tests, and on the same resamples of their patients.
+
+    Args:
+        result: Gives the cohort and the seed, and is told how the tests are pooled.
+        plan: Gives the patients.
+        tests: The rows that each draw or fold is tested on.
+        over: What the tests are: "draws" or "folds".
+        fraction: The share of the labels that was trained on, where that varies.
+        cohort: What `plan` and `tests` are about, if that is only a sample of the result's dataset.
+    """
+
+    def __init__(
+        self,
+        result: Result,
+        plan: Design,
+        tests: Sequence[np.ndarray],
+        over: str,
+        fraction: float | None = None,
+        cohort: Cohort | None = None,
+    ) -> None:
+        self.cohort = cohort or result.dataset
+        self.plan = plan
+        self.tests = tests
+        self.fraction = fraction
+        self.seed = result.settings.get("seed", 0)
+        self.tested = np.concatenate(tests)
+        self.resamples = Resamples(plan.groups, plan.unit, self.tested, self.seed)
+        # A fold without a class hides that class's false alarms: alone in its fold, any class has a precision of 1.
+        labels = self.cohort.labels
+        lacks_class = any(len(np.unique(labels.codes[test])) < len(labels.names) for test in tests)
+        self.is_pooled = over == "folds" and len(tests) > 1 and lacks_class
+        if self.is_pooled:
+            result.pooling = f"Each score comes from the predictions of all {len(tests)} folds together."
+            text = (
+                "Some folds lack a class, so the predictions of all folds are scored together. "
+                "Such folds tend to lower the scores, and the AUC most."
+            )
+            result.warnings.append(Notice("pooled-folds", text))
+        elif len(tests) > 1:
+            result.pooling = f"Each score is computed in each of the {len(tests)} {over}, and then averaged."
+        elif not result.pooling:
+            result.pooling = "Each score comes from the one test set."
+
+    def score(self, entry: Entry, outcomes: Sequence[Outcome], by_site: bool = True) -> Scored:
+        """`outcomes` has one for each test. With `by_site`, each site's predictions are also scored on their own."""
+        classes = self.cohort.labels.names
+        whole = together(outcomes)
+        if self.is_pooled:
+            scores = class_scores(self.resamples, [self.tested], [whole], classes)
+        else:
+            scores = class_scores(self.resamples, self.tests, outcomes, classes)
+        return Scored(
+            score_rows(entry, scores, self.fraction, whole.converged),
+            {metric: scores[metric, None] for metric in PAIRED},
+            whole.converged,
+            metrics.confusion(whole.truth, whole.predicted, len(classes)),
+            calibration(whole, classes),
+            self._by_site(entry, whole) if by_site else [],
+        )
+
+    def _by_site(self, entry: Entry, whole: Outcome) -> list[Row]:
+        found = []
+        for site, own in sites.rows_by_site(self.cohort, self.tested):
+            rows = self.tested[own]
+            resamples = Resamples(self.plan.groups, self.plan.unit, rows, self.seed)
+            scores = class_scores(resamples, [rows], [whole.take(own)], self.cohort.labels.names)
+            kept: dict[ScoreKey, Score] = {(metric, None): scores[metric, None] for metric in BY_SITE}
+            found += [replace(row, site=site) for row in score_rows(entry, kept, self.fraction, whole.converged)]
+        return found
 
 
 def add_outcomes(
-    result: Result,
-    plan: Design,
-    tests: Sequence[np.ndarray],
-    outcomes: dict[str, list[Outcome]],
-    over: str,
-    fraction: float | None = None,
+    result: Result, plan: Design, tests: Sequence[np.ndarray], outcomes: Mapping[AnyEntry, Sequence[Outcome]], over: str
 ) -> None:
-    """`outcomes` has one for each of `tests`, by encoder. With one test, accuracy's interval is over its groups."""
-
-    def estimate(key: tuple[str, int | None], fits: list[Outcome], minus: list[Outcome] | None) -> Estimate | None:
-        if len(tests) == 1 and key == ("accuracy", None):
-            right = fits[0].right.astype(float) - (minus[0].right if minus else 0)
-            return over_groups(right, plan.groups[tests[0]], plan.unit)
-        values = [np.array([fit.scores.get(key, np.nan) for fit in each]) for each in (fits, minus or [])]
-        return over_repeats(values[0] - values[1] if minus else values[0], over)
-
-    classes = result.dataset.labels.names
-    for encoder, fits in outcomes.items():
-        for metric, code in sorted({key: 0 for fit in fits for key in fit.scores}, key=_whole_first):
-            if value := estimate((metric, code), fits, None):
-                label = None if code is None else classes[code]
-                result.rows.append(Row(encoder, metric, value, fraction, label, converged=_converged(fits)))
-        result.confusions[encoder] = np.sum([fit.confusion for fit in fits], 0)
-        if _converged(fits) is False:
-            del result.confusions[encoder]
-    for (one, fits), (other, minus) in combinations(outcomes.items(), 2):
-        for metric in PAIRED:
-            if value := estimate((metric, None), fits, minus):
-                result.differences.append(Row(one, metric, value, fraction, None, other, _converged(fits + minus)))
+    """Add all that there is to say of some classifiers. `outcomes` has one for each of `tests`, by encoder."""
+    scorer = ClassScorer(result, plan, tests, over)
+    add_scored(result, {entry: scorer.score(entry, own) for entry, own in outcomes.items()})
+    add_site_baseline(result, plan)
 
 
-def _whole_first(key: tuple[str, int | None]) -> int:
-    return -1 if key[1] is None else key[1]
-
-
-def _converged(fits: list[Outcome]) -> bool | None:
-    return None if fits[0].converged is None else all(fit.converged for fit in fits)
+def add_site_baseline(result: Result, plan: Design) -> None:
+    """Where sites are known, put the site-only AUC beside each encoder's scores, and warn if it is high."""
+    baseline = sites.site_only_auc(result.dataset, plan.groups, plan.unit, result.settings.get("seed", 0))
+    if None in baseline:
+        for encoder, model, fraction in dict.fromkeys((row.encoder, row.model, row.fraction) for row in result.rows):
+            result.rows.append(Row(encoder, sites.SITE_ONLY_AUC, baseline[None], fraction, model=model))
+        result.warnings += sites.site_warning(baseline, plan.site_groups is not None)

@@ -21,6 +21,7 @@ LINE_STEPS = 20
 RANK, SAMPLE_ROWS = 128, 4096  # of the preconditioner
 BLOCK_ROWS = 2048
 MAX_OFFSET_SD = 20
+FEATURE_COPIES, LOGIT_COPIES = 3, 8  # held at the peak of a fit
 MAX_LOGITS = 40_000_000  # rows x fits x classes at a time: about 1 GB of working memory
 
 
@@ -33,6 +34,14 @@ class LinearModel:
     bias: Tensor  # (classes,)
     converged: bool
     iterations: int
+
+
+def working_bytes(rows: int, width: int, classes: int, fits: int) -> tuple[int, int]:
+    """The peak memory of `fit_logistic` with its features, at most: some bytes in any case, and more for each row."""
+    logits_held = 4 * LOGIT_COPIES * min(MAX_LOGITS, rows * classes * fits)
+    parameters = 4 * (3 * HISTORY + 8) * fits * classes * width  # the history is copied when a fit ends
+    blocks = 4 * width * 6 * SAMPLE_ROWS
+    return logits_held + parameters + blocks, 4 * (FEATURE_COPIES * width + LOGIT_COPIES * classes)
 
 
 def logits(models: Sequence[LinearModel], features: Tensor) -> Tensor:

@@ -11,16 +11,14 @@ from slidewise.engine.core.settings import DEFAULT_ENCODER, MICROSCOPE_MPP, Inpu
 from slidewise.engine.core.validation import REQUIRED, setting, settings_class
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.training.settings import MethodName, Training
-from slidewise.probes import settings as probing
 from slidewise.probes.cohort.settings import MIN_COVER, TableOptions
 from slidewise.probes.dense.settings import SETTINGS as TUNINGS
 from slidewise.probes.dense.settings import Tuning
 from slidewise.probes.mil.settings import Mil
-from slidewise.probes.settings import Linear, Probe, Tsne
+from slidewise.probes.settings import PROBES, Linear, Probe, Tsne
 from slidewise.probes.study.tables import Table, build, keyed, read_toml
 
 NAME = re.compile(r"\w[\w.+=-]{0,39}")  # it names a folder
-PROBES = {probe.name: type(probe) for probe in probing.ALL_PROBES}
 TASKS: dict[str, type] = {"mil": Mil, **TUNINGS}
 PATHS = ("inputs", "pretrain", "labels", "annotations", "split_file", "masks", "data")
 MAX_ENCODERS = 200

@@ -90,23 +90,14 @@ def ranking_table(findings: Findings) -> tuple[list[str], list[tuple[Candidate, 
     """The headers after the encoder's, and the cells of each candidate. Gaps are paired on the same tiles and draws."""
     ranking = findings.ranking
     metric = findings.study.rank_by
+    linear = findings.results["linear"]
     lines = []
     for candidate in ranking:
         start = findings.of_run(candidate.run)[0]
-        gaps = [_gap(findings.results["linear"], metric, candidate, other) for other in (ranking[0], start)]
+        gaps = [linear.difference(metric, candidate.name, other.name) for other in (ranking[0], start)]
         lines.append((candidate, [findings.score(candidate, "val"), findings.score(candidate), *gaps]))
     name = summary.title(metric)
     return [f"{name} on val", f"{name} on test", "Against the first", "Against its epoch 0"], lines
-
-
-def _gap(result: Result, metric: str, candidate: Candidate, other: Candidate) -> Row | None:
-    pair = {candidate.name, other.name}
-    rows = [row for row in result.differences if row.metric == metric and {row.encoder, row.minus} == pair]
-    if not rows or rows[-1].encoder == candidate.name:
-        return rows[-1] if rows else None
-    value = rows[-1].value
-    flipped = replace(value, mean=0 - value.mean, ci95=value.ci95 and (-value.ci95[1], -value.ci95[0]))
-    return replace(rows[-1], encoder=candidate.name, minus=other.name, value=flipped)
 
 
 def _content(findings: Findings, warnings: list[str], drawn: Figures) -> Iterator[Html]:

@@ -80,9 +80,11 @@ def test_linear_probe_on_a_supplied_split_never_sees_the_test_rows():
 def test_encoders_share_their_draws():
     features, labels = blobs()
     dataset = from_arrays({"a": features, "twin": features[:, ::-1] * 4, "noise": blobs(seed=1)[0]}, labels)
-    gains = {row.minus: row.value for row in probes.linear_probe(dataset, Linear(fractions=(0.5,))).differences[:4:3]}
-    assert gains["twin"].ci95 == (0, 0)
-    assert gains["noise"].ci95[0] > 0.2
+    result = probes.linear_probe(dataset, Linear(fractions=(0.5,)))
+    twin, noise = (result.difference("accuracy", "a", other).value for other in ("twin", "noise"))
+    assert (twin.mean, twin.sd, twin.ci95) == (0, 0, None)
+    assert noise.ci95[0] > 0.1 and noise.ci95_repeats[0] > 0.2
+    assert result.difference("accuracy", "noise", "a").value.ci95 == (-noise.ci95[1], -noise.ci95[0])
 
 
 def test_an_unconverged_fit_is_marked():
@@ -184,7 +186,6 @@ def test_non_finite_features_are_refused_by_name(probe, value, word):
         (lambda: probes.linear_probe(from_arrays(np.ones((3, 2)), ["a", "a", "a"])), "1 class "),
         (lambda: probes.linear_probe(from_arrays(*blobs()), Linear(fractions=(1.0,))), "nothing to test on"),
         (lambda: probes.linear_probe(from_arrays(np.ones((2, 2)), [0, 1])), "Too few tiles"),
-        (lambda: probes.svm_probe(from_arrays(*blobs(30_000, 2)), compute=PLAIN), "limit is 20,000.*--max-tiles"),
         (lambda: probes.linear_probe(from_arrays(np.broadcast_to(1.0, (9, 10**12)), np.arange(9) % 2)), "--max-tiles"),
         (lambda: probes.svm_probe(from_arrays(*blobs()), compute=Compute(device="cpu", backend="cuml")), "gpu|GPU"),
         (lambda: Linear(fractions=(10, 50)), "10% is 0.1"),

@@ -1,3 +1,4 @@
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -6,7 +7,6 @@ from scipy import stats
 from sklearn import metrics as reference
 
 from slidewise.probes.scoring import metrics
-from slidewise.probes.scoring.intervals import over_groups, over_repeats
 
 
 def test_classification_matches_scikit_learn_with_ties_and_absent_classes():
@@ -21,10 +21,28 @@ def test_classification_matches_scikit_learn_with_ties_and_absent_classes():
         for metric, values in zip(("precision", "recall", "f1", "auc"), (*expected, aucs), strict=True):
             assert [found[metric, c] for c in present] == pytest.approx(values)
             assert found[metric, None] == pytest.approx(np.mean(values))
+        average_precisions = [reference.average_precision_score(truth == c, scores[:, c]) for c in present]
+        specificities = [reference.recall_score(truth != c, predicted != c) for c in present]
+        assert [found["auprc", c] for c in present] == pytest.approx(average_precisions)
+        assert [found["specificity", c] for c in present] == pytest.approx(specificities)
+        assert [found["sensitivity", c] for c in present] == pytest.approx(expected[1])
+        with warnings.catch_warnings(action="ignore"):  # of predicted classes that the truth lacks
+            assert found["balanced_accuracy", None] == pytest.approx(
+                reference.balanced_accuracy_score(truth, predicted)
+            )
         assert found["accuracy", None] == reference.accuracy_score(truth, predicted)
         assert {code for _, code in found} == {None, *present}
         expected = reference.confusion_matrix(truth, predicted, labels=range(5))
         np.testing.assert_array_equal(metrics.confusion(truth, predicted, 5), expected)
+
+
+@pytest.mark.parametrize(
+    ("classes", "positive"),
+    [("0 1", "1"), ("MSI MSS", "MSI"), ("carcinoma normal", "carcinoma"), ("ER+ ER-", "ER+"), ("mutant WT", "mutant"),
+     ("high low", "high"), ("no yes", "yes"), ("LUAD LUSC", "LUSC"), ("cancer non-cancer", "cancer")],
+)  # fmt: skip
+def test_the_positive_class_is_not_the_one_that_says_normal(classes, positive):
+    assert classes.split()[metrics.positive_class(classes.split())] == positive
 
 
 def test_auc_by_hand():
@@ -60,20 +78,6 @@ def test_plurality_matches_a_counter():
 def test_marginal_benefit_of_the_published_example():
     assert metrics.best_marginal_fraction({0.3: 0.9122, 0.01: 0.8144, 0.1: 0.8844}) == pytest.approx((0.1, 0.778), 1e-3)
     assert metrics.best_marginal_fraction({0.1: 0.9}) is None
-
-
-def test_interval_over_draws_is_students():
-    values = [0.8, 0.82, 0.79, 0.85, 0.81]
-    found = over_repeats([*values, np.nan], "draws")
-    assert (found.n, found.sd) == (5, pytest.approx(np.std(values, ddof=1)))
-    assert found.ci95 == pytest.approx(tuple(stats.ttest_1samp(values, 0).confidence_interval()))
-    assert over_repeats([0.5], "draws").ci95 is None
-
-
-def test_copies_of_a_patients_tile_do_not_narrow_its_interval():
-    values = np.random.default_rng(0).random(12)
-    found = over_groups(values.repeat(50), np.arange(12).repeat(50), "patient")
-    assert found.ci95 == pytest.approx(tuple(stats.ttest_1samp(values, 0).confidence_interval()))
 
 
 def test_ranks_match_scipy_with_ties_infinities_and_nan():

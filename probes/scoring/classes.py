@@ -1,0 +1,112 @@
+"""A classifier's predictions, scored on every resample of the patients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from slidewise.probes.scoring import metrics
+from slidewise.probes.scoring.intervals import RESAMPLES, Resamples, Score
+from slidewise.probes.scoring.results import Calibration
+
+ScoreKey = tuple[str, str | None]  # the metric and the class; None is the whole
+
+MAX_STEPS = 128  # of a resampled ROC or precision-recall curve. The headline value is always exact
+OF_THE_POSITIVE_CLASS = ("auprc", "sensitivity", "specificity")
+CALIBRATION_BINS = 10
+ROWS_A_BIN = 20  # with fewer predictions there are fewer bins, down to four
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one fit predicted for its test rows."""
+
+    truth: np.ndarray  # (n,) classes, numbered from 0
+    predicted: np.ndarray  # (n,)
+    scores: np.ndarray  # (n, classes), which rank the rows for each class
+    converged: bool | None = None
+    probabilities: np.ndarray | None = None  # (n, classes), where the model gives them
+
+    def take(self, rows: np.ndarray) -> "Outcome":
+        """These predictions, without their probabilities."""
+        return Outcome(self.truth[rows], self.predicted[rows], self.scores[rows], self.converged)
+
+
+def together(outcomes: Sequence[Outcome]) -> Outcome:
+    """Several fits' predictions as one. It has converged if all have."""
+    known = [each.probabilities for each in outcomes if each.probabilities is not None]
+    return Outcome(
+        np.concatenate([each.truth for each in outcomes]),
+        np.concatenate([each.predicted for each in outcomes]),
+        np.concatenate([each.scores for each in outcomes]),
+        None if outcomes[0].converged is None else all(each.converged for each in outcomes),
+        np.concatenate(known) if known else None,
+    )
+
+
+def class_scores(
+    resamples: Resamples, tests: Sequence[np.ndarray], outcomes: Sequence[Outcome], classes: Sequence[str]
+) -> dict[ScoreKey, Score]:
+    """Every score of a classifier, as the mean over its fits. Those of the whole come first.
+
+    Args:
+        resamples: They must cover the rows of all `tests`.
+        tests: The rows that each fit was tested on.
+        outcomes: What each fit predicted for them.
+        classes: The classes' names.
+    """
+    fits = [_resampled(resamples, test, outcome) for test, outcome in zip(tests, outcomes, strict=True)]
+    trials = _trials(resamples, np.concatenate(tests), np.concatenate([each.truth for each in outcomes]))
+    missing = np.full(1 + RESAMPLES, np.nan)
+    keys = sorted({key: None for fit in fits for key in fit}, key=lambda key: -1 if key[1] is None else key[1])
+    found: dict[ScoreKey, Score] = {}
+    for metric, code in keys:
+        values = np.array([fit.get((metric, code), missing) for fit in fits])
+        label = None if code is None else classes[code]
+        found[metric, label] = resamples.score(values, trials=trials.get((metric, code)))
+    positive = metrics.positive_class(classes)
+    if positive is not None:
+        for metric in OF_THE_POSITIVE_CLASS:
+            found[metric, None] = found.get((metric, classes[positive])) or resamples.score(missing)
+    return found
+
+
+def _resampled(resamples: Resamples, test: np.ndarray, outcome: Outcome) -> metrics.Scores:
+    """The resamples' curves are coarse, so their areas are moved by what that does to the data's own."""
+    predictions = outcome.truth, outcome.predicted, outcome.scores
+    exact = metrics.classification(*predictions)
+    coarse = metrics.classification(*predictions, partial(resamples.tally, test), MAX_STEPS)
+    return {key: values - values[0] + exact[key] for key, values in coarse.items()}
+
+
+def _trials(resamples: Resamples, rows: np.ndarray, truth: np.ndarray) -> dict[tuple[str, int | None], int]:
+    """How many independent patients, or pairs of them, each score rests on. The rarest class limits a mean."""
+    present = np.unique(truth).tolist()
+    found: dict[tuple[str, int | None], int] = {}
+    for code in present:
+        own = resamples.groups_in(rows[truth == code])
+        others = resamples.groups_in(rows[truth != code])
+        found |= {(metric, code): own for metric in ("precision", "recall", "sensitivity", "f1")}
+        found |= {("specificity", code): others, ("auc", code): min(own, others), ("auprc", code): min(own, others)}
+    balanced = len(present) * min(found["recall", code] for code in present)
+    for metric in ("precision", "recall", "sensitivity", "specificity", "f1", "balanced_accuracy"):
+        found[metric, None] = min(resamples.count, balanced)
+    for metric in ("auc", "auprc"):
+        found[metric, None] = min(resamples.count, balanced // 2)
+    return found
+
+
+def calibration(outcome: Outcome, classes: Sequence[str]) -> Calibration | None:
+    """Of the positive class's probability or, with more than two classes, of the likeliest class's."""
+    if outcome.probabilities is None:
+        return None
+    positive = metrics.positive_class(classes)
+    about = outcome.probabilities.argmax(1) if positive is None else np.full(len(outcome.truth), positive)
+    stated = outcome.probabilities[np.arange(len(about)), about]
+    size = int(np.clip(len(stated) // ROWS_A_BIN, 4, CALIBRATION_BINS))
+    bins = np.unique(np.searchsorted(np.linspace(0, 1, size + 1)[1:-1], stated), return_inverse=True)[1]
+    counts = np.bincount(bins)
+    observed = np.bincount(bins, outcome.truth == about) / counts
+    label = None if positive is None else classes[positive]
+    return Calibration(np.bincount(bins, stated) / counts, observed, counts, label)
