@@ -77,7 +77,7 @@ def robustness_probe(
         f"sites. Among each tile's {settings.neighbours} nearest from other {unit}s, SO counts those of the same class "
         "and another site, and OS those of another class and the same site. The index is SO / (SO + OS): near 1 the "
         f"class decides what is near, and near 0 the site does. Random features would score about {chance:.2f}. "
-        f"The linear probe of the site is cross-validated by {unit}, and its accuracy by chance is {1 / site_count:.2f}."
+        f"The linear probe of the site is cross-validated by {unit}; its accuracy by chance is {1 / site_count:.2f}."
     )
     result = Result(settings.name, dataset, None, method, asdict(settings) | {"seed": protocol.seed})
     result.pooling = "The counts of all tiles are added up."
