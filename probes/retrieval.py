@@ -1,6 +1,7 @@
 """The retrieval probe: do a tile's nearest tiles, or a slide's nearest slides, from other patients share its class?"""
 
 from dataclasses import asdict, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,11 +13,11 @@ from slidewise.probes.cohort.by_slide import SlideMeans, by_slide
 from slidewise.probes.cohort.dataset import Dataset, Selection, memory_bytes
 from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.cohort.splits import Design
-from slidewise.probes.scoring import metrics, sites
+from slidewise.probes.scoring import metrics
 from slidewise.probes.scoring.classes import ScoreKey
 from slidewise.probes.scoring.intervals import Resamples, Score, known_mean, ratio
-from slidewise.probes.scoring.results import Neighbours, Result, Row
-from slidewise.probes.scoring.rows import Scored, add_scored, add_site_baseline, score_rows
+from slidewise.probes.scoring.results import Neighbours, Result
+from slidewise.probes.scoring.rows import Scored, add_by_site, add_scored, add_site_baseline, score_rows
 from slidewise.probes.settings import Compute, Retrieval
 from slidewise.probes.solvers import backends
 from slidewise.probes.solvers.mosaics import MOSAIC_TILES, mosaic, nearest_mosaics
@@ -69,8 +70,8 @@ def retrieval_probe(
         hits = {metric: hit for k in ks for metric, hit in metrics.retrieval(truth, classes, k).items()}
         scores = _scores(dataset, resamples, queries, hits)
         paired = {metric: scores[metric, None] for metric in hits}
-        by_site = _by_site(encoder, dataset, plan, queries, hits, protocol.seed)
-        scored[encoder] = Scored(score_rows(encoder, scores), paired, by_site=by_site)
+        scored[encoder] = Scored(score_rows(encoder, scores), paired)
+        add_by_site(result, plan, queries, encoder, partial(_shares, queries, hits))
         copies = int((found.scores[:, 0] > COPY_COSINE).sum())
         if copies:
             text = f"To {encoder}, {copies:,} queries have a copy in the database: are {things} repeated?"
@@ -120,17 +121,10 @@ def _scores(
     return scores
 
 
-def _by_site(
-    encoder: str, dataset: Dataset, plan: Design, queries: np.ndarray, hits: dict[str, np.ndarray], seed: int
-) -> list[Row]:
-    found = []
-    for site, own in sites.rows_by_site(dataset, queries):
-        resamples = Resamples(plan.groups, plan.unit, queries[own], seed)
-        scores: dict[ScoreKey, Score] = {
-            (metric, None): resamples.share(queries[own], hit[own]) for metric, hit in hits.items()
-        }
-        found += [replace(row, site=site) for row in score_rows(encoder, scores)]
-    return found
+def _shares(
+    queries: np.ndarray, hits: dict[str, np.ndarray], resamples: Resamples, own: np.ndarray
+) -> dict[str, Score]:
+    return {metric: resamples.share(queries[own], hit[own]) for metric, hit in hits.items()}
 
 
 def _search_mosaics(

@@ -1,6 +1,6 @@
 """From predictions to a result's rows: scores with intervals, paired differences, and what the sites add."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import TypeVar
@@ -141,14 +141,47 @@ class ClassScorer:
         )
 
     def _by_site(self, entry: Entry, whole: Outcome) -> list[Row]:
-        found = []
-        for site, own in sites.rows_by_site(self.cohort, self.tested):
-            rows = self.tested[own]
-            resamples = Resamples(self.plan.groups, self.plan.unit, rows, self.seed)
-            scores = class_scores(resamples, [rows], [whole.take(own)], self.cohort.labels.names)
-            kept: dict[ScoreKey, Score] = {(metric, None): scores[metric, None] for metric in BY_SITE}
-            found += [replace(row, site=site) for row in score_rows(entry, kept, self.fraction, whole.converged)]
-        return found
+        def scores_of(resamples: Resamples, own: np.ndarray) -> dict[str, Score]:
+            scores = class_scores(resamples, [self.tested[own]], [whole.take(own)], self.cohort.labels.names)
+            return {metric: scores[metric, None] for metric in BY_SITE}
+
+        rows = _site_rows(self.cohort, self.plan, self.tested, self.seed, entry, scores_of)
+        return [replace(row, fraction=self.fraction, converged=whole.converged) for row in rows]
+
+
+def add_by_site(
+    result: Result,
+    plan: Design,
+    tested: np.ndarray,
+    entry: Entry,
+    scores_of: Callable[[Resamples, np.ndarray], Mapping[str, Score]],
+) -> None:
+    """Add any scores of each site on its own.
+
+    Args:
+        result: Gives the sites, and takes the rows.
+        plan: Gives the patients.
+        tested: The row of each prediction.
+        entry: Whose predictions they are.
+        scores_of: Gives the scores by metric, from a site's resamples and its places in `tested`.
+    """
+    result.by_site += _site_rows(result.dataset, plan, tested, result.settings.get("seed", 0), entry, scores_of)
+
+
+def _site_rows(
+    cohort: Cohort,
+    plan: Design,
+    tested: np.ndarray,
+    seed: int,
+    entry: Entry,
+    scores_of: Callable[[Resamples, np.ndarray], Mapping[str, Score]],
+) -> list[Row]:
+    found = []
+    for site, own in sites.rows_by_site(cohort, tested):
+        scores = scores_of(Resamples(plan.groups, plan.unit, tested[own], seed), own)
+        rows = score_rows(entry, {(metric, None): score for metric, score in scores.items()})
+        found += [replace(row, site=site) for row in rows]
+    return found
 
 
 def add_outcomes(
