@@ -63,13 +63,18 @@ def tally(records: Sequence[Record]) -> str:
 
 
 class Display(Observer):
+    """Shows a command's notes, warnings and progress."""
+
     def __init__(self) -> None:
         self._bar = Progress(
             BarColumn(24), TextColumn("{task.description}"), console=err, transient=True, disable=not err.is_terminal
         )
         self._task = self._bar.add_task("starting", total=None)
-        self._began = self._logged = 0.0
-        self._done = -1
+        self._began_at = 0.0
+        self._logged_at = 0.0
+        self._first_step = 0
+        self._first_step_at = 0.0
+        self._last_step = -1
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -95,29 +100,35 @@ class Display(Observer):
 
     def progress(self, tiles: int, slides: int, total_slides: int, fraction: float) -> None:
         now = time.monotonic()
-        self._began = self._began or now
+        self._began_at = self._began_at or now
+        elapsed = now - self._began_at
         line = f"{slides:,}/{total_slides:,} slides, {tiles:,} tiles"
-        if tiles and fraction and (elapsed := now - self._began):
+        if tiles and fraction and elapsed:
             left = timedelta(seconds=round(elapsed * (1 - fraction) / fraction))
             line += f", {tiles / elapsed:,.0f} tiles/s, {left} left"
         self._show(line, fraction)
 
     def stepped(self, done: int, steps: int, latest: Mapping[str, float] | None) -> None:
-        if done != self._done + 1 or done == 1:  # a run has begun, or been resumed
-            self._first = (done, time.monotonic())
-        line, self._done = f"step {done:,}/{steps:,}", done
+        now = time.monotonic()
+        if done != self._last_step + 1 or done == 1:  # a run has begun, or been resumed
+            self._first_step = done
+            self._first_step_at = now
+        self._last_step = done
+        line = f"step {done:,}/{steps:,}"
         if latest:
             line += "".join(form.format(latest[key]) for key, form in LOGGED_VALUES.items() if key in latest)
-        if taken := done - self._first[0]:
-            line += f", {timedelta(seconds=round((time.monotonic() - self._first[1]) * (steps - done) / taken))} left"
+        if done > self._first_step:
+            seconds_per_step = (now - self._first_step_at) / (done - self._first_step)
+            left = timedelta(seconds=round(seconds_per_step * (steps - done)))
+            line += f", {left} left"
         self._show(line, done / steps)
 
     def _show(self, line: str, fraction: float) -> None:
         now = time.monotonic()
-        self._logged = self._logged or now
+        self._logged_at = self._logged_at or now
         self._bar.update(self._task, description=line, completed=fraction, total=1)
-        if not err.is_terminal and now - self._logged >= LOG_EVERY_S:
-            self._logged = now
+        if not err.is_terminal and now - self._logged_at >= LOG_EVERY_S:
+            self._logged_at = now
             err.print(line)
 
 
@@ -129,7 +140,8 @@ def print_report(report: Report) -> None:
             f"{report.tiles:,} tiles in {report.seconds:.1f} s on the {'GPU' if report.device == 'cuda' else 'CPU'}: "
             f"{report.tiles_per_s:,.1f} tiles/s, after {report.start_up_s:.1f} s of start-up."
         )
-    if report.tiles and (total := sum(report.stage_seconds.values())):
+    total = sum(report.stage_seconds.values())
+    if report.tiles and total:
         shares = ", ".join(f"{stage} {seconds / total:.0%}" for stage, seconds in report.stage_seconds.items())
         out.print(f"Time: {shares}. The limit was {report.limit}.")
 
@@ -139,8 +151,9 @@ def print_run(run: Run) -> None:
         warn(f"{len(run.damaged):,} unreadable tile(s) were passed over, such as {run.damaged[0]}")
     if run.collapsed:
         alarm(f"The run has COLLAPSED: {run.collapsed}. Its last snapshots are of no use.")
-    left_out = f" ({len(run.failed):,} slide(s) failed and were left out)" * bool(run.failed)
-    first, last = run.history[0]["loss"], run.history[-1]["loss"]
+    left_out = f" ({len(run.failed):,} slide(s) failed and were left out)" if run.failed else ""
+    first = run.history[0]["loss"]
+    last = run.history[-1]["loss"]
     out.print(printable(f"Trained on {run.tiles:,} tiles{left_out}; the loss went from {first:.3f} to {last:.3f}."))
     out.print(printable(f"Curves: {run.root / 'curves.png'}. To use it: --encoder {shlex.quote(run.encoder)}"))
 
@@ -155,6 +168,7 @@ def print_surveys(surveys: Sequence["Survey"]) -> None:
         return survey.id, survey.format, size, scale, origin, tiles, notes
 
     print_table(("id", "format", "pixels", "µm/px", "scale from", "tiles", "problems"), map(row, surveys))
-    failing, tiles = sum(bool(survey.problem) for survey in surveys), sum(survey.tiles for survey in surveys)
+    failing = sum(bool(survey.problem) for survey in surveys)
+    tiles = sum(survey.tiles for survey in surveys)
     disk = decimal(sum(survey.bytes for survey in surveys))
     print(f"{len(surveys) - failing:,} can be embedded, {failing:,} cannot: about {tiles:,} tiles, {disk} on disk.")

@@ -8,14 +8,15 @@ import os
 import signal
 import sys
 import time
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from typer import Typer
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-RESUMING = {"demo", "embed", "finetune", "index", "predict", "retile", "study", "train"}
-ECHO_S = 1.0  # wrappers such as `timeout` deliver one signal twice
+RESUMABLE_COMMANDS = {"demo", "embed", "finetune", "index", "mil", "predict", "retile", "study", "train"}
+REPEATED_SIGNAL_S = 1.0  # wrappers such as `timeout` deliver one signal twice
 RARE_FULL_COLLECTIONS = (700, 10, 100)  # at the default of 10, importing torch and timm takes six, and a fifth longer
 
 
@@ -48,7 +49,7 @@ def make_app() -> "Typer":
         "This installation": (system,),
     }
     for panel, modules in panels.items():
-        for command in (command for module in modules for command in module.COMMANDS):
+        for command in chain.from_iterable(module.COMMANDS for module in modules):
             group = command
             if not isinstance(command, Typer):  # Typer lists groups last; a nameless one keeps its command in place
                 group = Typer()
@@ -90,23 +91,26 @@ class Signalled(BaseException):
     """Unwinds like KeyboardInterrupt, so that workers are stopped and temporary files removed."""
 
 
-class Stopper:
+class StopSignals:
     """The first signal unwinds the command; a later one ends the process at once."""
 
-    number, since = 0, 0.0
+    number = 0  # of the first signal, once it has come
+    since = 0.0
 
     def handle(self, number: int, _: object) -> None:
         if not self.number:
-            self.number, self.since = number, time.monotonic()
+            self.number = number
+            self.since = time.monotonic()
             raise Signalled
-        if time.monotonic() - self.since > ECHO_S:
+        if time.monotonic() - self.since > REPEATED_SIGNAL_S:
             os._exit(128 + number)
 
     def raise_again(self, unraisable: "sys.UnraisableHookArgs") -> None:
         """Python drops an exception that is raised inside a finaliser, and any import may run one."""
         if unraisable.exc_type is not Signalled:
             return sys.__unraisablehook__(unraisable)
-        number, self.number = self.number, 0
+        number = self.number
+        self.number = 0
         signal.signal(signal.SIGALRM, lambda _, frame: self.handle(number, frame))
         signal.setitimer(signal.ITIMER_REAL, 0.01)
         return None
@@ -114,20 +118,22 @@ class Stopper:
 
 def main() -> None:
     gc.set_threshold(*RARE_FULL_COLLECTIONS)
-    stopper = Stopper()
-    sys.unraisablehook = stopper.raise_again
+    signals = StopSignals()
+    sys.unraisablehook = signals.raise_again
     try:
         try:
             for number in STOP_SIGNALS:
-                signal.signal(number, stopper.handle)
+                signal.signal(number, signals.handle)
             run_commands()
         finally:
             for number in STOP_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             gc.freeze()  # or Python would spend a second taking torch apart as it exits
     except BaseException:  # an interrupted import may turn the signal into an error of its own
-        if not stopper.number:
+        if not signals.number:
             raise
-        kept = " Finished work is kept; the same command goes on from there."
-        print("Stopped." + kept * bool(RESUMING & {*sys.argv[1:2]}), file=sys.stderr)
-        sys.exit(128 + stopper.number)
+        message = "Stopped."
+        if len(sys.argv) > 1 and sys.argv[1] in RESUMABLE_COMMANDS:
+            message += " Finished work is kept; the same command goes on from there."
+        print(message, file=sys.stderr)
+        sys.exit(128 + signals.number)

@@ -79,14 +79,14 @@ def name_if_new(temporary: Path, path: Path) -> None:
 
 
 def remove(*paths: Path) -> None:
-    """Those of these files that exist."""
+    """Delete these files. One that is already gone is no error."""
     for path in paths:
         with writing(path):
             path.unlink(missing_ok=True)
 
 
 def remove_abandoned(*paths: Path) -> None:
-    """What dead writers left of these files."""
+    """Delete the temporary files that dead processes left while writing these files."""
     for path in paths:
         for temporary in path.parent.glob(".*.tmp"):
             found = TEMPORARY.fullmatch(temporary.name)
@@ -98,7 +98,8 @@ def temporary_files(root: Path) -> Iterator[tuple[Path, Path, str]]:
     """Each temporary file below `root`, the file it was to become, and its writer."""
     for folder, _, names in os.walk(root):
         for name in names:
-            if found := TEMPORARY.fullmatch(name):
+            found = TEMPORARY.fullmatch(name)
+            if found:
                 yield Path(folder, name), Path(folder, found["final"]), found["writer"]
 
 

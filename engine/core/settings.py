@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, Literal, Self
 
-from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.validation import check_range, setting, settings_class
 
 DEFAULT_ENCODER = "resnet50"
@@ -28,15 +27,6 @@ ExportFormat = Literal["clam", "stamp", "parquet"]
 FeatureType = Literal["float32", "float16"]
 Precision = Literal["float32", "bfloat16", "int8"]
 FAITHFUL: Precision = "float32"  # within the fidelity bound, which a GPU keeps in float16. The others are lossy
-
-
-def make_plain(settings: object, **kinds: type) -> None:
-    """Turn fields of a frozen dataclass into Python's own types, since NumPy's cannot be stored as JSON."""
-    for name, kind in kinds.items():
-        if (value := getattr(settings, name)) is not None:
-            if kind is int and value % 1:
-                raise SlidewiseError(f"{name} must be a whole number, not {value:g}.")
-            object.__setattr__(settings, name, kind(value))
 
 
 def usable_cores() -> int:

@@ -5,7 +5,7 @@ from itertools import islice
 
 
 def some(names: Collection[object], most: int = 5, between: str = ", ") -> str:
-    """The first few."""
+    """List the first few names, and count the rest: `a, b and 3 more`."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return between.join(map(str, islice(names, most))) + rest
 
