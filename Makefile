@@ -3,17 +3,25 @@ VENV ?= .venv
 # `make demo EXTRA=cpu` overrides the choice.
 EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 BIN := $(VENV)/bin
+# Idle threads must sleep, since two test processes share the cores.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test examples lint benchmark install
+.PHONY: demo test test-slow examples api lint benchmark install
 
 demo: install
 	$(BIN)/slidewise demo --out demo
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST) -m 'not slow'
+
+test-slow: install
+	$(PYTEST) -m slow
 
 examples: install
 	$(BIN)/python tests/support/examples.py
+
+api: install
+	$(BIN)/python tests/support/api_reference.py
 
 lint: install
 	$(BIN)/ruff check .

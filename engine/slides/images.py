@@ -2,13 +2,13 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from PIL import BmpImagePlugin, Image, ImageCms, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
+from PIL import Image, ImageCms
 
 from slidewise.engine.core.errors import BrokenChunkError, SlideError, cause
 from slidewise.engine.slides.base import Level, Slide, StatedScale, not_brightfield, on_white, stated
@@ -20,12 +20,6 @@ MAX_PATCH_PX = 8192**2
 CHUNK_PX = 512
 EIGHT_BIT = ("RGB", "RGBA", "P", "PA", "L", "LA", "1", "CMYK", "YCbCr")
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP")
-PILLOW_READERS = (
-    PngImagePlugin.PngImageFile,
-    JpegImagePlugin.JpegImageFile,
-    TiffImagePlugin.TiffImageFile,
-    BmpImagePlugin.BmpImageFile,
-)
 
 
 @dataclass(eq=False)
@@ -43,23 +37,17 @@ class ArrayLevel(Level):
 def open_picture(path: Path) -> Iterator[Image.Image]:
     """Open a PNG, JPEG, TIFF, BMP or WebP image of any size. The caller checks the size before it reads the pixels.
 
-    `Image.open` would warn of a large image, or refuse it. Pillow's limit is lifted only while such an image is open.
+    Pillow would warn of a large image, or refuse it. Its limit is lifted while the header is read, and for as long as
+    such an image is open.
     """
-    with identify_picture(path) as image:
+    with no_pillow_limit:
+        image = Image.open(path, formats=FORMATS)
+    with image:
         limit = Image.MAX_IMAGE_PIXELS
         # No limit may mean that another thread has lifted it, and is about to put it back.
         is_large = limit is None or image.width * image.height > limit
         with no_pillow_limit if is_large else nullcontext():
             yield image
-
-
-def identify_picture(path: Path) -> Image.Image:
-    """Read an image's header. Pillow's readers, unlike `Image.open`, do not check its size."""
-    for reader in PILLOW_READERS:
-        with suppress(SyntaxError):  # how a reader says that the file is not of its format
-            return reader(path)
-    with no_pillow_limit:
-        return Image.open(path, formats=FORMATS)  # WebP, or the error for a file that is no image
 
 
 def image_scale(image: Image.Image) -> StatedScale:

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -253,7 +252,7 @@ def test_a_report_replaces_only_its_own_files(odd, tmp_path):
         probes.evaluate(odd, tmp_path, [Retrieval()])
 
 
-@pytest.mark.skipif(not os.environ.get("SLIDEWISE_TEST_SLOW"), reason="takes minutes: set SLIDEWISE_TEST_SLOW")
+@pytest.mark.slow
 def test_reference_scores_on_real_colon_patches(real_data, tmp_path):
     """The values are scikit-learn's, on timm's ResNet-50 features of the same patches."""
     assert run_command("embed", real_data / "colon", "--out", tmp_path).returncode == 0

@@ -70,6 +70,6 @@ def test_train_leaves_out_what_a_folder_a_name_or_a_manifest_holds_out(tmp_path)
     assert class_of("testA/1.png") is None
     sources = [Source("p", Path("p"), patches=patches), Source("testA/s", Path("s")), Source("test3", Path("t"))]
     sources += manifest(tmp_path, "path,subset\nlearn.svs,Train\nheld.svs,TEST\nfar.svs,external")
-    wanted, _ = select(sources, None, ["train"])
+    wanted, _ = select(sources, None, ["train"], ())
     kept = [name for source, own in wanted.items() for name in own or [source.id]]
     assert kept == ["train/a/1.png", "testis/5.png", "test3", "learn"]

@@ -70,7 +70,7 @@ def test_sigterm_stops_a_driver_cleanly(network, cluster, archive, tmp_path):
     cluster.faults.order()
     assert driver.returncode == 128 + signal.SIGTERM
     ours = [line for line in errors.splitlines() if "(raylet)" not in line]  # Ray tells every driver of a lost node
-    assert [line.split()[0] for line in ours] == ["Found", "Stopped."]
+    assert [line.split()[0] for line in ours] == ["Found", "Tiles", "Stopped."]
     assert list(tmp_path.rglob("*.tmp")) == []
 
 
