@@ -30,7 +30,8 @@ StartEncoder = Annotated[
     ),
 ]
 StoredEncoder = Annotated[
-    str | None, Option("--encoder", metavar="NAME", help="The encoder whose features to use, if the store holds several.")
+    str | None,
+    Option("--encoder", metavar="NAME", help="The encoder whose features to use, if the store holds several."),
 ]
 StoredEncoders = Annotated[
     list[str] | None,

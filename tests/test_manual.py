@@ -1,13 +1,15 @@
 """Every command line in the manual and in --help is one that the CLI takes. `make examples` runs them."""
 
 import ast
+import inspect
 import os
 import re
 import shlex
 
+import api_reference
 import pytest
 from conftest import run_command
-from manual import PAGES, ROOT, blocks
+from manual import FENCE, PAGES, ROOT, blocks
 from typer.main import get_command
 
 from slidewise.cli.main import make_app
@@ -68,3 +70,39 @@ def test_the_manuals_blocks_parse(page):
 def test_the_shell_completes_commands_and_values(typed, offered):
     asked = {"COMP_WORDS": f"slidewise {typed}", "COMP_CWORD": str(len(typed.split()))}
     assert run_command(env=os.environ | asked | {"_SLIDEWISE_COMPLETE": "complete_bash"}).stdout.split() == offered
+
+
+def test_the_api_reference_is_up_to_date():
+    assert api_reference.PAGE.read_text() == api_reference.page_text(), "run `make api`"
+
+
+@pytest.mark.parametrize("module", api_reference.MODULES)
+def test_public_functions_explain_each_argument(module):
+    for name, value in api_reference.public_names(module).items():
+        prose, explained = api_reference.split_docstring(value)
+        assert prose, name
+        if inspect.isfunction(value):
+            assert list(explained) == [each.name for each in api_reference.parameters(value)], name
+
+
+def test_each_option_has_a_sentence_of_help():
+    for name, command in commands():
+        for option in command.params:
+            assert re.fullmatch(r"\S+ .*\.", option.help or "", re.DOTALL), f"{name} {option.opts[0]}"
+
+
+def headings(page):
+    """The anchors that GitHub gives a page's headings."""
+    titles = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", page.read_text()))
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in headings(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
