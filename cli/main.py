@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typer import Typer
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-RESUMABLE_COMMANDS = {"demo", "embed", "finetune", "index", "mil", "predict", "retile", "study", "train"}
+RESUMABLE_COMMANDS = {"demo", "embed", "finetune", "import", "index", "mil", "predict", "retile", "study", "train"}
 REPEATED_SIGNAL_S = 1.0  # wrappers such as `timeout` deliver one signal twice
 RARE_FULL_COLLECTIONS = (700, 10, 100)  # at the default of 10, importing torch and timm takes six, and a fifth longer
 

@@ -1,16 +1,18 @@
-"""The commands that read a store: status, export."""
+"""The commands that read a store, or fill one with another tool's features: status, import, export."""
 
 import json
 import shlex
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Exit, Option
 
 from slidewise import engine
 from slidewise.cli import options
+from slidewise.cli.settings_options import expand_settings
 from slidewise.engine.core.settings import ExportFormat
 from slidewise.engine.core.text import counted, printable
+from slidewise.engine.store.importing.settings import Units
 
 STATUS_KEYS = ("id", "status", "tiles", "reason", "patient", "source", "dropped", "tissue_rule")
 
@@ -54,13 +56,65 @@ def status(
     warn(*summarise(records))
 
 
+@expand_settings
+def import_features(
+    features: Annotated[
+        Path, Argument(metavar="FEATURES", help="A folder of .h5 or .pt files from TRIDENT, CLAM or STAMP.")
+    ],
+    out: Annotated[Path, Option(help="The store: a folder, new or from an earlier run.")],
+    name: Annotated[str, Option(help="A name for these features, which other commands take as --encoder.")],
+    units: Units,
+    slides: Annotated[
+        list[str] | None,
+        Option(metavar="INPUT", help="The slides, as a folder or a manifest, matched by name. Repeat it for several."),
+    ] = None,
+    patches: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The tool's `patches` folder, which places the tiles of CLAM and of .pt files."),
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace stored features whose file or slide has changed.")
+    ] = False,
+) -> None:
+    """Copy the features that TRIDENT, CLAM or STAMP made into a store. Run it again to resume.
+
+    Example: slidewise import features_uni_v1/ --out store/ --name uni-trident --slides slides/
+    """
+    from slidewise.cli.display import Display, tally, warn
+
+    with Display() as display:
+        report = engine.import_features(
+            features, out, name, slides=slides, patches=patches, units=units, overwrite=overwrite, observer=display
+        )
+    earlier = f" ({report.already_done:,} by an earlier run)" if report.already_done else ""
+    print(printable(f"{tally(report.records)}{earlier}: {report.store.root / name}"), flush=True)
+    warn(*report.warnings)
+    raise Exit(bool(report.failed))
+
+
+import_features.__name__ = "import"  # Typer names a command after its function, and Python keeps this word
+
+
 def export(
     store: options.StorePath,
-    to: Annotated[ExportFormat, Option(help="The tool or file format to write for.")],
+    to: Annotated[
+        ExportFormat,
+        Option(help="The tool or format to write for. slides is one vector a slide, and tiles is their pictures."),
+    ],
     out: Annotated[Path, Option(help="A new or empty folder for the exported files.")],
     encoder: options.StoredEncoder = None,
+    slide_ids: Annotated[
+        list[str] | None,
+        Option("--slide", metavar="ID", help="Export only this slide. Repeat it for several.", show_default="all"),
+    ] = None,
+    tiles: Annotated[
+        Path | None, Option(metavar="TABLE", help="For --to tiles: a table of the tiles, with slide_id, x and y.")
+    ] = None,
+    per_slide: Annotated[
+        int | None, Option(metavar="N", help="For --to tiles: at most so many of each slide, drawn at random.")
+    ] = None,
 ) -> None:
-    """Write the features as CLAM, STAMP or Parquet readers take them.
+    """Write the features for CLAM, STAMP, pandas or scanpy, or one vector a slide, or pictures of tiles.
 
     Example: slidewise export store/ --to clam --out features/
     """
@@ -68,13 +122,15 @@ def export(
     from slidewise.engine.store.notices import summarise
 
     opened = engine.Store(store)
-    exported = engine.export(opened, to, out, encoder)
+    exported = engine.export(opened, to, out, encoder, slide_ids=slide_ids or (), tiles=tiles, per_slide=per_slide)
     print(f"Exported {counted(exported, 'slide')} to {out}.", flush=True)
     records = opened.status(opened.choose_encoder(encoder))
+    if slide_ids:
+        records = [record for record in records if record.id in slide_ids]
     rest = [record for record in records if record.status != "done"]
     if rest:
         print(f"Not exported: {tally(rest)}. `slidewise status` says why.", flush=True)
     warn(*summarise(records))
 
 
-COMMANDS = (status, export)
+COMMANDS = (status, import_features, export)

@@ -7,6 +7,7 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.lazy import lazy_names
 from slidewise.engine.core.progress import Notice, Observer
 from slidewise.engine.core.settings import Runtime, Settings
+from slidewise.engine.store.importing.settings import Units
 from slidewise.engine.training.settings import Hardware, Training
 
 if TYPE_CHECKING:
@@ -16,12 +17,16 @@ if TYPE_CHECKING:
     from slidewise.engine.pipeline.retile import retile
     from slidewise.engine.slides.base import Slide
     from slidewise.engine.slides.formats import open_slide
+    from slidewise.engine.store.bag_dataset import BagDataset
     from slidewise.engine.store.export import export
+    from slidewise.engine.store.importing.run import import_features
     from slidewise.engine.store.store import Store
+    from slidewise.engine.store.tile_dataset import TileDataset
     from slidewise.engine.training.report import Run
     from slidewise.engine.training.run import train
 
 __all__ = [
+    "BagDataset",
     "Embedder",
     "Hardware",
     "Notice",
@@ -33,10 +38,13 @@ __all__ = [
     "Slide",
     "SlidewiseError",
     "Store",
+    "TileDataset",
     "Training",
+    "Units",
     "allow_memory_recycling",
     "embed",
     "export",
+    "import_features",
     "inspect",
     "open_slide",
     "retile",
@@ -52,6 +60,9 @@ _MODULES = {
     "retile": "pipeline.retile",
     "Store": "store.store",
     "export": "store.export",
+    "import_features": "store.importing.run",
+    "BagDataset": "store.bag_dataset",
+    "TileDataset": "store.tile_dataset",
     "inspect": "inspection",
     "Run": "training.report",
     "train": "training.run",

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from slidewise.probes.scoring.results import Result as Result
     from slidewise.probes.study.run import run_study as run_study
     from slidewise.probes.svm import svm_probe as svm_probe
+    from slidewise.probes.tile_scores import paint_scores as paint_scores
     from slidewise.probes.tsne import tsne_probe as tsne_probe
 
 _MODULES = {
@@ -29,6 +30,7 @@ _MODULES = {
     "from_arrays": "cohort.dataset",
     "from_store": "cohort.stored",
     "linear_probe": "linear",
+    "paint_scores": "tile_scores",
     "retrieval_probe": "retrieval",
     "robustness_probe": "robustness",
     "run_study": "study.run",

@@ -26,6 +26,15 @@ def missing_extra(package: str, extra: str) -> SlidewiseError:
     return SlidewiseError(f"{package} is not installed. It comes with the `{extra}` extra: pip install '.[{extra}]'.")
 
 
+def needs_encoder(folder: str) -> SlidewiseError:
+    """The refusal of anything that would have to make more features like those of an imported folder."""
+    return SlidewiseError(
+        f"The features of {folder} were imported from another tool, so Slidewise has no encoder to make more of them. "
+        "Extract the new features with that tool and run `slidewise import`, or embed all the slides with an "
+        "--encoder of Slidewise's under another name."
+    )
+
+
 def check_format(path: Path, version: int, newest: int) -> None:
     if version > newest:
         raise SlidewiseError(f"{path} has format {version}, from a newer Slidewise than this one.")

@@ -11,6 +11,7 @@ DEFAULT_ENCODER = "resnet50"
 DEFAULT_MPP = 0.5
 DEFAULT_TILE = 256
 MICROSCOPE_MPP = (0.02, 20.0)  # a stated scale outside this range is not taken at its word
+UNKNOWN_WEIGHTS = "unknown"  # the `weights_hash` of features that were imported from another tool
 
 # The headings under which --help lists the options.
 TILES = "Tiles"
@@ -23,7 +24,7 @@ Device = Literal["auto", "cpu", "cuda"]
 DecoderName = Literal["auto", "cucim", "nvimgcodec", "cpu"]
 SearchName = Literal["auto", "faiss", "torch"]
 InputKind = Literal["auto", "slides", "patches"]
-ExportFormat = Literal["clam", "stamp", "parquet"]
+ExportFormat = Literal["clam", "stamp", "parquet", "slides", "tiles", "anndata"]
 FeatureType = Literal["float32", "float16"]
 Precision = Literal["float32", "bfloat16", "int8"]
 FAITHFUL: Precision = "float32"  # within the fidelity bound, which a GPU keeps in float16. The others are lossy

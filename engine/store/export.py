@@ -1,9 +1,10 @@
 """Write a store's features as other tools read them."""
 
 import io
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from shutil import copyfileobj
+from typing import Any
 
 import h5py
 import numpy as np
@@ -13,42 +14,68 @@ from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.run_folder import MANIFEST, RunFolder, Staging
 from slidewise.engine.core.settings import ExportFormat
+from slidewise.engine.core.tables import TableSource
 from slidewise.engine.core.text import as_utf8
-from slidewise.engine.core.validation import check_choice
+from slidewise.engine.core.validation import check_choice, check_range
+from slidewise.engine.store.export_anndata import to_anndata
+from slidewise.engine.store.export_tiles import to_tiles
 from slidewise.engine.store.features import SlideFeatures
-from slidewise.engine.store.rows import check_unchanged
 from slidewise.engine.store.store import Store, as_store
+from slidewise.engine.store.writer import Rows, write_feature_file
 
 ROWS_A_GROUP = 8192
+COLUMNS = ("coords", "tissue_share", "focus")
 
 
-def export(store: Store | str | Path, to: ExportFormat, out: str | Path, encoder: str | None = None) -> int:
-    """Write one encoder's features in another tool's layout. No file takes its name until all are written.
+def export(
+    store: Store | str | Path,
+    to: ExportFormat,
+    out: str | Path,
+    encoder: str | None = None,
+    *,
+    slide_ids: str | Sequence[str] = (),
+    tiles: TableSource | None = None,
+    per_slide: int | None = None,
+) -> int:
+    """Write an encoder's features or tiles for another tool. No file takes its name until all are written.
 
     Args:
         store: The store, or its folder.
-        to: The layout: `clam`, `stamp` or `parquet`.
+        to: `clam`, `stamp`, `parquet` or `anndata` for the tiles' features, `slides` for one vector a slide, or
+            `tiles` for pictures of tiles.
         out: A new or empty folder outside the store.
         encoder: The encoder's folder in the store. It may be left out where the store has only one.
+        slide_ids: The slides to export. By default, all.
+        tiles: For `tiles`: a table of the tiles to write, with the columns `slide_id`, `x` and `y`.
+        per_slide: For `tiles`: at most so many of each slide, drawn at random, and the same on every run.
 
     Returns:
         The number of slides that were written.
     """
     check_choice("to", to, ExportFormat)
+    check_range("per_slide", per_slide, 1)
     store = as_store(store)
     out = user_path(out)
     encoder = store.choose_encoder(encoder)
+    slide_ids = [slide_ids] if isinstance(slide_ids, str) else list(dict.fromkeys(slide_ids))
+    chooses_tiles = tiles is not None or per_slide is not None
+    if chooses_tiles and to != "tiles":
+        raise SlidewiseError("--tiles and --per-slide choose the pictures of --to tiles, and apply to no other export.")
+    if to == "tiles" and not chooses_tiles and not slide_ids:
+        raise SlidewiseError("Choose the tiles to export, with --tiles TABLE, --per-slide N or --slide ID.")
     if out.resolve().is_relative_to(store.root.resolve()):
         raise SlidewiseError(f"{out} is inside the store; export to a folder of its own.")
     with RunFolder(out, "export") as folder:
         _refuse_unless_empty(folder)
-        slides = list(store.slides(encoder))
+        slides = store.chosen_slides(slide_ids or None, encoder)
         patch_parts = [slide.id for slide in slides if slide.holds_patches]
-        if patch_parts and to != "parquet":
-            raise SlidewiseError(f"{to.upper()} takes slides, and {patch_parts[0]} holds patches. Parquet takes both.")
-        if not slides:
-            raise SlidewiseError(f"{store.root / encoder} has no slide that is up to date.")
+        if patch_parts and to not in ("parquet", "anndata"):
+            raise SlidewiseError(
+                f"--to {to} takes slides, and {patch_parts[0]} holds patches. Parquet and AnnData take both."
+            )
         with folder.staging() as staging:
+            if to == "tiles":
+                return to_tiles(store, slides, staging, tiles, per_slide)
             EXPORTERS[to](store, slides, encoder, staging)
     return len(slides)
 
@@ -66,17 +93,45 @@ def _refuse_unless_empty(folder: RunFolder) -> None:
 
 
 def to_clam(store: Store, slides: list[SlideFeatures], encoder: str, staging: Staging) -> None:
-    """A tensor and a copy of the feature file for each slide."""
+    """A tensor, a feature file and a file of patches for each slide. One without coordinates gets only the tensor."""
     import torch
 
     for slide in slides:
+        features = slide.rows[:]
         tensor_file = io.BytesIO()  # torch would hide a full disk behind an error of its own
-        torch.save(torch.from_numpy(slide.rows[:]), tensor_file)
+        torch.save(torch.from_numpy(features), tensor_file)
         with staging.open(f"pt_files/{slide.id}.pt") as file:
             file.write(tensor_file.getbuffer())
-        with staging.open(f"h5_files/{slide.id}.h5") as file, slide.path.open("rb") as original:
-            copyfileobj(original, file)
-            check_unchanged(slide.path, slide.rows.stamp, original.fileno())
+        if not slide.has_coords:
+            continue
+        attributes = _clam_attributes(slide)
+        stored = {name: slide.dataset(name) for name in COLUMNS}
+        datasets = {name: values for name, values in stored.items() if values is not None}
+        dtype = np.dtype(slide.rows.dtype)
+        rows = Rows(slide.rows.shape, dtype, [features.astype(dtype, copy=False)])
+        with staging.open(f"h5_files/{slide.id}.h5") as file:
+            write_feature_file(
+                file, rows, {"provenance": json.dumps(slide.provenance)}, datasets, {"coords": attributes}
+            )
+        patches = io.BytesIO()
+        with h5py.File(patches, "w") as target:
+            target.create_dataset("coords", data=datasets["coords"]).attrs.update(attributes)
+        with staging.open(f"patches/{slide.id}.h5") as file:
+            file.write(patches.getbuffer())
+
+
+def _clam_attributes(slide: SlideFeatures) -> dict[str, Any]:
+    """CLAM reads `patch_size` pixels of `patch_level`, without resizing. Only level 0 has one number in all readers."""
+    attrs = slide.attrs
+    size = (attrs["level0_width"], attrs["level0_height"])
+    return {
+        **{key: attrs[key] for key in ("name", "patch_size_level0", "patch_height_level0") if key in attrs},
+        "patch_level": 0,
+        "patch_size": attrs["patch_size_level0"],
+        "downsample": (1.0, 1.0),
+        "level_dim": size,
+        "downsampled_level_dim": size,
+    }
 
 
 def to_stamp(store: Store, slides: list[SlideFeatures], encoder: str, staging: Staging) -> None:
@@ -86,11 +141,17 @@ def to_stamp(store: Store, slides: list[SlideFeatures], encoder: str, staging: S
             features = slide.features.astype(np.float16)
         if not np.isfinite(features).all():
             raise SlidewiseError(f"The features of {slide.id} do not fit float16, which STAMP reads.")
+        coords = slide.placed_coords()
         attrs = slide.attrs
+        if "mpp" not in attrs:
+            raise SlidewiseError(
+                f"STAMP's coordinates are microns, and the scale of {slide.id} is not known. "
+                "Run `slidewise import` again with --slides or --slide-mpp."
+            )
         content = io.BytesIO()  # HDF5 does not recover from a full disk
         with h5py.File(content, "w") as target:
             target["feats"] = features
-            target["coords"] = (np.asarray(slide.coords) * slide.provenance["slide_mpp"]).astype(np.float32)
+            target["coords"] = (coords * slide.provenance["slide_mpp"]).astype(np.float32)
             target.attrs.update(
                 extractor=encoder,
                 unit="um",
@@ -141,8 +202,28 @@ def to_parquet(store: Store, slides: list[SlideFeatures], encoder: str, staging:
                 writer.write_table(group)
 
 
+def to_slides(store: Store, slides: list[SlideFeatures], encoder: str, staging: Staging) -> None:
+    """One table with a row for each slide, whose vector is the mean of its tiles' features."""
+    import pyarrow as pa
+    from pyarrow.parquet import write_table
+
+    means = np.empty((len(slides), slides[0].rows.shape[1]), np.float32)
+    for mean, slide in zip(means, slides, strict=True):
+        mean[:] = sum(block.sum(axis=0, dtype=np.float64) for block in slide.rows.blocks()) / len(slide)
+    columns = {
+        "slide_id": pa.array([as_utf8(slide.id) for slide in slides], pa.string()),
+        "patient_id": pa.array([store.patient(slide.id) for slide in slides], pa.string()),
+        "tiles": pa.array([len(slide) for slide in slides], pa.int64()),
+        "features": pa.FixedSizeListArray.from_arrays(means.ravel(), means.shape[1]),
+    }
+    with staging.open("slides.parquet") as file:
+        write_table(pa.table(columns, metadata={"encoder": encoder}), file)
+
+
 EXPORTERS: dict[str, Callable[[Store, list[SlideFeatures], str, Staging], None]] = {
     "clam": to_clam,
     "stamp": to_stamp,
     "parquet": to_parquet,
+    "slides": to_slides,
+    "anndata": to_anndata,
 }

@@ -15,6 +15,10 @@ from slidewise.engine.core.errors import SlidewiseError, cause, check_format
 from slidewise.engine.store.rows import FeatureRows, check_unchanged, file_stamp
 
 FORMAT_VERSION = 1
+NO_COORDS = (
+    "These features were imported without coordinates, so their tiles have no place on the slide. "
+    "`slidewise status` says what `slidewise import` needs to place them."
+)
 
 
 class SlideFeatures:
@@ -51,8 +55,25 @@ class SlideFeatures:
 
     @property
     def coords(self) -> np.ndarray | None:
-        """(N, 2) int64: level-0 x, y of each tile's top-left corner. None for patches."""
+        """(N, 2) int64: level-0 x, y of each tile's top-left corner. None unless `has_coords`."""
         return self.dataset("coords")
+
+    @property
+    def has_coords(self) -> bool:
+        """Whether the tiles have places on a slide. Patches have none, and imported features may have none."""
+        return not self.holds_patches and self.provenance.get("imported", {}).get("placed", True)
+
+    def placed_coords(self) -> np.ndarray:
+        """The same as `coords`, but it is an error if there are none."""
+        if not self.has_coords:
+            raise SlidewiseError(f"{self.id} holds patches, not a slide." if self.holds_patches else NO_COORDS)
+        return np.asarray(self.coords)
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """What a model knows this slide by: the slide's fingerprint, and for imported features that of their values."""
+        marks = (self.provenance["fingerprint"], self.provenance.get("imported", {}).get("values"))
+        return list(dict.fromkeys(filter(None, marks)))
 
     @property
     def tissue_share(self) -> np.ndarray | None:
@@ -102,6 +123,8 @@ class SlideFeatures:
 
 def tile_level0(attrs: Mapping[str, Any]) -> tuple[int, int]:
     """A tile's width and height in level-0 pixels, from a slide's `attrs`."""
+    if "patch_size_level0" not in attrs:
+        raise SlidewiseError(NO_COORDS)
     return int(attrs["patch_size_level0"]), int(attrs["patch_height_level0"])
 
 

@@ -18,7 +18,7 @@ OVERLAY_COMMENT = b"Slidewise"
 
 
 def refuse_foreign_files(root: Path, sources: Iterable[Source], encoders: list[str]) -> None:
-    """Refuse the folder, before anything is written to it, if embedding would replace a file that is not ours.
+    """Refuse the folder, before anything is written to it, if the run would replace a file that is not ours.
 
     Args:
         root: The store, or the folder that is to become one.
@@ -52,7 +52,7 @@ def refuse_foreign_files(root: Path, sources: Iterable[Source], encoders: list[s
     if foreign:
         names = some([path.relative_to(root) for path in foreign])
         raise SlidewiseError(
-            f"Embedding into {root} would replace files that Slidewise has no record of writing: {names}. "
+            f"Writing to {root} would replace files that Slidewise has no record of writing: {names}. "
             "Move them away, or give --out another folder."
         )
 

@@ -22,7 +22,7 @@ class Record:
     """One slide, or one part of a folder of patches, as the last run saw it."""
 
     id: str
-    source: str  # the slide's main file, or the folder of the patches
+    source: str  # the slide's main file, or the folder of the patches; empty for features imported without a slide
     status: Status = "pending"
     tiles: int = 0
     reason: str | None = None  # why it is empty or failed
@@ -45,6 +45,8 @@ class Record:
         """Why features with this provenance do not describe the slide as it was last seen. None if they do."""
         if self.fingerprint is None:
             return None
+        if lacks_slide(provenance):
+            return "it was imported without its slide, which the store now has; run `slidewise import` again"
         if provenance["fingerprint"] != self.fingerprint:
             return "its source has changed since it was embedded"
         if self.copy_of:
@@ -71,7 +73,7 @@ class Record:
     @property
     def rule_that_found_nothing(self) -> int | None:
         """The tissue rule by which an empty slide is empty. Records did not name it while there was only one."""
-        if self.tissue_rule is not None or self.mask or self.copy_of:
+        if self.tissue_rule is not None or self.mask or self.copy_of or not self.empty_for:
             return self.tissue_rule
         return 1
 
@@ -99,6 +101,11 @@ class Record:
 
 
 KEYS = tuple(key.name for key in fields(Record))
+
+
+def lacks_slide(provenance: Provenance) -> bool:
+    """Whether the features were imported without their slide. Their fingerprint is then that of their values."""
+    return "imported" in provenance and provenance["fingerprint"] == provenance["imported"]["values"]
 
 
 def tissue_rule_of(settings: Mapping[str, Any]) -> int | None:

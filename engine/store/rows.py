@@ -16,6 +16,7 @@ import numpy as np
 from slidewise.engine.core.errors import SlidewiseError, reading
 
 Rows = slice | Sequence[int] | np.ndarray
+BLOCK_ROWS = 1024
 FEW_ROWS = 16  # reading so many one by one is quicker than finding their runs; a search reads a few of many files
 
 
@@ -70,6 +71,11 @@ class FeatureRows:
                     filled += size
                     position += size
         return found.astype(np.float32, copy=False)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """All rows in order, as (n, D) float32 blocks of bounded size."""
+        for start in range(0, len(self), BLOCK_ROWS):
+            yield self[start : start + BLOCK_ROWS]
 
     def mapped(self, writable: bool = False) -> np.ndarray:
         """All rows in their stored type, memory-mapped. torch needs `writable`; nothing written reaches the file."""

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from slidewise.engine.slides.base import Slide
 
 FORMATS_WITH_BOUNDS = ("mirax", "leica", "ventana")
+NO_SLIDE = (
+    "The store does not say where the slide is. Run `slidewise import` again with --slides if its features were "
+    "imported, or else `slidewise embed` on the slide."
+)
 
 
 class ChangedSourceError(SlideError):
@@ -33,6 +37,8 @@ def checked_source(record: Record, embedded: str | None = None) -> Source:
         record: The slide's record.
         embedded: The fingerprint in its features' provenance. By default, the record's.
     """
+    if not record.source:
+        raise SlideError(NO_SLIDE)
     if not is_there(record):
         raise SlideError(
             f"The slide is no longer at {record.source}. Run `slidewise embed` on its new place with this store: "
@@ -61,7 +67,7 @@ def scanned_bounds(
     if provenance.get("format") not in FORMATS_WITH_BOUNDS:
         return None
     if record is None:
-        raise SlideError("The store does not say where the slide is. Run `slidewise embed` on it with this store.")
+        raise SlideError(NO_SLIDE)
     from slidewise.engine.slides.formats import open_slide
 
     with (opener or open_slide)(*checked_source(record, provenance["fingerprint"]).files) as slide:

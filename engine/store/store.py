@@ -8,17 +8,21 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from shutil import copyfileobj
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from slidewise.engine.core.atomic import atomic_file, has_ended, temporary_files
-from slidewise.engine.core.errors import SlidewiseError, reading
+from slidewise.engine.core.errors import SlidewiseError, needs_encoder, reading
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.progress import Notice, Observer, as_observer
-from slidewise.engine.core.settings import FAITHFUL
+from slidewise.engine.core.settings import FAITHFUL, UNKNOWN_WEIGHTS
+from slidewise.engine.inputs.patients import patient_of
 from slidewise.engine.inputs.source import id_problem
 from slidewise.engine.store import notices
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import OVERWRITE, Provenance, Record, read_record, tissue_rule_of
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 RECORDS = "records"
 OVERLAYS = "overlays"
@@ -32,7 +36,7 @@ NOT_OF_TILING = (
 
 
 class Store:
-    """The folder that `embed` wrote. It opens nothing until it is asked.
+    """The folder that `embed` or `import` wrote. It opens nothing until it is asked.
 
     Wherever a method takes `encoder`, that is the name of a folder in the store, and it may be left out where the
     store has only one.
@@ -103,6 +107,22 @@ class Store:
             raise SlidewiseError(f"{path} is out of date: {reason}.")
         return slide
 
+    def chosen_slides(
+        self, slide_ids: str | Iterable[str] | None, encoder: str | None = None, observer: Observer | None = None
+    ) -> list[SlideFeatures]:
+        """The features of these slides in this order, or with None those of `slides`. An empty list is an error."""
+        encoder = self.choose_encoder(encoder)
+        if slide_ids is None:
+            found = list(self.slides(encoder, observer))
+        else:
+            found = [
+                self.slide(str(each), encoder) for each in ([slide_ids] if isinstance(slide_ids, str) else slide_ids)
+            ]
+        if not found:
+            no_slide = f"{self.root / encoder} has no slide that is up to date."
+            raise SlidewiseError(no_slide if slide_ids is None else "The list of slides is empty.")
+        return found
+
     __getitem__ = slide
     __iter__ = slides
 
@@ -114,6 +134,19 @@ class Store:
         except SlidewiseError:
             return False
         return True
+
+    def tile_image(self, slide_id: str, row: int, encoder: str | None = None, size: int | None = None) -> "Image":
+        """The picture of one stored tile or patch, read again from its source. For many, `TileDataset` is quicker.
+
+        Args:
+            slide_id: The slide's id, as `status` shows it.
+            row: The tile's row in the slide's features.
+            encoder: Whose features the row belongs to.
+            size: The picture's side in pixels. By default a tile has its own size, and a patch is not resized.
+        """
+        from slidewise.engine.store.tiles import stored_pictures
+
+        return next(stored_pictures(self.slide(slide_id, encoder), self.record(slide_id), [row], size))
 
     def _outdated(self, slide: SlideFeatures) -> str | None:
         record = self.record(slide.id)
@@ -210,6 +243,11 @@ class Store:
         """The record of the slide with this id, or None if it has none."""
         return read_record(self.record_path(slide_id))
 
+    def patient(self, slide_id: str) -> str | None:
+        """The slide's patient, from its manifest or its TCGA barcode. None if the store does not know."""
+        record = self.record(slide_id)
+        return patient_of(slide_id, record.patient if record else None)
+
     def features_path(self, encoder: str, slide_id: str) -> Path:
         """Where this encoder's features of the slide are, or would be."""
         return self.root / f"{encoder}/{slide_id}.h5"
@@ -240,6 +278,8 @@ class Store:
     def check_settings(self, encoder: str, settings: dict[str, Any]) -> None:
         """Refuse settings that differ from those of the encoder's folder."""
         stored = self.settings_of(encoder)
+        if stored and stored.get("weights_hash") == UNKNOWN_WEIGHTS:
+            raise needs_encoder(encoder)
         difference = stored and settings_difference(stored, settings)
         if difference:
             raise SlidewiseError(

@@ -2,12 +2,12 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from shutil import copyfileobj
 from tempfile import SpooledTemporaryFile
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import h5py
 import numpy as np
@@ -18,6 +18,15 @@ from slidewise.engine.store.features import FORMAT_VERSION
 
 SPOOL_BYTES = 4 << 20
 ALIGNMENT_BYTES = 64
+HALF_EXPONENT = 0x7C00  # the bits of a float16 that are all set only in NaN and infinity
+
+
+class Rows(NamedTuple):
+    """A matrix that need not fit in memory. `blocks` gives its bytes in order."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype
+    blocks: Iterable[Any]
 
 
 class FeatureWriter:
@@ -34,11 +43,7 @@ class FeatureWriter:
 
     def append(self, features: np.ndarray) -> None:
         """Add (n, width) features, in the order of their tiles."""
-        with np.errstate(over="ignore"):
-            rows = features.astype(self.dtype, copy=False).reshape(len(features), self.width)
-        if not np.isfinite(rows).all():
-            fault = "do not fit float16; store float32" if np.isfinite(features).all() else "are NaN or infinite"
-            raise SlideError(f"some of its features {fault}")
+        rows = finite_rows(features.reshape(len(features), self.width), self.dtype)
         with writing(self.path):
             self._spool.write(rows.tobytes())
         self.rows += len(rows)
@@ -61,8 +66,6 @@ class FeatureWriter:
     ) -> Iterator[None]:
         """Write the file under a temporary name, and rename it when the block ends, so that several appear together.
 
-        HDF5 does not recover from a failed write, so it only lays the file out in memory, with the features last.
-
         Args:
             name: The dataset that says where each row came from: `coords` or `paths`.
             places: That dataset's values.
@@ -70,26 +73,10 @@ class FeatureWriter:
             attributes: The file's attributes.
             columns: Other datasets with a value for each row, by name.
         """
-        head = io.BytesIO()
-        with h5py.File(head, "w", alignment_interval=ALIGNMENT_BYTES) as layout:
-            layout.attrs.update(attributes | {"format_version": FORMAT_VERSION})
-            dtype = h5py.string_dtype() if places.dtype == object else places.dtype
-            layout.create_dataset(name, data=places, dtype=dtype).attrs.update(place_attributes)
-            for column, values in columns.items():
-                layout.create_dataset(column, data=values)
-            unwritten = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-            unwritten.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-            features = layout.create_dataset(
-                "features", (self.rows, self.width), self.dtype, dcpl=unwritten, fill_time="never"
-            )
-            offset = features.id.get_offset()
-            size = layout.id.get_filesize()
+        self._spool.seek(0)
+        rows = Rows((self.rows, self.width), self.dtype, iter(partial(self._spool.read, SPOOL_BYTES), b""))
         with atomic_file(self.path) as file:
-            file.write(head.getvalue())
-            file.seek(offset)
-            self._spool.seek(0)
-            copyfileobj(self._spool, file, SPOOL_BYTES)
-            file.truncate(max(size, file.tell()))
+            write_feature_file(file, rows, attributes, {name: places, **columns}, {name: place_attributes})
             os.fsync(file.fileno())  # now, so that little time passes between the renames
             yield
 
@@ -97,3 +84,61 @@ class FeatureWriter:
         """Drop the waiting rows."""
         with suppress(OSError):  # rows that a full disk refused
             self._spool.close()
+
+
+def finite_rows(features: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The features, contiguous and in the type that is stored. NaN and infinity are never stored."""
+    with np.errstate(over="ignore"):
+        rows = np.ascontiguousarray(features, dtype)
+    if dtype == np.float16:  # NumPy's own test of float16 takes longer than writing the file
+        is_finite = (rows.view(np.uint16) & HALF_EXPONENT).max(initial=0) < HALF_EXPONENT
+    else:
+        is_finite = np.isfinite(rows).all()
+    if not is_finite:
+        fault = f"do not fit {dtype}" if np.isfinite(features).all() else "are NaN or infinite"
+        remedy = "; store float32" if fault == "do not fit float16" else ""
+        raise SlideError(f"some of its features {fault}{remedy}")
+    return rows
+
+
+def write_feature_file(
+    file: BinaryIO,
+    rows: Rows,
+    attributes: Mapping[str, Any],
+    datasets: Mapping[str, np.ndarray],
+    dataset_attributes: Mapping[str, Mapping[str, Any]],
+) -> None:
+    """Write a feature file: its `rows`, its own `attributes`, and its other `datasets` with their attributes."""
+
+    def describe(layout: h5py.File) -> None:
+        layout.attrs.update({**attributes, "format_version": FORMAT_VERSION})
+        for name, values in datasets.items():
+            dtype = h5py.string_dtype() if values.dtype == object else values.dtype
+            layout.create_dataset(name, data=values, dtype=dtype).attrs.update(dataset_attributes.get(name, {}))
+
+    write_hdf5(file, "features", rows, describe)
+
+
+def write_hdf5(file: BinaryIO, name: str, rows: Rows, describe: Callable[[h5py.File], None]) -> None:
+    """Write an HDF5 file that ends in one large, contiguous dataset.
+
+    HDF5 does not recover from a failed write, so it only lays the file out in memory, and never sees the rows.
+
+    Args:
+        file: An empty file.
+        name: The large dataset's name.
+        rows: Its content.
+        describe: Adds all else to the file, and any attributes to the large dataset, which exists by then.
+    """
+    head = io.BytesIO()
+    with h5py.File(head, "w", alignment_interval=ALIGNMENT_BYTES) as layout:
+        dataset = layout.create_dataset(name, rows.shape, rows.dtype, fill_time="never")
+        describe(layout)
+        dataset[0, 0] = 0  # the first write gives the dataset its place, which is now after all else
+        offset = dataset.id.get_offset()
+        size = layout.id.get_filesize()
+    file.write(head.getbuffer())
+    file.seek(offset)
+    for block in rows.blocks:
+        file.write(block)
+    file.truncate(max(size, file.tell()))

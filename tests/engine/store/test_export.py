@@ -10,6 +10,7 @@ import pytest
 import torch
 from archives import with_tmpfs
 from conftest import command, needs, run_command
+from openslide import OpenSlide
 from PIL import Image
 from stores import h5_path, put, read, slide
 
@@ -34,7 +35,64 @@ def test_clam_gets_a_bare_tensor_and_the_hdf5_file(store, tmp_path):
         bag = torch.load(tmp_path / f"out/pt_files/{slide_id}.pt", weights_only=True)
         assert (type(bag), bag.dtype) == (torch.Tensor, torch.float32)
         assert np.array_equal(bag, read(store, slide_id))
-        assert (tmp_path / f"out/h5_files/{slide_id}.h5").read_bytes() == h5_path(store, slide_id).read_bytes()
+        with h5py.File(tmp_path / f"out/h5_files/{slide_id}.h5") as file:
+            assert file["features"].dtype == read(store, slide_id).dtype
+            for name in ("features", "coords", "tissue_share", "focus"):
+                assert np.array_equal(file[name], read(store, slide_id, name))
+
+
+def test_clams_patch_reader_sees_the_tiles_that_were_embedded(store, tmp_path):
+    export(store, "clam", tmp_path / "out")
+    for folder in ("patches", "h5_files"):
+        with h5py.File(tmp_path / f"out/{folder}/007.h5") as file, OpenSlide(tmp_path / "a.svs") as opened:
+            attrs = file["coords"].attrs
+            seen = opened.read_region(file["coords"][2], attrs["patch_level"], (attrs["patch_size"],) * 2)
+        resized = seen.convert("RGB").resize((128, 128), Image.Resampling.BICUBIC)
+        assert np.array_equal(resized, Store(store).tile_image("007", 2))
+
+
+def test_slides_gets_the_mean_of_each(store, tmp_path):
+    assert export(store, "slides", tmp_path / "out") == 2
+    table = pyarrow.parquet.read_table(tmp_path / "out/slides.parquet").to_pydict()
+    assert (table["slide_id"], table["patient_id"]) == (list(IDS), ["07", None])
+    assert table["tiles"] == [len(read(store, slide_id)) for slide_id in IDS]
+    assert np.allclose(table["features"], [read(store, slide_id).mean(0) for slide_id in IDS], atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error::anndata.OldFormatWarning")
+def test_anndata_reads_every_tile_with_its_place(store, tmp_path):
+    anndata = needs("anndata")
+    export(store, "anndata", tmp_path / "out")
+    data = anndata.read_h5ad(tmp_path / "out/features.h5ad")
+    assert data.obs_names.is_unique and data.uns["encoder"] == Store(store).encoders[0]
+    for slide_id, patients in zip(IDS, ({"07"}, set()), strict=True):
+        own = data[data.obs.slide_id == slide_id]
+        coords = read(store, slide_id, "coords")
+        assert np.array_equal(own.X, read(store, slide_id))
+        assert np.array_equal(own.obs[["x", "y"]], coords)
+        assert np.array_equal(own.obs.focus, read(store, slide_id, "focus"))
+        assert np.array_equal(own.obsm["spatial"], coords + Store(store)[slide_id].attrs["patch_size_level0"] / 2)
+        assert set(own.obs.patient_id.dropna()) == patients
+
+
+def test_tiles_are_chosen_by_a_table_or_by_number(store, tmp_path):
+    x, y = read(store, "007", "coords")[3]
+    table = put(tmp_path / "hits.csv", f"Slide;X;Y;score\n007;{x}.0;{y};0,9\n")
+    assert export(store, "tiles", tmp_path / "listed", tiles=table) == 1
+    [path] = (tmp_path / "listed").rglob("*.png")
+    assert path == tmp_path / f"listed/007/{x}_{y}.png"
+    assert np.array_equal(Image.open(path), Store(store).tile_image("007", 3))
+
+    assert export(store, "tiles", tmp_path / "some", per_slide=2) == 2
+    assert [len(list((tmp_path / "some" / slide_id).iterdir())) for slide_id in IDS] == [2, 2]
+    for choice, message in (
+        ({}, "Choose the tiles"),
+        ({"tiles": put(table, f"slide_id,x,y\n007,{x + 1},{y}")}, "row 2: no tile of 007"),
+        ({"tiles": put(tmp_path / "7.csv", f"slide_id,x,y\n7,{x},{y}")}, "'7' is none of the slides"),
+    ):
+        with pytest.raises(SlidewiseError, match=message):
+            export(store, "tiles", tmp_path / "refused", **choice)
+    assert not (tmp_path / "refused").exists()
 
 
 def test_stamp_gets_half_precision_and_microns(store, tmp_path):
@@ -70,7 +128,7 @@ def test_patches_go_to_parquet_only(tmp_path, embedder):
     (tmp_path / "set/red").mkdir(parents=True)
     Image.new("RGB", (32, 32), "red").save(tmp_path / "set/red/1.png")
     store = embedder.embed(tmp_path / "set", tmp_path / "store").store
-    with pytest.raises(SlidewiseError, match="CLAM takes slides"):
+    with pytest.raises(SlidewiseError, match="clam takes slides"):
         export(store, "clam", tmp_path / "out")
     export(store, "parquet", tmp_path / "out")
     [row] = pyarrow.parquet.read_table(tmp_path / "out").to_pylist()

@@ -1,0 +1,1 @@
+"""Take the features of TRIDENT, CLAM and STAMP into a store."""
