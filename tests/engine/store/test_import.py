@@ -195,7 +195,7 @@ def test_each_bad_file_fails_alone_and_no_pickle_runs(tmp_path):
     trident(tmp_path, "nan", np.where(VALUES > 1, np.nan, VALUES))
     trident(tmp_path, "nan16", np.where(VALUES > 1, -np.inf, VALUES).astype(np.float16))
     trident(tmp_path, "narrow", VALUES[:, :5])
-    trident(tmp_path, "other-scale", mag=10)
+    (trident(tmp_path, "other-scale", mag=10) / "other-scale.h5").rename(folder / "other-scale.h5")
     trident(tmp_path, "uneven", VALUES[:4])
     trident(tmp_path, "whole-slide", VALUES[0])
     trident(tmp_path, "locked")
