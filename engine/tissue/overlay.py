@@ -10,6 +10,8 @@ from slidewise.engine.tissue.tiling import Tiling
 MAX_SIDE_PX = 1200
 MAX_ZOOM = 3
 KEPT = (0, 130, 60)
+# The line around all kept tiles, from the inside out: bright for dark tissue, then dark for glass.
+BORDER = ((50, 255, 50), (50, 255, 50), (50, 255, 50), (0, 50, 0))
 REMOVED = (255, 150, 0)
 UNREADABLE = (220, 0, 0)
 MIN_OUTLINE_PX = 6  # smaller tiles are tinted, since outlines would hide the tissue
@@ -30,7 +32,10 @@ def draw_overlay(tiling: Tiling, dropped: np.ndarray) -> bytes:
     draw = ImageDraw.Draw(marks)
     boxes = np.rint(np.hstack([grid.coords * factors, (grid.coords + grid.tile_level0) * factors])).astype(int)
     outlined = grid.tile_level0[0] * factors[0] >= MIN_OUTLINE_PX
+    kept = np.zeros(size[::-1], bool)
     for box in boxes[~dropped].tolist():
+        left, top, right, bottom = box
+        kept[top : bottom + 1, left : right + 1] = True
         if outlined:
             draw.rectangle(box, outline=(*KEPT, 220))
         else:
@@ -38,7 +43,22 @@ def draw_overlay(tiling: Tiling, dropped: np.ndarray) -> bytes:
     for box in boxes[dropped].tolist():
         draw.rectangle(box, fill=(*UNREADABLE, 150))
     picture.paste(marks, mask=marks)
+    for colour in BORDER:
+        wider = grown(kept)
+        picture.paste(colour, mask=Image.fromarray(wider & ~kept))
+        kept = wider
 
     out = io.BytesIO()
     picture.save(out, "JPEG", quality=85, comment=b"Slidewise")
     return out.getvalue()
+
+
+def grown(mask: np.ndarray) -> np.ndarray:
+    """An (H, W) bool mask with one more pixel on every side."""
+    taller = mask.copy()
+    taller[1:] |= mask[:-1]
+    taller[:-1] |= mask[1:]
+    wider = taller.copy()
+    wider[:, 1:] |= taller[:, :-1]
+    wider[:, :-1] |= taller[:, 1:]
+    return wider

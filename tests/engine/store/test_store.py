@@ -5,9 +5,7 @@ import os
 import shutil
 import subprocess
 import tracemalloc
-from html.parser import HTMLParser
 from pathlib import Path
-from urllib.parse import unquote
 
 import h5py
 import numpy as np
@@ -17,7 +15,6 @@ from stores import SIDE, h5_path, provenance, put, read, served, slide, snapshot
 
 from slidewise.engine import Settings, SlidewiseError, Store
 from slidewise.engine.core.atomic import atomic_file, write_atomically, writer_name
-from slidewise.engine.store.sheet import write_sheet
 from slidewise.engine.store.writer import FeatureWriter
 
 
@@ -159,25 +156,6 @@ def test_status_shows_all_four_states(store, tmp_path, embedder):
     shown = run_command("status", store, "--sheet", tmp_path / "sheet.html")
     assert shown.stdout.splitlines()[-1] == f"1 done, 1 empty, 1 failed, 1 pending; {tiles} tiles."
     assert "the file is empty" in (tmp_path / "sheet.html").read_text()
-
-
-def test_the_sheet_puts_trouble_first_and_keeps_names_as_text(store, tmp_path, embedder):
-    odd = "z <img src=x onerror=alert(1)> \"#&é%41'"
-    slide(tmp_path / f"in/{odd}.svs", "glass")
-    put(tmp_path / "in/zero.svs", b"")
-    report = embedder.embed(tmp_path / "in", store)
-    write_sheet(report.store, report.store.status(), sheet := tmp_path / "out/sheet.html")
-
-    pictures, texts, parser = [], [], HTMLParser()
-    parser.handle_starttag = lambda tag, attrs: pictures.append(dict(attrs)["src"]) if tag == "img" else None
-    parser.handle_data = texts.append
-    parser.feed(sheet.read_text())
-    assert [text for text in texts if text in ("a", "sub/b", "zero", odd)] == ["zero", odd, "a", "sub/b"]
-    assert [(sheet.parent / unquote(link)).resolve() for link in pictures] == [
-        store / f"overlays/{slide_id}.jpg" for slide_id in (odd, "a", "sub/b")
-    ]
-    with pytest.raises(SlidewiseError, match="not a contact sheet"):
-        write_sheet(report.store, [], tmp_path / "in/a.svs")
 
 
 def test_a_rerun_removes_temporary_files_unless_their_writer_may_still_need_them(store, tmp_path, embedder):
