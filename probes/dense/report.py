@@ -12,7 +12,7 @@ from slidewise.probes.dense.task import Assessment, TuningTask
 from slidewise.probes.report import figures, summary
 from slidewise.probes.report.files import csv_bytes, rows_csv
 from slidewise.probes.report.folder import PAGE, TABLE, ReportFolder
-from slidewise.probes.report.markup import Html, image, page, table, tag
+from slidewise.probes.report.markup import Html, folding, image, page, table, tag
 from slidewise.probes.report.sections import FOOTER, Figures, grid_table
 from slidewise.probes.scoring.results import Row
 from slidewise.probes.scoring.saved import SavedModel
@@ -135,17 +135,17 @@ def _content(
     else:
         headers = ["Image", *(summary.title(name).replace("_", " ") for name in assessment.columns)]
         listing = table(headers, _lines(result, assessment)[:LISTED_IMAGES])
-        yield tag("details", tag("summary", f"By image (all are in {TESTED})"), listing)
+        yield folding(f"By image (all are in {TESTED})", listing)
 
     yield tag("h2", "Training")
     yield tag("p", f"The weights are those of step {progress.chosen.step:,}, which did best on the val images.")
     yield tag("figure", drawn.add("training", _curves, progress, summary.title(task.metric)))
     settings = ((key, value) for key, value in model.details["run"].items() if value not in (None, []))
-    yield tag("details", tag("summary", "Settings"), table(("Setting", "Value"), settings))
+    yield folding("Settings", table(("Setting", "Value"), settings))
 
     if assessment.pictures:
         yield tag("h2", "Predictions")
-        yield tag("p", f"Test images from the worst to the best, evenly evenly_ranked in rank. {task.legend}")
+        yield tag("p", f"Test images from the worst to the best, evenly spaced in rank. {task.legend}")
     shown = [tag("figure", image(jpeg, "jpeg", text), tag("figcaption", text)) for text, jpeg in assessment.pictures]
     if result.task == "classify":
         shown = [tag("div", *shown[n : n + PATCHES_A_ROW], style="strip") for n in range(0, len(shown), PATCHES_A_ROW)]

@@ -13,8 +13,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from slidewise.engine.core.text import printable
 from slidewise.probes.cohort.table import Categorical
+from slidewise.probes.report.names import distinct, short
 from slidewise.probes.report.palette import COLOURS, class_colours, palette  # noqa: F401
 from slidewise.probes.scoring.results import Result
 
@@ -31,7 +31,6 @@ STYLE: dict[Any, Any] = {
 }
 FORMATS: dict[str, dict[str, Any]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 MARKERS = "os^Dv"
-NAME_CHARACTERS = 32
 LEGEND_ENTRIES = 20
 NUMBERED_CLASSES = 12  # a larger confusion matrix has a colour bar in place of numbers
 VECTOR_POINTS = 3000  # more points than this are drawn as pixels
@@ -46,7 +45,8 @@ def render(draw: Callable[..., Figure], *arguments: Any) -> dict[str, bytes]:
         figure = draw(*arguments)
         # Laid out and measured once: `bbox_inches="tight"` would draw it twice for each format.
         FigureCanvasAgg(figure)
-        if layout := figure.get_layout_engine():
+        layout = figure.get_layout_engine()
+        if layout:
             layout.execute(figure)
             figure.set_layout_engine(None)
         bounds = figure.get_tightbbox().padded(MARGIN_INCHES)
@@ -82,13 +82,14 @@ def accuracy_curves(result: Result) -> Figure:
 
 def confusion_matrix(counts: np.ndarray, classes: Sequence[str], title: str) -> Figure:
     """The (true, predicted) `counts` as shares of each true class."""
-    side = min(10, max(2.6, 0.5 * len(classes)))
+    names = distinct(classes)
+    lines = 1 + max(name.count("\n") for name in names)
+    side = min(10, max(2.6, 0.5 * len(classes) * lines))
     figure = Figure((side, side))
     axes = figure.subplots()
     shares = counts / counts.sum(1, keepdims=True).clip(1)
     picture = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
-    names = [short(name) for name in classes]
-    size = min(9, 480 / len(classes))
+    size = min(9, 480 / len(classes) / lines)
     axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor", size=size)
     axes.set_yticks(range(len(names)), names, size=size)
     axes.set(xlabel="Predicted class", ylabel="True class", title=short(title))
@@ -128,12 +129,5 @@ def tsne_maps(points: np.ndarray, colourings: dict[str, Categorical], title: str
 def legend(axes: Axes, handles: Sequence[Any], names: Sequence[str], **placement: Any) -> None:
     """Add a legend. Its texts are set afterwards, since matplotlib drops names that begin with an underscore."""
     drawn = axes.legend(handles, ["-"] * len(names), handletextpad=0.3, columnspacing=1, **placement)
-    for text, name in zip(drawn.get_texts(), names, strict=True):
-        text.set_text(short(name))
-
-
-def short(name: str) -> str:
-    """A name that fits in a figure: a long one loses its middle."""
-    name = printable(name)
-    half = NAME_CHARACTERS // 2
-    return name if len(name) <= NAME_CHARACTERS else f"{name[: half - 1]}…{name[-half:]}"
+    for text, name in zip(drawn.get_texts(), distinct(names), strict=True):
+        text.set_text(name)

@@ -1,5 +1,6 @@
 """Pieces of a self-contained page. Whatever is not `Html` is text, and is escaped."""
 
+import re
 from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -8,6 +9,8 @@ from slidewise.engine.core.text import printable
 
 HEAD = '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="generator" content="Slidewise report">'
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+TAGS = re.compile(r"<[^<>]*>")
+LONG_WORD = 16
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1d2329; background: #fff; max-width: 1080px; margin: 32px auto;
   padding: 0 20px; overflow-wrap: break-word }
@@ -23,6 +26,17 @@ figure { margin: 12px 0 } img { max-width: 100% } summary { cursor: pointer; mar
 .strip img, .absent { display: block; width: 100%; aspect-ratio: 1; box-sizing: border-box; border: 4px solid #1d2329 }
 .absent { background: #eee; padding: 8px; font-size: 12px } .query { margin-right: 16px !important }
 .right img, .right .absent { border-color: #0072b2 } .wrong img, .wrong .absent { border: 4px dashed #d55e00 }
+@media screen { details:not([open]) + .folded { display: none } }
+@page { margin: 15mm }
+@media print {
+  body { font-size: 12px; max-width: none; margin: 0; padding: 0 } h3, summary { font-size: 13px; font-weight: 600 }
+  summary { list-style: none } img { max-height: 150mm; object-fit: contain; object-position: left }
+  figure, tr, .strip, .together, .split, .warning { break-inside: avoid }
+  h2, h3, details, p:has(+ figure), p:has(+ img), p:has(+ .strip) { break-after: avoid }
+  .scroll { overflow: visible; font-size: min(11px, 100px / var(--columns)) } .scroll table { font-size: inherit }
+  th, td { padding: 0.3em 0.8em 0.3em 0 } td small { font-size: 0.85em } figcaption { font-size: 9px }
+  .long { overflow-wrap: anywhere; min-width: 8em }
+}
 """
 
 
@@ -47,9 +61,24 @@ def image(content: bytes, kind: str, description: str) -> Html:
 
 
 def table(headers: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
-    """A table that scrolls sideways where it is too wide."""
-    lines = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
-    return tag("div", tag("table", tag("tr", *(tag("th", header) for header in headers)), *lines), style="scroll")
+    """A table. Where it is too wide, it scrolls sideways on a screen, and is set in smaller type on paper."""
+    head = tag("thead", tag("tr", *(_cell("th", header) for header in headers)))
+    lines = (tag("tr", *(_cell("td", cell) for cell in row)) for row in rows)
+    return Html(f'<div class="scroll" style="--columns: {len(headers)}">{tag("table", head, *lines)}</div>')
+
+
+def _cell(name: str, content: object) -> Html:
+    """A long name may be broken anywhere to fit the paper. A number never is."""
+    longest_word = max(map(len, TAGS.sub(" ", str(content)).split()), default=0)
+    return tag(name, content, style="long" if longest_word > LONG_WORD else "")
+
+
+def folding(title: object, *content: object) -> Html:
+    """Content that is folded away on a screen until its title is clicked, and that always prints.
+
+    Browsers do not print the inside of a closed `details` element, so the content follows it.
+    """
+    return join([tag("details", tag("summary", title)), tag("div", *content, style="folded")])
 
 
 def page(title: str, *content: object) -> bytes:

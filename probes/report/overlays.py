@@ -8,8 +8,7 @@ from typing import Self
 import numpy as np
 import shapely
 from matplotlib import colormaps
-from matplotlib.font_manager import findfont
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from scipy import ndimage
 
 from slidewise.engine.core.errors import SlideError
@@ -18,19 +17,16 @@ from slidewise.engine.slides.supervised import SlideReader
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.sources import checked_source
-from slidewise.probes.report.figures import short
+from slidewise.probes.report.key import Colour, draw_key
 from slidewise.probes.report.palette import class_colours
 from slidewise.probes.scoring.metrics import ranks
 
-Colour = tuple[int, int, int]
 Size = tuple[int, int]  # width and height
 
 MAX_SIDE_PX = 1600
 MIN_SIDE_PX = 400  # a smaller image is enlarged, so that the marks do not hide it
 TILE_OPACITY = 0.55
-KEY_LINE_PX = 22
-KEY_ENTRIES = 12
-KEY_WIDTH_PX = 280
+TISSUE_GREY = 160
 HEAT = colormaps["coolwarm"]
 GREEN = (0, 200, 80)
 YELLOW = (255, 220, 0)
@@ -105,10 +101,7 @@ class Overlay:
             highest = np.maximum(highest, mean)
         colours = class_colours(len(classes))
         self._paint_cells(cells, colours[codes])
-        covered_areas = np.outer(cells.heights, cells.widths).ravel() * (cells.counts > 0)
-        class_areas = np.bincount(codes, covered_areas, len(classes))
-        commonest = np.argsort(-class_areas, kind="stable")[:KEY_ENTRIES]
-        self.key = {classes[code]: _colour(colours[code]) for code in sorted(commonest)}
+        self.key = dict(zip(classes, map(_over_tissue, colours), strict=True))
 
     def boxes(self, corners: np.ndarray, colour: Colour) -> None:
         """Outline boxes, given as (N, 4) x1, y1, x2, y2."""
@@ -144,18 +137,12 @@ class Overlay:
 
     def jpeg(self) -> bytes:
         """The picture with all that has been painted, and the key below it."""
-        key = list(self.key.items())[:KEY_ENTRIES]
         width, height = self.size
-        size = (max(width, KEY_WIDTH_PX), height + KEY_LINE_PX * len(key) + 6) if key else self.size
-        whole = Image.new("RGB", size, "white")
+        key = draw_key(self.key, width) if self.key else Image.new("RGB", (width, 0))
+        whole = Image.new("RGB", (key.width, height + key.height), "white")
         whole.paste(self._picture)
         whole.paste(self._marks, mask=self._marks)
-        pen = ImageDraw.Draw(whole)
-        font = ImageFont.truetype(findfont("DejaVu Sans"), 13)
-        for line, (name, colour) in enumerate(key):
-            top = height + 6 + KEY_LINE_PX * line
-            pen.rectangle((6, top, 21, top + 15), colour)
-            pen.text((28, top), short(name), "black", font)
+        whole.paste(key, (0, height))
         buffer = io.BytesIO()
         whole.save(buffer, "JPEG", quality=85)
         return buffer.getvalue()
@@ -200,3 +187,8 @@ def _cut(starts: np.ndarray, ends: np.ndarray, length: int) -> tuple[np.ndarray,
 
 def _colour(channels: Sequence[float] | np.ndarray) -> Colour:
     return int(channels[0]), int(channels[1]), int(channels[2])
+
+
+def _over_tissue(colour: np.ndarray) -> Colour:
+    """How a painted tile of this colour looks, which is what a reader compares with the key."""
+    return _colour(TILE_OPACITY * colour + (1 - TILE_OPACITY) * TISSUE_GREY)

@@ -10,7 +10,7 @@ from slidewise.engine.slides.supervised import SlideReader
 from slidewise.probes.report import figures, summary
 from slidewise.probes.report.calibration import calibration_curves
 from slidewise.probes.report.gallery import gallery
-from slidewise.probes.report.markup import Html, image, join, page, table, tag
+from slidewise.probes.report.markup import Html, folding, image, join, page, table, tag
 from slidewise.probes.report.opening import Opening
 from slidewise.probes.scoring.metrics import positive_class
 from slidewise.probes.scoring.results import Result, Row
@@ -163,7 +163,7 @@ def site_table(rows: Sequence[Row], metrics: Sequence[str], site_count: int) -> 
     if site_count > MAX_SITES:
         note += f" These are the {MAX_SITES} largest of {site_count:,} sites."
     if len(lines) > FEW_SITE_LINES:
-        return tag("details", tag("summary", "By site"), tag("p", note), listing)
+        return folding("By site", tag("p", note), listing)
     return join([tag("h3", "By site"), tag("p", note), listing])
 
 
@@ -200,5 +200,5 @@ def cell(row: Row | None) -> Html:
 def folded(result: Result, title: str, content: Html) -> Html:
     """One encoder's content under a heading, folded away where there are many encoders."""
     if len(result.names) > FEW_ENCODERS:
-        return tag("details", tag("summary", title), content)
+        return folding(title, content)
     return join([tag("h3", title), content])
