@@ -13,6 +13,7 @@ from slidewise.engine.annotations.outlines import NO_AREA, AnnotationFile, Origi
 
 QUPATH_KEYS = frozenset({"objectType", "object_type", "classification", "isLocked"})
 DSA_KEYS = frozenset({"annotation_girder_id", "element_girder_id", "lineColor"})
+QUPATH_CELL_IDS = ("PathCellObject", "PathDetectionObject")  # QuPath 0.2 gives the type of an object as its id
 # What a tool calls a region that nobody has classed.
 AUTOMATIC_NAME = re.compile(
     r"unclassified|(path)?annotation(object)?[ _#-]*\d*( \(.*\))?|(region|roi|polygon|rectangle|ellipse)[ _#-]*\d+",
@@ -50,13 +51,20 @@ def _geometries(node: Any, properties: Properties) -> Iterator[tuple[Properties,
         yield from _geometries(node["features"], properties)
     elif isinstance(node, dict) and "geometry" in node:
         if node["geometry"] is not None:
-            yield from _geometries(node["geometry"], node.get("properties") or {})
+            yield from _geometries(node["geometry"], _properties_of(node))
     elif isinstance(node, dict) and "geometries" in node:
         yield from _geometries(node["geometries"], properties)
     elif isinstance(node, dict) and "type" in node and node.get("coordinates") is not None:
         yield properties, node
     else:
         raise ValueError(f"{json.dumps(node)[:40]} is no GeoJSON feature or geometry")
+
+
+def _properties_of(feature: dict[str, Any]) -> Properties:
+    properties = feature.get("properties") or {}
+    if feature.get("id") in QUPATH_CELL_IDS:
+        return {"object_type": "detection", **properties}
+    return properties
 
 
 def _shape(geometry: dict[str, Any]) -> shapely.Geometry:

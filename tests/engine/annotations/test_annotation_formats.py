@@ -71,6 +71,13 @@ def test_the_class_of_a_geojson_feature(read, properties, name):
     assert read(json.dumps([feature([ring(0, 10)], **properties)]), ".geojson") == [(name, 1000)]
 
 
+def test_the_cells_of_an_early_qupath_are_passed_over(read):
+    region = feature([ring(0, 10)], classification={"name": "Tumor"}) | {"id": "PathAnnotationObject"}
+    cell = feature([ring(0, 2)], classification={"name": "Positive"}) | {"id": "PathCellObject"}
+    stated = feature([ring(0, 3)], objectType="annotation", name="gland") | {"id": "PathCellObject"}
+    assert read(json.dumps([region, cell, stated]), ".geojson") == [("Tumor", 1000), ("gland", 300)]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
