@@ -8,10 +8,14 @@ import math
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
 from slidewise.engine.core.progress import Notice
+from slidewise.engine.slides.base import Slide
+from slidewise.engine.slides.regions import RegionReader
+from slidewise.engine.tissue.tiling import Tiling
 from slidewise.kernels.filters import InputFormat
 
 TISSUE, FOCUS = 0, 1  # the columns of the scores
@@ -28,6 +32,9 @@ MIN_TISSUE_SHARE = 0.25  # a tile with less says little about focus
 BLURRED_FOCUS = 0.4  # a tile that scores less is blurred
 CALIBRATED_TILE_UM = 128  # smaller tiles magnify the softness of the lens itself, so their limit is lower
 BLURRED_SHARE = 0.25  # of a slide's tiles
+
+SAMPLED_TILES = 48
+SAMPLE_FORMAT = InputFormat(224, "bicubic", (0, 0, 0), (1, 1, 1))  # the size at which the limits were set
 
 
 def score_tiles(tiles: Tensor, input_format: InputFormat, glass: tuple[int, int, int] | None = None) -> Tensor:
@@ -87,3 +94,25 @@ def focus_warning(scores: np.ndarray, tile_um: float) -> Notice | None:
     if share <= BLURRED_SHARE:
         return None
     return Notice("out-of-focus", f"out of focus: {share:.0%} of its tiles are blurred")
+
+
+def sampled_focus_warning(slide: Slide, tiling: Tiling, tile_um: float) -> Notice | None:
+    """As `focus_warning`, for a slide that is not being embedded. It is judged by a random sample of its tiles.
+
+    Args:
+        slide: The open slide.
+        tiling: Its tiles, from `tile_slide`.
+        tile_um: The side of a tile in microns.
+    """
+    grid = tiling.grid
+    if not len(grid):
+        return None
+    reader = RegionReader(slide.levels[grid.level], skip_damage=True)
+    rows = np.sort(np.random.default_rng(0).permutation(len(grid))[:SAMPLED_TILES])
+    scores = []
+    for x, y in grid.corners[rows].tolist():
+        tile = Image.fromarray(reader.read(x, y, grid.tile_width, grid.tile_height))
+        tile = tile.resize((SAMPLE_FORMAT.size, SAMPLE_FORMAT.size), Image.Resampling.BICUBIC)
+        pixels = torch.from_numpy(np.array(tile)).permute(2, 0, 1) / 255
+        scores.append(score_tiles(pixels[None], SAMPLE_FORMAT, tiling.glass))
+    return focus_warning(torch.cat(scores).numpy(), tile_um)

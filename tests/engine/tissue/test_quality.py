@@ -6,9 +6,21 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageFilter
+from slide_files import write_tiff
 
+from slidewise.engine.core.settings import Settings
 from slidewise.engine.slides.formats import open_slide
-from slidewise.engine.tissue.quality import FOCUS, TISSUE, blurred_share, focus_warning, score_tiles
+from slidewise.engine.tissue.overview import read_overview
+from slidewise.engine.tissue.quality import (
+    FOCUS,
+    TISSUE,
+    blurred_share,
+    focus_warning,
+    sampled_focus_warning,
+    score_tiles,
+)
+from slidewise.engine.tissue.scale import Scale
+from slidewise.engine.tissue.tiling import tile_slide
 from slidewise.kernels.filters import InputFormat
 from slidewise.kernels.resample import resample
 
@@ -71,6 +83,17 @@ def test_scores_do_not_depend_on_the_batch_or_on_half_precision(kidney):
     assert torch.equal(inputs, before)
     assert torch.equal(score_tiles(inputs.half(), IMAGENET), scores)
     torch.testing.assert_close(torch.cat([score_tiles(one[None], IMAGENET) for one in inputs]), scores)
+
+
+def test_a_sample_of_a_slides_tiles_gives_the_same_warning(tmp_path, kidney):
+    scale = Scale((0.5, 0.5), "file")
+    warnings = []
+    for sigma in (0, 4):
+        pixels = np.asarray(Image.fromarray(kidney).filter(ImageFilter.GaussianBlur(sigma)))
+        with open_slide(write_tiff(tmp_path / f"{sigma}.tif", pixels, 0.5)) as slide:
+            tiling = tile_slide(slide, scale, read_overview(slide, scale, 0), Settings())
+            warnings.append(sampled_focus_warning(slide, tiling, 128))
+    assert warnings == [None, "out of focus: 100% of its tiles are blurred"]
 
 
 def test_the_warning_counts_blurred_tiles_of_tissue_alone():
