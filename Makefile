@@ -41,5 +41,5 @@ install: $(VENV)/installed-$(EXTRA)
 
 $(VENV)/installed-$(EXTRA): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable '.[$(EXTRA),czi,zarr,viewer,dev]'
+	$(BIN)/pip install --editable '.[$(EXTRA),czi,zarr,s3,gs,https,viewer,dev]'
 	touch $@

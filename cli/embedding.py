@@ -107,6 +107,7 @@ def retile(
 def inspect(
     inputs: options.Inputs,
     settings: Annotated[Settings, Offer(without=("icc", "precision"))],
+    runtime: Annotated[Runtime, Offer(only=("scratch", "scratch_gb"))],
     encoders: options.Encoders = None,
     masks: options.Masks = None,
     regions: options.Regions = None,
@@ -131,6 +132,7 @@ def inspect(
             masks=masks,
             regions=regions,
             region_classes=region_classes or (),
+            runtime=runtime,
             observer=display,
         )
     if as_json:

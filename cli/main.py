@@ -78,7 +78,9 @@ def make_app() -> "Typer":
 def run_commands() -> None:
     from slidewise.engine.core.allocator import allow_memory_recycling
     from slidewise.engine.core.errors import SlidewiseError, StoppedError
+    from slidewise.engine.core.settings import keep_libraries_to_quota
 
+    keep_libraries_to_quota()
     allow_memory_recycling()  # this process is ours
     try:
         make_app()()

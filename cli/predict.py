@@ -20,7 +20,7 @@ def predict(
     ],
     out: Annotated[Path, Option(help="The folder for the tables, overlays and GeoJSON.")],
     reading: Reading,
-    runtime: Annotated[Runtime, Offer(only=("device", "batch", "threads", "timeout_s"))],
+    runtime: Annotated[Runtime, Offer(only=("device", "batch", "threads", "timeout_s", "scratch", "scratch_gb"))],
     encoder: Annotated[
         str | None, Option(metavar="NAME", help="The encoder whose model to apply, where the run has several.")
     ] = None,

@@ -1,7 +1,7 @@
-"""Look over an archive before embedding it. Nothing is written."""
+"""Look over an archive before embedding it. Nothing is kept."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,16 +10,20 @@ import numpy as np
 from slidewise.engine.annotations.regions import chosen_classes
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.progress import Observer, as_observer
-from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Settings, usable_cores
+from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Runtime, Settings, usable_cores
+from slidewise.engine.core.text import counted
 from slidewise.engine.encoders.own_scale import choose_scale, off_scale, preset_of
 from slidewise.engine.encoders.presets import PRESETS
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.copies import Original, Originals
-from slidewise.engine.inputs.fingerprint import fingerprint
+from slidewise.engine.inputs.fingerprint import fingerprint, with_fingerprints
+from slidewise.engine.inputs.scratch import Scratch
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.survey import Survey, survey
 from slidewise.engine.pipeline.task import Request
+from slidewise.engine.workers.pool import dispatch
+from slidewise.engine.workers.process import OnProgress
 from slidewise.engine.workers.worker import Worker
 
 OTHER_BYTES = 24  # a tile's coordinates and its two scores
@@ -36,12 +40,13 @@ def inspect(
     masks: str | Path | None = None,
     regions: str | Path | None = None,
     region_classes: str | Sequence[str] = (),
+    runtime: Runtime | None = None,
     observer: Observer | None = None,
 ) -> list[Survey]:
     """What `embed` would make of each input in a new store: its format, scale, tiles and problems.
 
     Args:
-        inputs: One or more slides, folders of slides or of patches, or manifest tables.
+        inputs: One or more slides, folders of slides or of patches, or manifest tables, as paths or URLs.
         encoders: One or more of `NAME` or `NAME@WEIGHTS`. They decide the disk space, and the default scale.
         settings: The tiles' scale and size, and the other choices that decide the stored values.
         slide_mpp: The microns per pixel of slides that state no believable scale.
@@ -49,6 +54,7 @@ def inspect(
         masks: A folder of your own tissue masks, named by slide id.
         regions: A folder of annotations, named by slide id. Only the tissue inside them is counted.
         region_classes: The classes of annotation that count as regions. By default, all do.
+        runtime: Its `scratch` and `scratch_gb` say where slides at URLs are fetched to.
         observer: Hears of progress, notes and warnings.
     """
     observer = as_observer(observer)
@@ -57,7 +63,8 @@ def inspect(
     request = Request(choose_scale(settings or Settings(), presets), slide_mpp)
     value_bytes = np.dtype(request.settings.dtype).itemsize
     tile_bytes = sum(feature_width(spec) * value_bytes + OTHER_BYTES for spec in specs)
-    found = collect(inputs, kind, masks, regions=regions, region_classes=chosen_classes(regions, region_classes))
+    classes = chosen_classes(regions, region_classes)
+    found = collect(inputs, kind, masks, regions=regions, region_classes=classes, urls=True)
     for note in found.notes:
         observer.note(note)
     if any(not source.patches for source in found.sources):
@@ -65,31 +72,48 @@ def inspect(
         for warning in off_scale(request.settings, presets):
             observer.warn(warning)
 
-    sources, copies = find_copies(found.sources)
+    sources, copies = find_copies(with_fingerprints(found.sources))
+    to_open = [source for source in sources if not source.problem and source.id not in copies]
+    downloads = [source.remote.size for source in to_open if source.remote]
+    if downloads:
+        observer.note(f"Fetching {counted(len(downloads), 'slide')} in full: {sum(downloads) / 1e9:.3g} GB.")
+    opened = survey_all(to_open, request, runtime or Runtime(), observer)
 
-    def look_at(source: Source) -> Survey:
-        if source.problem or source.id in copies:
-            return Survey(source.id, str(source.path), source.patient, problem=source.problem)
+    surveys: dict[str, Survey] = {}
+    for source in sources:
+        seen = opened.get(source.id) or Survey(source.id, "", source.patient, problem=source.problem)
+        seen = replace(seen, path=source.location)
+        original = copies.get(source.id)
+        if original:
+            seen = as_copy(seen, original, surveys[original.id])
+        surveys[seen.id] = replace(seen, bytes=seen.tiles * tile_bytes)
+    return list(surveys.values())
+
+
+def survey_all(sources: list[Source], request: Request, runtime: Runtime, observer: Observer) -> dict[str, Survey]:
+    """Open the sources in a child process, several at once. Returns their surveys by id."""
+
+    def look_at(worker: Worker, source: Source, _: OnProgress) -> Survey:
         try:
+            if source.problem:
+                raise SlideError(source.problem)
             return worker.call(survey, source, request.settings, request.slide_mpp)
         except SlideError as error:
-            return Survey(source.id, str(source.path), source.patient, problem=str(error))
+            return Survey(source.id, source.location, source.patient, problem=str(error))
+        finally:
+            scratch.release(source)
 
     surveys: dict[str, Survey] = {}
     tiles = 0
-    pool = ThreadPoolExecutor(min(usable_cores(), MAX_THREADS))
-    try:
-        with Worker() as worker:
-            for seen in pool.map(look_at, sources):
-                original = copies.get(seen.id)
-                if original:
-                    seen = as_copy(seen, original, surveys[original.id])
-                surveys[seen.id] = replace(seen, bytes=seen.tiles * tile_bytes)
+    threads = min(usable_cores(), MAX_THREADS)
+    with Scratch(sources, runtime, threads) as scratch, Worker() as worker:
+        events = dispatch(scratch, len(sources), {worker: threads}, lambda _: None, look_at)
+        with closing(events):
+            for seen in filter(None, (event.outcome for event in events)):
+                surveys[seen.id] = seen
                 tiles += seen.tiles
                 observer.progress(tiles, len(surveys), len(sources), len(surveys) / len(sources))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return list(surveys.values())
+    return surveys
 
 
 def find_copies(sources: list[Source]) -> tuple[list[Source], dict[str, Original]]:

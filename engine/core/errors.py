@@ -5,9 +5,15 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from slidewise.engine.core.urls import without_credentials
+
 
 class SlidewiseError(Exception):
     """The job cannot start, or cannot go on."""
+
+    def __init__(self, *arguments: object) -> None:
+        """A message may quote a table's cell or a path, and that may be a signed URL."""
+        super().__init__(*(without_credentials(each) if type(each) is str else each for each in arguments))
 
 
 class SlideError(SlidewiseError):

@@ -3,13 +3,16 @@
 import os
 from collections.abc import Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, Literal, Self
 
+from slidewise.engine.core.quota import cpu_quota
 from slidewise.engine.core.validation import check_range, setting, settings_class
 
 DEFAULT_ENCODER = "resnet50"
 DEFAULT_MPP = 0.5
 DEFAULT_TILE = 256
+SCRATCH_GB = 50
 MICROSCOPE_MPP = (0.02, 20.0)  # a stated scale outside this range is not taken at its word
 UNKNOWN_WEIGHTS = "unknown"  # the `weights_hash` of features that were imported from another tool
 
@@ -31,8 +34,17 @@ FAITHFUL: Precision = "float32"  # within the fidelity bound, which a GPU keeps 
 
 
 def usable_cores() -> int:
-    """The cores that this job was given, which under Slurm are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this job was given, which under Slurm or in a container are fewer than the machine's."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, cpu_quota() or cores)
+
+
+def keep_libraries_to_quota() -> None:
+    """torch, NumPy and Numba start a thread for each core of the host. Call this before they are imported."""
+    cores = usable_cores()
+    if cores == cpu_quota():
+        for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):
+            os.environ.setdefault(name, str(cores))
 
 
 @settings_class
@@ -94,4 +106,19 @@ class Runtime:
     compile: bool = setting(True, "Compile the encoder when it runs on a GPU.", panel=SPEED)
     timeout_s: float = setting(
         300.0, "Seconds without progress before a slide counts as hung.", low=1, flags="--timeout"
+    )
+    scratch: Path | None = setting(
+        None,
+        "Folder on a fast disk into which slides are fetched ahead. If you give one, slides on a slow disk or a "
+        "network mount are copied there too.",
+        panel=SPEED,
+        metavar="DIR",
+        default_text="the system's temporary folder, for URLs only",
+    )
+    scratch_gb: float | None = setting(
+        None,
+        "Most gigabytes that the fetched slides may take at any time.",
+        low=1e-6,
+        panel=SPEED,
+        default_text=f"{SCRATCH_GB}, or half of the free space if that is less",
     )

@@ -18,6 +18,7 @@ from typing import Any, Protocol, TypeGuard, runtime_checkable
 from slidewise.engine.core.decoding import decode_text
 from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.core.text import some
+from slidewise.engine.core.urls import is_url, public_url
 from slidewise.engine.core.workbooks import WORKBOOK_SUFFIXES, Sheet, cell_text, read_sheets, restore_leading_zeros
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -146,7 +147,9 @@ class Row:
     values: list[str]
 
     def __getitem__(self, column: Column) -> str:
-        return self.values[column.number] if column.number < len(self.values) else ""
+        """A URL comes without its credentials, so that no id, label or report can hold them."""
+        cell = self.values[column.number] if column.number < len(self.values) else ""
+        return public_url(cell) if "://" in cell and is_url(cell) else cell
 
     @property
     def place(self) -> str:

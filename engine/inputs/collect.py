@@ -11,7 +11,9 @@ from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.settings import InputKind
 from slidewise.engine.core.tables import is_table_file
 from slidewise.engine.core.text import counted
+from slidewise.engine.core.urls import is_url, public_url
 from slidewise.engine.core.validation import check_choice
+from slidewise.engine.inputs.buckets import BucketFinder
 from slidewise.engine.inputs.folders import Finder
 from slidewise.engine.inputs.manifest import absolute, read_manifest
 from slidewise.engine.inputs.regions import with_regions
@@ -36,6 +38,7 @@ def collect(
     skip: Collection[Path] = (),
     regions: str | Path | None = None,
     region_classes: tuple[str, ...] | None = None,
+    urls: bool = False,
 ) -> Collected:
     """List the sources in a command's inputs.
 
@@ -46,17 +49,28 @@ def collect(
         skip: Folders among the inputs that are to be passed over.
         regions: A folder of annotations, named by slide id.
         region_classes: The classes of annotation that count as regions. By default, all do.
+        urls: Whether the caller can fetch slides, with `Scratch`. If not, URLs are refused before anyone is asked.
     """
     check_choice("kind", kind, InputKind)
     masks = None if masks is None else user_path(masks)
     if masks is not None and not os.path.isdir(masks):  # noqa: PTH112 - pathlib raises where access is denied
         raise SlidewiseError(f"The folder of masks {masks} does not exist, or is out of reach.")
     finder = Finder(kind, skip, masks)
+    buckets = BucketFinder(kind, finder.ignored, urls)
     sources: list[Source] = []
     notes = []
     if isinstance(inputs, str | Path):
         inputs = [inputs]
     for given in inputs:
+        if is_url(given):
+            url = str(given)
+            if is_table_file(Path(public_url(url))):
+                found, remarks = read_manifest(url, finder, buckets)
+                notes += remarks
+            else:
+                found = buckets.named(url)
+            sources += (replace(source, origin=public_url(url).rstrip("/")) for source in found)
+            continue
         path = absolute(os.path.expanduser(given))  # noqa: PTH111 - a file may be named ~old.svs
         if not str(given) or not os.access(path, os.F_OK):
             raise SlidewiseError(f"{str(given)!r} does not exist, or is out of reach.")
@@ -65,7 +79,7 @@ def collect(
             if not found:
                 raise SlidewiseError(f"{given} holds no slides and no patch images.")
         elif is_table_file(path):
-            found, remarks = read_manifest(path, finder)
+            found, remarks = read_manifest(path, finder, buckets)
             notes += remarks
         else:
             found = [finder.file(path)]
@@ -81,6 +95,9 @@ def collect(
     if finder.ignored:
         kinds = ", ".join(f"{count} {suffix}" for suffix, count in finder.ignored.most_common(6))
         notes.append(f"Passed over, as not images: {kinds}{', ...' if len(finder.ignored) > 6 else ''}.")
+    if buckets.pictures:
+        pictures = counted(len(buckets.pictures), "plain picture")
+        notes.append(f"Passed over {pictures} in a bucket, such as {min(buckets.pictures)}. --as slides takes them.")
     return Collected(sources, [summary(sources), *notes])
 
 
@@ -107,7 +124,7 @@ def with_unique_ids(sources: list[Source]) -> list[Source]:
         if problem:
             problem = f"its name cannot be an id, since {problem}; give it a slide_id in a manifest"
         elif len(rivals) > 1:
-            names = ", ".join(str(rival.path) for rival in rivals[:4])
+            names = ", ".join(rival.location for rival in rivals[:4])
             problem = (
                 f"{len(rivals)} inputs would share the id {slide_id} ({names}); rename them, or give ids in a manifest"
             )

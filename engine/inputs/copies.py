@@ -5,8 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from slidewise.engine.core.errors import SlideError
+from slidewise.engine.inputs.clients import RemoteFile
+from slidewise.engine.inputs.remote import RemoteSlide, parts_of
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.slides.zarr_files import is_zarr, zarr_hash
+from slidewise.engine.slides.zarr_files import is_zarr, zarr_folder_hash
 
 
 @dataclass(frozen=True)
@@ -74,14 +77,29 @@ class Originals:
 
 def full_digest(source: Source) -> bytes | None:
     """A hash of all of a source, or None if it cannot be read. A slide's files may be renamed, so order is ignored."""
-    digests = []
-    for path in source.files:
-        try:
-            is_folder = not source.patches and is_zarr(path)
-            digests.append(zarr_hash(path, _file_digest, every_chunk=True) if is_folder else _file_digest(path))
-        except OSError:
-            return None
+    try:
+        digests = _remote_digests(source.remote) if source.remote else _local_digests(source)
+    except (OSError, SlideError):
+        return None
     return hashlib.sha256(b"".join(digests if source.patches else sorted(digests))).digest()
+
+
+def _local_digests(source: Source) -> list[bytes]:
+    if not source.patches and is_zarr(source.path):
+        return [zarr_folder_hash(source.path, _file_digest, every_chunk=True)]
+    return list(map(_file_digest, source.files))
+
+
+def _remote_digests(remote: RemoteSlide) -> list[bytes]:
+    def file_digest(file: RemoteFile) -> bytes:
+        digest = hashlib.sha256()
+        for part in remote.read(parts_of(file)):
+            digest.update(part)
+        return digest.digest()
+
+    if remote.is_zarr:
+        return [remote.zarr_hash(file_digest, every_chunk=True)]
+    return list(map(file_digest, remote.files.values()))
 
 
 def _file_digest(path: Path) -> bytes:

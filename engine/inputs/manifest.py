@@ -2,33 +2,46 @@
 
 import math
 import os
+import posixpath
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from urllib.parse import unquote
 
-from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError, writing
 from slidewise.engine.core.settings import MICROSCOPE_MPP
-from slidewise.engine.core.tables import Column, Row, Table, column_key, column_name, read_table
+from slidewise.engine.core.tables import MAX_TABLE_BYTES, Column, Row, Table, column_key, column_name, read_table
 from slidewise.engine.core.text import some
+from slidewise.engine.core.urls import is_url, public_url
 from slidewise.engine.inputs import columns
+from slidewise.engine.inputs.buckets import BucketFinder
 from slidewise.engine.inputs.folders import Finder
 from slidewise.engine.inputs.patients import id_in, patient_in
-from slidewise.engine.inputs.source import Source, id_problem
+from slidewise.engine.inputs.source import Source, id_problem, without_suffix
 from slidewise.engine.inputs.splits import split_named
 from slidewise.engine.slides.base import number
 
 
-def read_manifest(path: Path, finder: Finder) -> tuple[list[Source], list[str]]:
+def read_manifest(location: Path | str, finder: Finder, buckets: BucketFinder) -> tuple[list[Source], list[str]]:
     """The slides of a manifest, and notes on what the table lacks or holds besides.
 
     Args:
-        path: The table. Relative paths in it start at its folder.
+        location: The table's file or URL. Relative paths in it start at its folder.
         finder: Turns each path into a slide.
+        buckets: Turns each URL into a slide.
     """
-    table = read_table(path, columns.PATH)
+    if isinstance(location, Path):
+        table = read_table(location, columns.PATH)
+        folder: Path | str = location.parent
+    else:
+        table = _fetch_table(buckets.checked(location), buckets)
+        folder = table.name.rpartition("/")[0]
+    path = Path(table.name)
     if not table:
-        raise SlidewiseError(f"{path} lists no slides.")
+        raise SlidewiseError(f"{table.name} lists no slides.")
     used, notes = _choose_columns(table)
-    sources = [_row_source(row, used, path.parent, finder) for row in table]
+    slides = _slides(table, used["path"], folder, finder, buckets)
+    sources = [_with_cells(slide, row, used) for slide, row in zip(slides, table, strict=True)]
     if "split" in used:
         splits = _splits(table.values(used["split"]))
         sources = [replace(source, split=split) for source, split in zip(sources, splits, strict=True)]
@@ -42,6 +55,21 @@ def read_manifest(path: Path, finder: Finder) -> tuple[list[Source], list[str]]:
     if 0 < nameless < len(sources):
         notes.append(f"{nameless:,} of the {len(sources):,} rows of {path.name} name no patient.")
     return sources, notes
+
+
+def _fetch_table(url: str, buckets: BucketFinder) -> Table:
+    shown = public_url(url)
+    content = buckets.content(url, MAX_TABLE_BYTES)
+    with TemporaryDirectory(prefix="slidewise-") as folder:
+        copy = Path(folder, "manifest" + "".join(Path(shown).suffixes[-2:]))
+        with writing(copy):
+            copy.write_bytes(content)
+        try:
+            table = read_table(copy, columns.PATH)
+        except SlidewiseError as error:
+            raise SlidewiseError(str(error).replace(str(copy), shown)) from None
+    table.name = shown
+    return table
 
 
 def _choose_columns(table: Table) -> tuple[dict[str, Column], list[str]]:
@@ -76,18 +104,49 @@ def _splits(cells: list[str]) -> list[str | None]:
     return [split or id_in(cell) for split, cell in zip(splits, cells, strict=True)]
 
 
-def _row_source(row: Row, used: dict[str, Column], folder: Path, finder: Finder) -> Source:
-    cells = {name: row[column] for name, column in used.items()}
-    text = cells["path"]
-    if not text or "\0" in text:
-        raise SlidewiseError(f"{row.place} has no path.")
-    path = absolute(folder / os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111 - a file may be named ~old.svs
+def _slides(table: Table, column: Column, folder: Path | str, finder: Finder, buckets: BucketFinder) -> list[Source]:
+    """The slide of each row. All the URLs are looked up together."""
+    slides = {}
+    urls = {}
+    for index, row in enumerate(table):
+        if not row[column] or "\0" in row[column]:
+            raise SlidewiseError(f"{row.place} has no path.")
+        text = row.values[column.number]  # with any credentials
+        if not is_url(text):
+            text = text.replace("\\", "/")
+            if isinstance(folder, Path) or text.startswith("/"):
+                slides[index] = _local_slide(text, Path(folder), finder)
+                continue
+            scheme, _, below = folder.partition("://")
+            text = f"{scheme}://{posixpath.normpath(f'{below}/{text}')}"
+        try:
+            urls[index] = buckets.checked(text)
+        except SlidewiseError as error:
+            raise SlidewiseError(f"{row.place}: {error}") from error
+    for index, slide in zip(urls, buckets.slides(list(urls.values())), strict=True):
+        slides[index] = _named_below(slide, folder) if isinstance(folder, str) else slide
+    return [slides[index] for index in range(len(table))]
+
+
+def _local_slide(text: str, folder: Path, finder: Finder) -> Source:
+    path = absolute(folder / os.path.expanduser(text))  # noqa: PTH111 - a file may be named ~old.svs
     inside = finder.in_folder(path) if os.path.isdir(path) else []  # noqa: PTH112 - pathlib raises where access is denied
     if len(inside) == 1 and not inside[0].patches:
-        source = inside[0]  # a DICOM series, named by its folder
-    else:
-        source = finder.slide(path, folder if path.is_relative_to(folder) else path.parent)
+        return inside[0]  # a DICOM series, named by its folder
+    return finder.slide(path, folder if path.is_relative_to(folder) else path.parent)
 
+
+def _named_below(slide: Source, folder: str) -> Source:
+    """A file below the folder of a manifest that is itself at a URL has its path from there for an id."""
+    below = slide.location.removeprefix(f"{folder}/")
+    if below == slide.location:
+        return slide
+    below = without_suffix(unquote(below) if folder.startswith("http") else below)
+    return replace(slide, id=below) if below.endswith(f"/{slide.id}") else slide
+
+
+def _with_cells(source: Source, row: Row, used: dict[str, Column]) -> Source:
+    cells = {name: row[column] for name, column in used.items()}
     slide_id = cells.get("slide_id", "")
     problem = slide_id and id_problem(slide_id)
     if problem:

@@ -1,11 +1,11 @@
 """Split the inputs between jobs that never talk to each other."""
 
 import re
-from collections import defaultdict
+from collections import Counter
 from contextlib import suppress
 
 from slidewise.engine.core.errors import SlideError, SlidewiseError
-from slidewise.engine.inputs.fingerprint import fingerprint
+from slidewise.engine.inputs.fingerprint import fingerprint, with_fingerprints
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.slides.zarr_files import stored_bytes
 
@@ -20,6 +20,8 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 def size_of(source: Source) -> int:
     """In bytes: the measure of work that is known before a slide is opened."""
+    if source.remote:
+        return source.remote.size
     with suppress(OSError):
         if source.patches:
             return sum(path.stat().st_size for path in source.files)
@@ -32,14 +34,13 @@ def take_shard(sources: list[Source], index: int, count: int) -> list[Source]:
 
     Copies of one file stay together, so that one job sees that they are copies.
     """
-    by_size = defaultdict(list)
-    for source in sources:
-        by_size[size_of(source)].append(source)
-    copies: dict[tuple[int, str], list[Source]] = defaultdict(list)
-    for size, alike in by_size.items():
-        for source in alike:
-            content = ""
-            with suppress(SlideError):
-                content = fingerprint(source) if len(alike) > 1 else ""
-            copies[-size, content].append(source)
+    sizes = list(map(size_of, sources))
+    counts = Counter(sizes)
+    copies = {(-size, ""): [source] for source, size in zip(sources, sizes, strict=True) if counts[size] == 1}
+    alike = [number for number, size in enumerate(sizes) if counts[size] > 1]
+    for number, source in zip(alike, with_fingerprints([sources[number] for number in alike]), strict=True):
+        content = ""
+        with suppress(SlideError):
+            content = fingerprint(source)
+        copies.setdefault((-sizes[number], content), []).append(source)
     return [source for key in sorted(copies)[index::count] for source in copies[key]]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from slidewise.engine.annotations.regions import SlideRegions
+    from slidewise.engine.inputs.remote import RemoteSlide
 
 PATCH_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 # The last ones cannot be read. They are listed so that they are reported, not passed over.
@@ -37,9 +38,15 @@ class Source:
     mask: Path | None = None
     problem: str | None = None  # why it fails before any work
     has_mpp_cell: bool = field(default=False, compare=False)  # an empty one withdraws an earlier manifest's value
-    origin: Path | None = field(default=None, compare=False)  # the folder, manifest or file that the user named
+    origin: Path | str | None = field(default=None, compare=False)  # the folder, manifest, file or URL that was named
     split: str | None = field(default=None, compare=False)  # from a manifest
     regions: "SlideRegions | None" = None
+    remote: "RemoteSlide | None" = None  # for a URL. `path` then names no file until `Scratch` has fetched the slide
+
+    @property
+    def location(self) -> str:
+        """Its path, or its URL without credentials."""
+        return self.remote.url if self.remote else str(self.path)
 
     @property
     def files(self) -> tuple[Path, ...]:

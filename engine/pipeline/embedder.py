@@ -99,7 +99,7 @@ class Embedder:
         """Do what the store still lacks. A slide that fails is in the report; an error means that none could go on.
 
         Args:
-            inputs: One or more slides, folders of slides or of patches, or manifest tables.
+            inputs: One or more slides, folders of slides or of patches, or manifest tables, as paths or URLs.
             out: The store: a folder, new or from an earlier run.
             settings: The tiles' scale and size, and the other choices that decide the stored values. Where `mpp` or
                 `tile` is left out, an existing folder keeps its own and a new one takes its encoder's.
@@ -120,7 +120,7 @@ class Embedder:
         share = None if shard is None else parse_shard(shard)
         out = user_path(out)
         self._launch(request.settings)  # the encoders load while the inputs are listed
-        found = collect(inputs, kind, masks, skip=[out, *skip], regions=regions, region_classes=classes)
+        found = collect(inputs, kind, masks, skip=[out, *skip], regions=regions, region_classes=classes, urls=True)
         for note in found.notes:
             observer.note(note)
         if self.specs == [DEFAULT_ENCODER]:
@@ -136,8 +136,7 @@ class Embedder:
         sources = plan.register(found.sources)
         if share:
             sources = take_shard(sources, *share)
-        for source in sources:
-            plan.add(source)
+        plan.add_all(sources)
 
         report = Report(store, loaded.device, settings=request.settings)
         report.already_done = sum(record.status == "done" for record in plan.results.values())
@@ -225,7 +224,7 @@ def embed(
     """Find the tissue, cut tiles, encode them and store the features. The same call resumes.
 
     Args:
-        inputs: One or more slides, folders of slides or of patches, or manifest tables.
+        inputs: One or more slides, folders of slides or of patches, or manifest tables, as paths or URLs.
         out: The store: a folder, new or from an earlier run.
         encoders: One or more of `NAME` or `NAME@WEIGHTS`. By default, the store's encoder if it has just one, and
             otherwise `resnet50`.

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.urls import is_url
 from slidewise.engine.inputs.copies import Original, Originals
-from slidewise.engine.inputs.fingerprint import fingerprint, selection_fingerprint
+from slidewise.engine.inputs.fingerprint import fingerprint, selection_fingerprint, with_fingerprints
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.task import Outcome, Request, Task
 from slidewise.engine.store.features import SlideFeatures
@@ -58,7 +59,7 @@ class Plan:
         Returns the sources, with the patches of a stored folder in the parts that already hold them.
         """
         ledger = self._ledger
-        sources, emptied = keep_stored_parts(sources, ledger)
+        sources, emptied = keep_stored_parts(self._with_known_fingerprints(sources), ledger)
         for slide_id in emptied:
             ledger.remove(slide_id, keep_copies=not self.request.overwrite)
         self.shrunk += emptied
@@ -70,6 +71,11 @@ class Plan:
             for record in ledger.surplus_parts():
                 ledger.remove(record.id)
         return sources
+
+    def add_all(self, sources: list[Source]) -> None:
+        """`add` each of this job's sources."""
+        for source in with_fingerprints(sources):
+            self.add(source)
 
     def add(self, source: Source) -> None:
         """Decide what is to become of one source, and add a task if it needs one."""
@@ -130,6 +136,18 @@ class Plan:
     def settle_copies(self) -> list[Record]:
         """Give the copies of this run's sources their status, now that the originals have theirs."""
         return [self._settle_copy(record, original) for record, original in self._waiting]
+
+    def _with_known_fingerprints(self, sources: list[Source]) -> list[Source]:
+        """Nothing is fetched of a URL whose server says that it is still what a record describes."""
+        records = self._ledger.records.values()
+        known = {record.version: record.fingerprint for record in records if record.version and record.fingerprint}
+        recognised = []
+        for source in sources:
+            version = source.remote and source.remote.version
+            if source.remote and version:
+                source = replace(source, remote=replace(source.remote, fingerprint=known.get(version)))
+            recognised.append(source)
+        return recognised
 
     def _unless_it_clashes(self, source: Source) -> Source:
         clash = self._clashes.get(source.id)
@@ -195,9 +213,23 @@ class Plan:
         return newest if newest and rules[newest] != RULE_VERSION else None
 
     def _original_of(self, task: Task) -> Original | None:
+        compared = self._compared_before(task)
+        if compared:
+            return compared
         for slide_id, source in self._ledger.holders(task.source, task.fingerprint):
             self._originals.add(slide_id, task.fingerprint, source)
         return self._originals.claim(task.source, task.fingerprint)
+
+    def _compared_before(self, task: Task) -> Original | None:
+        """To compare a copy with its original again would download both, so an earlier run's finding stands."""
+        earlier = self._ledger.records.get(task.source.id)
+        remote = task.source.remote
+        if not (remote and earlier and earlier.copy_of and earlier.version and earlier.version == remote.version):
+            return None
+        listed = self._ledger.listed(earlier.copy_of)
+        is_unchanged = listed and listed.remote and listed.remote.fingerprint == task.fingerprint
+        is_stored = task.fingerprint in self._ledger.stored_fingerprints(earlier.copy_of)
+        return Original(earlier.copy_of) if is_unchanged and is_stored else None
 
     def _settle_copy(self, record: Record, original: Original) -> Record:
         """A copy is never stored, since it would leak across splits. It shares the fate of an original that is not."""
@@ -209,13 +241,13 @@ class Plan:
     def _id_is_taken(self, source: Source, mark: str) -> str | None:
         """As when two archives that both hold `1.svs` go into one store. --overwrite spares a slide that is there."""
         earlier = self._ledger.records.get(source.id)
-        if not earlier or earlier.source == str(source.path) or earlier.fingerprint in (None, mark):
+        if not earlier or earlier.source == source.location or earlier.fingerprint in (None, mark):
             return None
         stored = self._ledger.stored_fingerprints(source.id)
         if not stored or mark in stored:
             return None
         taken = f"the id {source.id} belongs to another slide in this store, {earlier.source}"
-        if is_there(earlier):
+        if is_there(earlier) or is_url(earlier.source):
             return f"{taken}; rename this one, give it a slide_id in a manifest, or delete that slide's features"
         return None if self.request.overwrite else f"{taken}, which is no longer there; {OVERWRITE}"
 

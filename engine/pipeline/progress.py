@@ -3,6 +3,7 @@
 import time
 
 from slidewise.engine.core.progress import Observer
+from slidewise.engine.core.settings import usable_cores
 from slidewise.engine.inputs.shards import size_of
 from slidewise.engine.pipeline.report import Report
 from slidewise.engine.pipeline.task import Outcome, Task
@@ -22,13 +23,19 @@ class Progress:
         self._done_bytes = 0
         self._all_bytes = sum(self.sizes.values())
         self._under_way: dict[str, tuple[int, int]] = {}
+        self._fetches = any(task.source.remote for task in tasks)
+        self._last_event = 0.0
 
     def add(self, event: Event[Task, Outcome]) -> None:
         """Take in one event from the workers, and tell the observer."""
         if event.lost:
             self.observer.note(event.lost)
             return
-        self.started = self.started or time.perf_counter()
+        now = time.perf_counter()
+        if self._fetches and self.started and not self._under_way:  # every core has waited for a download
+            self.report.stage_seconds["fetch"] += (now - self._last_event) * usable_cores()
+        self._last_event = now
+        self.started = self.started or now
         if event.task and event.outcome:
             self._under_way.pop(event.task.source.id, None)
             self._slides += 1

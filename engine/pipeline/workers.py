@@ -13,15 +13,22 @@ from typing import TypeVar
 from slidewise.engine.core.atomic import temporary_beside
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import FAITHFUL, Precision, Runtime, usable_cores
+from slidewise.engine.core.threads import in_background
 from slidewise.engine.encoders.spec import absolute_spec
+from slidewise.engine.inputs.clients import CHANGED
+from slidewise.engine.inputs.scratch import Scratch
 from slidewise.engine.pipeline import service
 from slidewise.engine.pipeline.task import Loaded, OnProgress, Outcome, Task
+from slidewise.engine.store.ledger import fingerprint_if_there
 from slidewise.engine.workers import cluster
-from slidewise.engine.workers.pool import MAX_TASKS_AT_ONCE, Event, dispatch, first_answer, in_background
+from slidewise.engine.workers.pool import MAX_TASKS_AT_ONCE, Event, dispatch, first_answer
 from slidewise.engine.workers.process import ChildProcess, Process, ProcessDiedError
 from slidewise.engine.workers.worker import CrashError, Worker, WorkerLostError
 
-SHARED_PATHS = "Every node needs the slides, the masks and the store on a shared file system, under the same paths."
+SHARED_PATHS = (
+    "Every node needs the slides, the masks, the store and any --scratch folder on a shared file system, under the "
+    "same paths."
+)
 MAX_AUTOSCALED_WORKERS = 64
 
 T = TypeVar("T")
@@ -239,12 +246,32 @@ class WorkerPool:
                 raise SlidewiseError("The workers have loaded different weights for the same encoder.")
             worker.start(tasks[0].request.settings.precision)
 
+        def run(worker: EmbeddingWorker, task: Task, on_progress: OnProgress) -> Outcome:
+            source = task.source
+            if source.problem:
+                return Outcome("failed", source.problem)
+            if scratch.is_copy(source) and fingerprint_if_there(source) != task.fingerprint:
+                outcome = Outcome("failed", CHANGED)
+            else:
+                outcome = worker.embed(task, on_progress)
+            scratch.release(source)
+            return outcome
+
         if self.ray is None:
             self.spread(min(loaded.gpus, len(tasks)))
+        elif self.runtime.scratch is None and any(task.source.remote for task in tasks):
+            raise SlidewiseError("With --ray, slides at URLs need a --scratch folder that every node sees.")
         else:
             self._grow_on_ray(len(tasks))
         at_once = {worker: worker.slides_at_once for worker in self.workers}
-        return dispatch(tasks, at_once, prepare, EmbeddingWorker.embed)
+        by_id = {task.source.id: task for task in tasks}
+        with Scratch([task.source for task in tasks], self.runtime, sum(at_once.values())) as scratch:
+            arrivals = (replace(by_id[source.id], source=source) for source in scratch)
+            try:
+                yield from dispatch(arrivals, len(tasks), at_once, prepare, run)
+            except BaseException:
+                self.close()  # before the copies that the workers are reading are deleted
+                raise
 
     def close(self) -> None:
         while self.workers:

@@ -17,19 +17,27 @@ def is_zarr(path: Path) -> bool:
     return any(os.access(path / name, os.F_OK) for name in GROUP_FILES)
 
 
+def is_zarr_content(path: str) -> bool:
+    """Whether a path inside a Zarr folder is the slide's own, and not something that a file browser left behind."""
+    *folders, name = path.split("/")
+    if any(folder.startswith(".") for folder in folders):
+        return False
+    return name in METADATA_FILES or not (name.startswith(".") or name in ("Thumbs.db", "desktop.ini"))
+
+
 def zarr_sizes(folder: Path) -> dict[str, int]:
-    """The size of each file, by its path below `folder`, in order. What file browsers leave behind is passed over."""
+    """The size of each file, by its path below `folder`, in order."""
     sizes = {}
     waiting = [""]
     while waiting:
         below = waiting.pop()
         with os.scandir(folder / below) as entries:
             for entry in entries:
-                if entry.name.startswith(".") and entry.name not in METADATA_FILES:
+                if not is_zarr_content(entry.name):
                     continue
                 if entry.is_dir():
                     waiting.append(f"{below}{entry.name}/")
-                elif entry.name not in ("Thumbs.db", "desktop.ini"):
+                else:
                     sizes[below + entry.name] = entry.stat().st_size
     return dict(sorted(sizes.items()))
 
@@ -39,21 +47,31 @@ def stored_bytes(path: Path) -> int:
     return sum(zarr_sizes(path).values()) if path.is_dir() else path.stat().st_size
 
 
-def zarr_hash(folder: Path, hash_chunk: Callable[[Path], bytes], every_chunk: bool = False) -> bytes:
+def zarr_hash(
+    sizes: dict[str, int], read: Callable[[str], bytes], hash_chunk: Callable[[str], bytes], every_chunk: bool = False
+) -> bytes:
     """A hash of every file's name and size, all of the metadata, and some chunks. The folder's own name does not count.
 
     Args:
-        folder: The Zarr folder.
-        hash_chunk: Hashes one chunk's file.
+        sizes: What `zarr_sizes` gives.
+        read: Gives the content of the file with one of those paths.
+        hash_chunk: Hashes the file with one of those paths.
         every_chunk: Hash all chunks, not only a few evenly spaced ones.
     """
-    sizes = zarr_sizes(folder)
     step = 1 if every_chunk else max(1, len(sizes) // SAMPLED_CHUNKS)
     digest = hashlib.sha256()
     for number, (name, size) in enumerate(sizes.items()):
         digest.update(os.fsencode(f"{name}\0{size}\0"))
         if name.rpartition("/")[2] in METADATA_FILES and size:
-            digest.update((folder / name).read_bytes())
+            digest.update(read(name))
         elif number % step == 0:
-            digest.update(hash_chunk(folder / name))
+            digest.update(hash_chunk(name))
     return digest.digest()
+
+
+def zarr_folder_hash(folder: Path, hash_chunk: Callable[[Path], bytes], every_chunk: bool = False) -> bytes:
+    """The `zarr_hash` of a folder on a disk."""
+    sizes = zarr_sizes(folder)
+    return zarr_hash(
+        sizes, lambda name: (folder / name).read_bytes(), lambda name: hash_chunk(folder / name), every_chunk
+    )

@@ -70,11 +70,15 @@ class Ledger:
             if source.id not in self.records:
                 write_record(self.store.record_path(source.id), new_record(source, encoders), replace=False)
 
+    def listed(self, slide_id: str) -> Source | None:
+        """This run's source of that id."""
+        return self._sources.get(slide_id)
+
     def void_records(self) -> list[Record]:
         """Records without features that name nothing any longer: the file has another id now, or was taken away."""
         sources = self._sources.values()
         origins = {str(source.origin) for source in sources}
-        paths = {str(source.path) for source in sources if not source.patches}
+        paths = {source.location for source in sources if not source.patches}
         in_use = {*self._sources, *self.stored, *(source.spare_id for source in sources)}
 
         def is_void(record: Record) -> bool:
@@ -119,7 +123,7 @@ class Ledger:
 
 
 def is_there(record: Record) -> bool:
-    """Whether the record's source still exists."""
+    """Whether the record's source still exists as a file. A URL is never asked."""
     return os.path.exists(record.source)  # noqa: PTH110 - pathlib raises for a folder that is out of reach
 
 
@@ -134,10 +138,11 @@ def new_record(source: Source, encoders: list[str]) -> Record:
     """The record of a source that these encoders have yet to embed."""
     return Record(
         source.id,
-        str(source.path),
+        source.location,
         patient=source.patient,
         companions=[str(path) for path in source.companions],
         encoders=encoders,
         origin=str(source.origin) if source.origin else None,
         mpp=source.mpp,
+        version=source.remote.version if source.remote else None,
     )

@@ -22,7 +22,7 @@ class Record:
     """One slide, or one part of a folder of patches, as the last run saw it."""
 
     id: str
-    source: str  # the slide's main file, or the folder of the patches; empty for features imported without a slide
+    source: str  # the slide's main file or URL, or the patches' folder; empty for features imported without a slide
     status: Status = "pending"
     tiles: int = 0
     reason: str | None = None  # why it is empty or failed
@@ -40,6 +40,7 @@ class Record:
     slide_mpp: float | None = None  # from --slide-mpp, which counts only where the file states no scale
     tissue_rule: int | None = None  # the version of the rule that chose its tiles; None for masks and patches
     same_tiles_under: dict[str, int] = field(default_factory=dict)  # by encoder, a later rule that keeps its tiles
+    version: str | None = None  # of a URL's files, by their server: while it holds, so does the fingerprint
 
     def outdates(self, provenance: Provenance) -> str | None:
         """Why features with this provenance do not describe the slide as it was last seen. None if they do."""

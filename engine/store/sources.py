@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from slidewise.engine.core.errors import SlideError
+from slidewise.engine.core.urls import is_url
 from slidewise.engine.inputs.fingerprint import fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.store.features import SlideFeatures
@@ -39,6 +40,11 @@ def checked_source(record: Record, embedded: str | None = None) -> Source:
     """
     if not record.source:
         raise SlideError(NO_SLIDE)
+    if is_url(record.source):  # to open a store must not be to contact whatever host it names
+        raise SlideError(
+            f"The slide is at {record.source}, and is fetched only to be embedded. To use its pixels, copy it to a "
+            "disk or mount its bucket. Then run `slidewise embed` there with this store, which embeds nothing twice."
+        )
     if not is_there(record):
         raise SlideError(
             f"The slide is no longer at {record.source}. Run `slidewise embed` on its new place with this store: "

@@ -15,7 +15,8 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from slidewise.engine.core.errors import SlidewiseError, cause, missing_extra
-from slidewise.engine.workers.pool import MAX_TASKS_AT_ONCE, in_background
+from slidewise.engine.core.threads import in_background
+from slidewise.engine.workers.pool import MAX_TASKS_AT_ONCE
 from slidewise.engine.workers.process import ChildProcess, OnProgress, ProcessDiedError
 from slidewise.engine.workers.worker import ReadWriteLock, WorkerLostError
 

@@ -2,13 +2,14 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future, as_completed
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import as_completed
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
+from slidewise.engine.core.threads import in_background
 from slidewise.engine.workers.process import OnProgress
 from slidewise.engine.workers.worker import WorkerLostError
 
@@ -30,7 +31,8 @@ class Event(Generic[T, R]):
 
 
 def dispatch(
-    tasks: Sequence[T],
+    tasks: Iterable[T],
+    count: int,
     workers: Mapping[W, int],
     prepare: Callable[[W], None],
     run: Callable[[W, T, OnProgress], R],
@@ -38,19 +40,29 @@ def dispatch(
     """Do the tasks. Events arrive on the calling thread, which is therefore the only one that writes records or draws.
 
     Args:
-        tasks: In the order in which they are to be started.
+        tasks: In the order in which they are to be started. They may be slow to come, as while slides are fetched.
+        count: How many there are.
         workers: Each worker, and how many tasks it takes at once.
         prepare: Waits until a worker is ready. Each of the worker's threads calls it.
         run: Does one task. If it raises `WorkerLostError`, the task goes to another worker; any other error, or the
             loss of the last worker, ends the run.
     """
-    waiting = deque(tasks)
+    waiting: deque[T] = deque()
     changed = threading.Condition()
     over = threading.Event()
-    events: SimpleQueue[Event[T, R] | tuple[W, BaseException]] = SimpleQueue()
+    events: SimpleQueue[Event[T, R] | tuple[W | None, BaseException]] = SimpleQueue()
 
     def report(task: T, done: int, total: int) -> None:
         events.put(Event(task, (done, total)))
+
+    def take_in() -> None:
+        try:
+            for task in tasks:
+                with changed:
+                    waiting.append(task)
+                    changed.notify()
+        except BaseException as error:
+            events.put((None, error))
 
     def serve(worker: W) -> None:
         task = None
@@ -74,10 +86,11 @@ def dispatch(
 
     # Round by round, so that the first and largest tasks go to different workers.
     turns = [worker for turn in range(MAX_TASKS_AT_ONCE) for worker, at_once in workers.items() if turn < at_once]
-    unfinished = len(tasks)
+    unfinished = count
     alive = set(workers)
     try:
-        for worker in turns[: max(len(tasks), len(workers))]:
+        threading.Thread(target=take_in, daemon=True).start()
+        for worker in turns[: max(count, len(workers))]:
             threading.Thread(target=serve, args=[worker], daemon=True).start()
         while unfinished:
             event = events.get()
@@ -86,30 +99,16 @@ def dispatch(
                     unfinished -= 1
                 yield event
                 continue
-            worker, error = event
-            if not isinstance(error, WorkerLostError) or alive == {worker}:
+            failed, error = event
+            if not isinstance(error, WorkerLostError) or alive == {failed}:
                 raise error
-            if worker in alive:
-                alive.remove(worker)
+            if failed in alive:
+                alive.remove(failed)
                 yield Event(lost=f"{error} The other workers take over its slides.")
     finally:
         over.set()
         with changed:
             changed.notify_all()
-
-
-def in_background(function: Callable[[], R]) -> Future[R]:
-    """Start `function` on a thread that, unlike an executor's, does not keep Python from exiting."""
-    future: Future[R] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def first_answer(questions: Iterable[Callable[[], R]]) -> R:

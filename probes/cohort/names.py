@@ -5,6 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from urllib.parse import unquote
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import some
@@ -35,7 +36,8 @@ class Names:
         """
         if text in self.ids:
             return [text]
-        path = plain(text).replace("\\", "/").removeprefix("./")
+        path = unquote(text) if text.startswith(("http://", "https://")) else text
+        path = plain(path).replace("\\", "/").removeprefix("./")
         stem = without_suffix(path.removesuffix(".h5").removesuffix(".pt"))
         for form in (text, path, stem):
             found = form if form in self.ids else _only(self._by_tail.get(form, []), text, place)

@@ -31,10 +31,10 @@ def given_store(inputs: Sequence[str | Path]) -> Store | None:
     return None
 
 
-def collect_inputs(inputs: Sequence[str | Path], reading: Reading, out: Path) -> Collected:
+def collect_inputs(inputs: Sequence[str | Path], reading: Reading, out: Path, urls: bool = False) -> Collected:
     """The slides and patches that `embed` would find in the inputs, apart from those in `out`."""
     classes = chosen_classes(reading.regions, reading.region_classes)
-    return collect(inputs, reading.kind, reading.masks, [out], reading.regions, classes)
+    return collect(inputs, reading.kind, reading.masks, [out], reading.regions, classes, urls)
 
 
 def embed_for(

@@ -86,7 +86,7 @@ class FeaturePredictor:
             return False
         with suppress(SlidewiseError):
             records = Store(self.out / STORE).records()
-            sources = collect_inputs(self.inputs, self.reading, self.out).sources
+            sources = collect_inputs(self.inputs, self.reading, self.out, urls=True).sources
             trained_on = any(record.fingerprint in self.model.seen for record in records.values())
             return not trained_on and records.keys() <= {source.id for source in sources}
         return False

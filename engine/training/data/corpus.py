@@ -137,7 +137,7 @@ def open_corpus(
     if unknown := set(splits) - set(SPLITS):
         raise SlidewiseError(f"A split is train, val or test, not {min(unknown)!r}.")
     found = collect(inputs, kind, masks, skip)
-    named = {origin.resolve() for origin in {source.origin for source in found.sources} if origin}
+    named = {Path(origin).resolve() for origin in {source.origin for source in found.sources} if origin}
     if both := named.intersection(map(Path.resolve, skip)):
         raise SlidewiseError(f"{min(both)} is both an input and --out: its plots would be taken for patches.")
     wanted, notes = select(found.sources, keep, splits, any_split)

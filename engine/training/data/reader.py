@@ -11,6 +11,7 @@ import torch
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.settings import DecoderName
+from slidewise.engine.core.threads import in_background
 from slidewise.engine.core.validation import check_choice
 from slidewise.engine.pipeline.batches import Batch, chunks_under, cut, slide_batches
 from slidewise.engine.pipeline.choose import RECHECKED_CHUNKS, pixel_mismatch
@@ -22,7 +23,6 @@ from slidewise.engine.training.data.corpus import Corpus
 from slidewise.engine.training.data.members import Member
 from slidewise.engine.training.data.slide_cache import SlideCache, SlideLevel
 from slidewise.engine.training.data.tile_map import TileMap
-from slidewise.engine.workers.pool import in_background
 from slidewise.engine.workers.worker import CrashError, Worker
 from slidewise.kernels.filters import InputFormat
 from slidewise.kernels.resample import resample
