@@ -48,6 +48,7 @@ def write_every_layout(folder, kidney):
         put(folder / name, "no slide")
 
 
+@pytest.mark.slow
 def test_the_cases_against_real_servers(empty_network, embedder, kidney, tmp_path):
     for library in ("s3fs", "gcsfs", "gcp_storage_emulator"):
         needs(library)
