@@ -80,13 +80,12 @@ def encoder_alone(encoder: str, device: str, seconds: float = TIMED_S) -> dict[s
         return torch.randn(count, loaded.size, loaded.size, 3, device=device).permute(0, 3, 1, 2)
 
     if device == "cuda":
-        from slidewise.engine.encoders.cuda.replay import HalfEncoder
+        from slidewise.engine.encoders.cuda.replay import HalfEncoder, fetch
         from slidewise.engine.pipeline.cuda import BATCH as GPU_BATCH
 
-        half, inputs = HalfEncoder(loaded, torch.device(device), GPU_BATCH, compile=True), tiles(GPU_BATCH).half()
-        rate = repeat_rate(
-            lambda: sum(len(wait()[0]) for wait in [half.launch(inputs, False) for _ in range(8)]), 1, seconds
-        )
+        half = HalfEncoder(loaded, torch.device(device), GPU_BATCH, compile=True).half
+        inputs = tiles(GPU_BATCH).half()
+        rate = repeat_rate(lambda: sum(len(wait()[0]) for wait in [fetch(half(inputs)) for _ in range(8)]), 1, seconds)
     else:
         from slidewise.engine.encoders.cpu.rewrite import tune_for_cpu
         from slidewise.engine.pipeline.cpu import BATCH

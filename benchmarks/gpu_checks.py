@@ -13,11 +13,16 @@ from openslide import OpenSlide
 from benchmarks.gpu_case import APERIO, APERIO_JPEG2000, KINDS, WEIGHTS, Case, of_kind
 from benchmarks.schedule import record, skip
 from slidewise.engine import Embedder, Runtime, SlidewiseError
-from slidewise.engine.core.errors import cause
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.pipeline.batches import slide_batches
 from slidewise.engine.pipeline.choose import MAX_ERROR, MAX_MEAN_ERROR, pixel_mismatch
-from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, Decoder, LibraryDecoder
+from slidewise.engine.pipeline.decoders import (
+    LIBRARY_DECODERS,
+    CpuDecoder,
+    Decoder,
+    LibraryDecoder,
+    NvImageCodecDecoder,
+)
 from slidewise.engine.pipeline.runner import Stopwatch, Work
 from slidewise.engine.reference import MIN_COSINE, worst_cosine
 from slidewise.engine.slides.base import Level, Slide
@@ -33,15 +38,15 @@ def torch_device(case: Case) -> torch.device:
 
 
 def usable_decoders(slide: Slide, device: torch.device) -> Iterator[Decoder]:
-    """For level 0: the CPU's, and each library that is installed and gives the right pixels."""
+    """For level 0: those that `auto` chooses between. cuCIM may hang, so it has steps of its own."""
     level = slide.levels[0]
-    yield (cpu := CpuDecoder(level.read))
-    for library in LIBRARY_DECODERS.values():
-        with suppress(SlidewiseError):
-            library.library()
-            decoder = library(slide.path, level, 0, device, cpu)
-            if not pixel_mismatch(decoder, list(filter(decoder.looks_whole, range(min(level.chunks, 16))))):
-                yield decoder
+    cpu = CpuDecoder(level.read, jpeg_level=level if level.codec == "jpeg" else None)
+    yield cpu
+    with suppress(SlidewiseError):
+        NvImageCodecDecoder.library()
+        decoder = NvImageCodecDecoder(slide.path, level, 0, device, cpu)
+        if not pixel_mismatch(decoder, list(range(min(level.chunks, 16)))):
+            yield decoder
 
 
 def errors_from_openslide(pixels: list, chunks: list[int], level: Level, number: int, path: Path) -> tuple[float, int]:
@@ -58,21 +63,17 @@ def errors_from_openslide(pixels: list, chunks: list[int], level: Level, number:
 
 
 def compare_level(decoder: LibraryDecoder, what: str) -> None:
-    """A decoder may be wrong where the trial turns it away. The library gets edge tiles only in this check."""
-    level, place = decoder.level, (decoder.level, decoder.number, decoder.path)
+    """Record how far one level's pixels are from OpenSlide's. A decoder may be wrong where the trial turns it away."""
+    level = decoder.level
     everything = list(range(level.chunks))
-    inside = list(filter(decoder.looks_whole, everything))
-    if problem := pixel_mismatch(decoder, inside[:8]) if inside else None:
-        return record(what, refused_by_the_trial=problem)
-    mean, worst = errors_from_openslide(decoder.decode(everything), everything, *place)
-    edges = sorted(set(everything).difference(inside))
-    try:
-        alone: object = errors_from_openslide(list(decoder.decode_whole(edges)), edges, *place)[1] if edges else 0
-    except Exception as error:  # each library has errors of its own
-        alone = cause(error)
+    sound = list(decoder.sound_streams(everything))
+    problem = pixel_mismatch(decoder, sound[:8])
+    if problem:
+        record(what, refused_by_the_trial=problem)
+        return
+    mean, worst = errors_from_openslide(decoder.decode(everything), everything, level, decoder.number, decoder.path)
     ok = bool(mean <= MAX_MEAN_ERROR and worst <= MAX_ERROR)
-    counts = {"chunks": level.chunks, "by_the_library": len(inside)}
-    return record(what, ok=ok, **counts, mean_error=mean, worst_error=worst, library_alone_at_edges=alone)
+    record(what, ok=ok, chunks=level.chunks, by_the_library=len(sound), mean_error=mean, worst_error=worst)
 
 
 def decoder_against_openslide(name: str, case: dict) -> None:

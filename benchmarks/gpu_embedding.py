@@ -15,8 +15,8 @@ CHECKS_S = 165
 TESTS = {
     "kernels and decoders": ["tests/kernels/test_kernels.py", "tests/engine/pipeline/test_decoders.py"],
     "pipeline": ["tests/engine/pipeline/test_gpu_path.py"],
-    "encoders": ["tests/engine/encoders/test_tuning.py", "-k", "not ctranspath"],
-    "CTransPath": ["tests/engine/encoders/test_tuning.py", "-k", "ctranspath"],
+    "encoders": ["tests/engine/encoders/test_replay.py", "-k", "not ctranspath"],
+    "CTransPath": ["tests/engine/encoders/test_replay.py", "-k", "ctranspath"],
 }
 
 

@@ -74,6 +74,14 @@ def decode(stream: bytes, limit_px: int) -> np.ndarray:
     return imagecodecs.jpeg8_decode(stream)  # rare sampling factors, such as 4x2, have no strict decoder
 
 
+def decode_into(stream: np.ndarray, out: np.ndarray) -> bool:
+    """Decode uint8 bytes straight into (H, W, 3) uint8. False if they are damaged, unusual or of another size."""
+    try:
+        return simplejpeg.decode_jpeg(stream, strict=True, buffer=out).shape == out.shape
+    except ValueError:
+        return False
+
+
 def check_frame(stream: bytes, limit_px: int) -> None:
     """What can be told without decoding: that the image has an end, and will fit."""
     found = frame(stream)

@@ -19,7 +19,6 @@ SPARE = 3  # shortlisted beyond k, so that a tie at the k-th place is seen
 TOO_CLOSE = 4e-6  # more than float32 loses on a dot product of unit vectors
 SMALL_GROUP = 16  # up to this size, a query's own group is fetched with the rest and dropped
 FAISS_GPU_MAX_K = 2048
-FAISS_GPU_SCRATCH_BYTES = 256 << 20
 BLOCK_ROWS = {"cpu": 4096, "cuda": 65_536}
 QUERY_ROWS = 4096
 
@@ -53,9 +52,14 @@ def top_k(
     groups: tuple[Tensor, Tensor] | None = None,
     backend: Backend = "auto",
 ) -> Hits:
-    """The k rows of `database` most like each of `queries` (Q, D), on the queries' device. Rows must be finite.
+    """The k rows of `database` with the largest cosine to each query, on the queries' device.
 
-    `groups` holds an integer for each query and for each row: a query is never given a row of its own group.
+    Args:
+        queries: (Q, D), all finite.
+        database: (N, D), all finite. It is read block by block, so it may be a memory map.
+        k: How many rows to find for each query.
+        groups: An integer for each query, and one for each row. A query is never given a row of its own group.
+        backend: The library that shortlists the rows. All of them give the same result.
     """
     if k < 1 or queries.ndim != 2 or tuple(database.shape[1:]) != queries.shape[1:]:
         raise ValueError(f"cannot find {k} of {tuple(database.shape)} rows for {tuple(queries.shape)} queries")
@@ -69,16 +73,19 @@ def top_k(
 
 def read_rows(matrix: Rows, rows: slice | np.ndarray) -> Tensor:
     """Without a copy where there need be none, so the result must not be written to."""
-    if isinstance(found := matrix[rows], Tensor):
+    found = matrix[rows]
+    if isinstance(found, Tensor):
         return found.detach()
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # about read-only memory maps
         return torch.from_numpy(np.ascontiguousarray(found))
 
 
 def choose_search(backend: Backend, device: torch.device) -> Search:
+    """The function that shortlists one block of rows on `device`. Under `auto` it is FAISS, if that is usable."""
     if backend == "torch":
         return _torch_search
-    if (problem := faiss_problem(device)) and backend == "faiss":
+    problem = faiss_problem(device)
+    if problem and backend == "faiss":
         raise RuntimeError(f"FAISS cannot be used: {problem}")
     return _torch_search if problem else _faiss_search
 
@@ -217,17 +224,6 @@ def _faiss_search(queries: Tensor, block: Tensor, k: int) -> Hits:
         return Hits(*(torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True)))
     if k > FAISS_GPU_MAX_K:
         return _torch_search(queries, block, k)
-    from faiss.contrib.torch_utils import torch_replacement_knn_gpu as knn_gpu
+    from slidewise.kernels.faiss_gpu import largest_products
 
-    with torch.cuda.device(queries.device):  # it runs on torch's current stream of the current device
-        resources = _gpu_resources(queries.device)
-        return Hits(*knn_gpu(resources, queries, block, k, metric=faiss.METRIC_INNER_PRODUCT))
-
-
-@cache
-def _gpu_resources(device: torch.device) -> Any:
-    import faiss
-
-    resources = faiss.StandardGpuResources()  # type: ignore[attr-defined, unused-ignore]
-    resources.setTempMemory(FAISS_GPU_SCRATCH_BYTES)
-    return resources
+    return Hits(*largest_products(queries, block, k))

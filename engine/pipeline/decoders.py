@@ -1,36 +1,69 @@
-"""Three ways to turn chunks into pixels, behind one method."""
+"""Three ways to turn chunks into pixels, behind one interface."""
 
 import os
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import partial
+from itertools import compress
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from slidewise.engine.core.errors import BrokenChunkError, SlidewiseError, missing_extra
-from slidewise.engine.core.settings import DecoderName, usable_cores
+from slidewise.engine.core.errors import BrokenChunkError, SlideError, SlidewiseError, missing_extra
+from slidewise.engine.core.settings import DecoderName
+from slidewise.engine.pipeline import nvimgcodec
 from slidewise.engine.slides.stored import CodedLevel
-from slidewise.kernels import jpeg, jpeg2000
+from slidewise.engine.workers.pool import in_background
+from slidewise.kernels import jpeg
 
 Pixels = np.ndarray | Tensor  # (h, w, 3) uint8, on the host or on the device
-ZEROED = bytes(128)  # what a failed copy or a bad sector leaves, and compressed pixels hardly ever hold
-NV_DECODERS = 3
-NO_GPU = -99999  # nvImageCodec's device id for its CPU mode
+USUAL_CHUNK_PX = 256 * 256  # a group of larger chunks has fewer of them, so that it takes the same memory
+CUCIM_TIMEOUT_S = 60.0
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Decoded chunks of one size, on the device."""
+
+    indices: list[int]
+    pixels: Tensor  # (n, h, w, 3) uint8
 
 
 class Decoder(Protocol):
+    """Its methods are safe to call from many threads."""
+
     name: ClassVar[str]
-    group: ClassVar[int]  # how many chunks it is best given at once
+
+    @property
+    def group(self) -> int:
+        """How many chunks it is best given at once."""
 
     def decode(self, chunks: Sequence[int]) -> list[Pixels | None]:
-        """None for a chunk that is broken. Safe to call from many threads."""
+        """Each chunk's pixels, or None for one that is broken."""
+
+    def decode_stacks(self, chunks: Sequence[int], device: torch.device) -> list[Stack]:
+        """The chunks that are not broken, in any order. Their upload may still be queued on the current stream."""
+
+
+def group_size(level: CodedLevel, usual: int) -> int:
+    """How many of the level's chunks to take at once, where `usual` is the number for chunks of the usual size."""
+    return max(1, min(usual, usual * USUAL_CHUNK_PX // level.chunk_px))
+
+
+def without(chunks: Sequence[int], done: list[int]) -> list[int]:
+    """The chunks that are not among `done`, which is usually all of them."""
+    return [] if len(done) == len(chunks) else sorted(set(chunks).difference(done))
+
+
+def pinned_stack(count: int, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Room on the host for `count` chunks, from which `device` can fetch them without the host's help."""
+    return torch.empty(count, *shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
 
 
 @dataclass
@@ -38,105 +71,132 @@ class CpuDecoder:
     """The reference, and the only one that reads every format."""
 
     name: ClassVar[str] = "cpu"
-    group: ClassVar[int] = 32
     read: Callable[[int], np.ndarray]
     broken: dict[int, str] = field(default_factory=dict)  # with the cause
+    jpeg_level: CodedLevel | None = None  # set where `read` does no more than decode this level's JPEG tiles
+
+    @property
+    def group(self) -> int:
+        return group_size(self.jpeg_level, 64) if self.jpeg_level else 32
 
     def decode(self, chunks: Sequence[int]) -> list[Pixels | None]:
         return [self.decode_one(index) for index in chunks]
 
     def decode_one(self, index: int) -> np.ndarray | None:
+        """One chunk, or None if it is broken. `broken` then has the cause."""
         try:
             return self.read(index)
         except BrokenChunkError as error:
             self.broken[index] = str(error)
             return None
 
+    def decode_stacks(self, chunks: Sequence[int], device: torch.device) -> list[Stack]:
+        stacks = []
+        if self.jpeg_level and chunks:
+            stacks.append(self._decode_in_place(self.jpeg_level, chunks, device))
+            chunks = without(chunks, stacks[0].indices)
+        by_shape: dict[tuple[int, ...], dict[int, np.ndarray]] = defaultdict(dict)
+        for index in chunks:
+            pixels = self.decode_one(index)
+            if pixels is not None:
+                by_shape[pixels.shape][index] = pixels
+        for shape, alike in by_shape.items():
+            pinned = pinned_stack(len(alike), shape, device)
+            np.stack(list(alike.values()), out=pinned.numpy())
+            stacks.append(Stack(list(alike), pinned.to(device, non_blocking=True)))
+        return [stack for stack in stacks if stack.indices]
+
+    def _decode_in_place(self, level: CodedLevel, chunks: Sequence[int], device: torch.device) -> Stack:
+        """Read the group in runs, and decode it straight into pinned memory. Whatever is odd is left out."""
+        data, spans = level.jpeg_streams(chunks)
+        pinned = pinned_stack(len(chunks), (level.chunk_height, level.chunk_width, 3), device)
+        rows = pinned.numpy()
+        done: list[int] = []
+        for index, (start, stop) in zip(chunks, spans.tolist(), strict=True):
+            if stop > start and jpeg.decode_into(data[start:stop], rows[len(done)]):
+                done.append(index)
+        return Stack(done, pinned[: len(done)].to(device, non_blocking=True))
+
 
 @dataclass
 class LibraryDecoder(ABC):
-    """NVIDIA's decoders pass over damage in silence, so whatever looks odd goes to the strict CPU decoder."""
+    """NVIDIA's decoders pass over damage in silence, so they get only chunks that have been found sound.
+
+    The others, and any that the library turns down, go to the strict CPU decoder.
+    """
 
     name: ClassVar[str]
-    group: ClassVar[int] = 256
+    usual_group: ClassVar[int] = 128
     path: Path
     level: CodedLevel
-    number: int
+    number: int  # of the level
     device: torch.device
     cpu: CpuDecoder
 
-    def decode(self, chunks: Sequence[int]) -> list[Pixels | None]:
-        usual = [index for index in chunks if self.looks_whole(index)]
-        decoded = dict(zip(usual, self.decode_whole(usual), strict=True)) if usual else {}
-        shape = (self.level.chunk_height, self.level.chunk_width, 3)
-        return [
-            pixels
-            if (pixels := decoded.get(index)) is not None and pixels.shape == shape
-            else self.cpu.decode_one(index)
-            for index in chunks
-        ]
+    @property
+    def group(self) -> int:
+        return group_size(self.level, self.usual_group)
 
-    def looks_whole(self, index: int) -> bool:
-        stream, (x, y) = self.level.extents[index], self.level.origin(index)
-        inside = x + self.level.chunk_width <= self.level.width and y + self.level.chunk_height <= self.level.height
-        framed = stream.startswith((jpeg.SOI, jpeg2000.CODESTREAM)) and jpeg.EOI in stream[-3:]
-        return inside and framed and ZEROED not in stream
+    def decode(self, chunks: Sequence[int]) -> list[Pixels | None]:
+        decoded: dict[int, Pixels] = {}
+        for stack in self.decode_alone(chunks):
+            pixels = stack.pixels if stack.pixels.is_cuda else stack.pixels.numpy()
+            decoded.update(zip(stack.indices, pixels, strict=True))
+        return [decoded[index] if index in decoded else self.cpu.decode_one(index) for index in chunks]
+
+    def decode_stacks(self, chunks: Sequence[int], device: torch.device) -> list[Stack]:
+        stacks = self.decode_alone(chunks)
+        done = [index for stack in stacks for index in stack.indices]
+        return stacks + self.cpu.decode_stacks(without(chunks, done), device)
+
+    def decode_alone(self, chunks: Sequence[int]) -> list[Stack]:
+        """Those of the chunks that the library itself decodes."""
+        stacks = []
+        for start in range(0, len(chunks), self.group):
+            streams = self.sound_streams(chunks[start : start + self.group])
+            if streams:
+                stacks.append(self.decode_streams(streams))
+        return [stack for stack in stacks if stack.indices]
+
+    def sound_streams(self, chunks: Sequence[int]) -> dict[int, np.ndarray]:
+        """By index, the bytes of the chunks that the library may be given."""
+        return self.level.sound_streams(chunks)
 
     @abstractmethod
-    def decode_whole(self, chunks: list[int]) -> Sequence[Pixels | None]:
-        """By the library alone."""
+    def decode_streams(self, streams: dict[int, np.ndarray]) -> Stack:
+        """Decode one group of `sound_streams`, leaving out those that the library turns down."""
 
 
 class NvImageCodecDecoder(LibraryDecoder):
     """Takes the stored tiles that we read ourselves, so it serves every format that has them."""
 
     name: ClassVar[str] = "nvimgcodec"
+    library = staticmethod(nvimgcodec.library)
 
-    @staticmethod
-    def library() -> Any:
-        os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")  # its CPU mode would warn of every JPEG 2000 tile
-        try:
-            import nvidia.nvimgcodec as nvimgcodec
-        except ImportError as error:
-            raise missing_extra("nvImageCodec", "gpu") from error
-        return nvimgcodec
+    def decode_streams(self, streams: dict[int, np.ndarray]) -> Stack:
+        with nvimgcodec.borrowed_decoder(self.device) as decoder:
+            return self.decode_with(decoder, streams)
 
-    def decode_whole(self, chunks: list[int]) -> Sequence[Pixels | None]:
-        nv, on_gpu = self.library(), self.device.type == "cuda"
-        streams = [nv.CodeStream(self.level.stream(index)) for index in chunks]
-        idle = idle_decoders(self.device)
-        decoder = idle.get()
-        try:
-            cuda_stream = torch.cuda.current_stream().cuda_stream if on_gpu else 0
-            images = decoder.decode(
-                streams, params=nv.DecodeParams(apply_exif_orientation=False), cuda_stream=cuda_stream
-            )
-        finally:
-            idle.put(decoder)
-        convert = torch.from_dlpack if on_gpu else np.array
-        return [None if image is None else convert(image) for image in images]
-
-
-@cache
-def idle_decoders(device: torch.device) -> SimpleQueue:
-    """An nvImageCodec decoder takes one call at a time, and is slow to build."""
-    nv, idle = NvImageCodecDecoder.library(), SimpleQueue[Any]()
-    device_id, backends = (
-        (device.index, None) if device.type == "cuda" else (NO_GPU, [nv.Backend(nv.BackendKind.CPU_ONLY)])
-    )
-    for _ in range(NV_DECODERS):
-        idle.put(nv.Decoder(device_id, -(-usable_cores() // NV_DECODERS), backends, ":fancy_upsampling=1"))
-    return idle
+    def decode_with(self, decoder: nvimgcodec.BufferedDecoder, streams: dict[int, np.ndarray]) -> Stack:
+        """`decode_streams`, by a decoder of the caller's."""
+        decoded, pixels = decoder.decode(list(streams.values()), (self.level.chunk_height, self.level.chunk_width, 3))
+        return Stack(list(compress(streams, decoded)), pixels)
 
 
 class CuCimDecoder(LibraryDecoder):
-    """Opens the file itself, and is asked for regions that are exactly its stored tiles."""
+    """Opens the file itself, and is asked for regions that are exactly its stored tiles.
+
+    Its loader waits for ever when nvJPEG fails, so each call runs on a thread that can be abandoned.
+    """
 
     name: ClassVar[str] = "cucim"
+    usual_group: ClassVar[int] = 1024  # it sets up for so many on every call
     _image: Any = None
+    _has_hung = False
 
     @staticmethod
     def library() -> Any:
+        """The class that opens a slide, or an error that names the extra."""
         os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)  # or it leaves a log in the current folder
         try:
             from cucim.clara import CuImage
@@ -144,9 +204,25 @@ class CuCimDecoder(LibraryDecoder):
             raise missing_extra("cuCIM", "gpu") from error
         return CuImage
 
-    def decode_whole(self, chunks: list[int]) -> Sequence[Pixels | None]:
+    def sound_streams(self, chunks: Sequence[int]) -> dict[int, np.ndarray]:
+        """Without those that reach past the level's edge, which are no region of the image."""
+        level = self.level
+        rows, columns = np.divmod(np.asarray(chunks, np.int64), level.columns)
+        inside = (rows < level.height // level.chunk_height) & (columns < level.width // level.chunk_width)
+        return super().sound_streams(list(compress(chunks, inside)))
+
+    def decode_streams(self, streams: dict[int, np.ndarray]) -> Stack:
         if self.device.type == "cuda" and self.level.codec != "jpeg":  # it would hand them to nvJPEG all the same
             raise ValueError("on a GPU it decodes only JPEG")
+        chunks = list(streams)
+        if not self._has_hung:
+            with suppress(TimeoutError):
+                return Stack(chunks, in_background(partial(self._read_regions, chunks)).result(CUCIM_TIMEOUT_S))
+        self._has_hung = True
+        raise SlideError(f"cuCIM hung on it for {CUCIM_TIMEOUT_S:g} s; use --decoder auto")
+
+    def _read_regions(self, chunks: list[int]) -> Tensor:
+        """(n, h, w, 3) uint8, finished."""
         if self._image is None:
             self._image = self.library()(str(self.path))
         pyramid = self._image.resolutions
@@ -156,14 +232,18 @@ class CuCimDecoder(LibraryDecoder):
         factor = pyramid["level_downsamples"][self.number]
         places = [[int((at + 0.5) * factor) for at in self.level.origin(index)] for index in chunks]
         size = (self.level.chunk_width, self.level.chunk_height)
+        shape = (len(chunks), self.level.chunk_height, self.level.chunk_width, 3)
+        on_gpu = self.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(self.device)
         regions = self._image.read_region(places, size, self.number, 2, len(chunks), device=self.device.type)
         region = next(iter(regions))
-        if self.device.type == "cpu":
-            return list(np.array(region).reshape(len(chunks), *size[::-1], 3))
-        torch.cuda.default_stream().synchronize()  # cuCIM works there, and frees its buffer with `regions`
-        pixels = torch.as_tensor(region, device=self.device).reshape(len(chunks), *size[::-1], 3).clone()
-        torch.cuda.current_stream().synchronize()
-        return list(pixels)
+        if not on_gpu:
+            return torch.from_numpy(np.array(region).reshape(shape))
+        # A new thread is on the default stream, where cuCIM works too.
+        pixels = torch.as_tensor(region, device=self.device).reshape(shape).clone()
+        torch.cuda.default_stream().synchronize()  # cuCIM frees its buffer with `regions`
+        return pixels
 
 
 LIBRARY_DECODERS: dict[str, type[NvImageCodecDecoder | CuCimDecoder]] = {
@@ -173,11 +253,14 @@ LIBRARY_DECODERS: dict[str, type[NvImageCodecDecoder | CuCimDecoder]] = {
 
 
 def libraries_to_try(asked: DecoderName, device: torch.device) -> list[str]:
-    """The one that was asked for; under `auto` on a GPU, those that are installed."""
-    names: list[str] = [asked] if asked in LIBRARY_DECODERS else []
+    """The one that was asked for, or under `auto` on a GPU, nvImageCodec if it is installed.
+
+    `auto` never tries cuCIM, which can hang, sets itself up anew on every call, and does not interpolate chroma.
+    """
+    if asked in LIBRARY_DECODERS:
+        return [asked]
     if asked == "auto" and device.type == "cuda":
-        for name, decoder in LIBRARY_DECODERS.items():
-            with suppress(SlidewiseError):
-                decoder.library()
-                names.append(name)
-    return names
+        with suppress(SlidewiseError):
+            NvImageCodecDecoder.library()
+            return [NvImageCodecDecoder.name]
+    return []

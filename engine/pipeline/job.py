@@ -55,6 +55,7 @@ class Job:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     resources: ExitStack = field(default_factory=ExitStack)  # the open slide, and the writers
     writers: dict[str, FeatureWriter] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # of a decoder or a precision that could not be used
 
     def run(self) -> Outcome:
         """Embed the source. A fault of the source's own is an outcome, not an error."""
@@ -96,7 +97,7 @@ class Job:
         level = slide.levels[grid.level]
         profile = slide.icc_profile if settings.icc else None
         cpu = CpuDecoder(lambda index: to_srgb(level.read(index), profile))
-        decoder = cpu if profile else self.chooser.choose(slide, grid, cpu)
+        decoder = cpu if profile else self.chooser.choose(slide, grid, cpu, self.notes)
         self._open_writers()
         work = self._work(slide_batches(level, grid, self.runner.batch), decoder, len(grid))
         work = replace(work, scoring=True, glass=tiling.glass)
@@ -226,11 +227,15 @@ class Job:
         )
 
     def _done(self, tally: Tally) -> Outcome:
-        return Outcome("done", tiles=int(tally.kept.sum()), seconds=self.stopwatch.seconds, agreement=tally.agreement)
+        note = f"{self.task.source.id}: {' '.join(self.notes)}" if self.notes else None
+        tiles = int(tally.kept.sum())
+        return Outcome("done", tiles=tiles, seconds=self.stopwatch.seconds, agreement=tally.agreement, note=note)
 
     def _work(self, batches: Iterable[Batch], decoder: Decoder, total: int) -> Work:
         precision = self.task.request.settings.precision
-        return Work(batches, decoder, self.task.encoders, self.stopwatch, precision, sampled_tiles(total))
+        return Work(
+            batches, decoder, self.task.encoders, self.stopwatch, precision, sampled_tiles(total), notes=self.notes
+        )
 
     def _open_writers(self) -> None:
         for name in self.task.encoders:

@@ -4,14 +4,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 from PIL import Image
 from tifffile import TiffWriter
 
+from slidewise.kernels import jpeg
+
+RGB_QUALITY = 75
+TABLE_MARKERS = (0xDB, 0xC4)  # quantisation and Huffman
 CODECS: dict[str, dict[str, Any]] = {
-    "jpeg-rgb": {
+    "jpeg-rgb": {  # its tiles come from `aperio_tile`
         "compression": "jpeg",
-        "compressionargs": {"level": 75, "outcolorspace": "rgb"},
+        "compressionargs": {"outcolorspace": "rgb"},
         "subsampling": (1, 1),
     },
     "jpeg-ycbcr": {"compression": "jpeg", "compressionargs": {"level": 80}, "subsampling": (2, 2)},
@@ -50,8 +55,11 @@ def write_svs(
         for factor in downsamples:
             w = width // factor
             h = height // factor
+            chunks = mirrored_chunks(np.asarray(image.reduce(factor)), w, h, chunk)
+            as_aperio = codec == "jpeg-rgb"
             writer.write(
-                mirrored_chunks(np.asarray(image.reduce(factor)), w, h, chunk),
+                map(aperio_tile, chunks) if as_aperio else chunks,
+                jpegtables=aperio_tables() if as_aperio else None,
                 shape=(h, w, 3),
                 dtype="uint8",
                 tile=(chunk, chunk),
@@ -61,6 +69,33 @@ def write_svs(
                 **CODECS[codec],
             )
     return path
+
+
+def rgb_jpeg(pixels: np.ndarray) -> bytes:
+    """A JPEG stream that keeps red, green and blue as they are. Its tables do not depend on the pixels."""
+    return bytes(imagecodecs.jpeg8_encode(pixels, RGB_QUALITY, colorspace="rgb", outcolorspace="rgb", optimize=False))
+
+
+def aperio_tables() -> bytes:
+    """The tables that all the tiles from `aperio_tile` share."""
+    stream = rgb_jpeg(np.zeros((8, 8, 3), np.uint8))
+    tables = [stream[start:end] for marker, start, end in jpeg.segments(stream) if marker in TABLE_MARKERS]
+    return b"".join([jpeg.SOI, *tables, jpeg.EOI])
+
+
+def aperio_tile(pixels: np.ndarray) -> bytes:
+    """A tile as Aperio's scanners store RGB: without tables, and with nothing in it that tells it from YCbCr.
+
+    Its components are named 0, 1 and 2. A decoder would recognise the usual R, G and B, and so pass a test that real
+    slides fail.
+    """
+    stream = rgb_jpeg(pixels)
+    frame = bytearray(jpeg.frame(stream))
+    frame[10::3] = range(3)
+    *_, (_, _, scan_start) = jpeg.segments(stream)
+    scan = bytearray(stream[scan_start:])
+    scan[5:11:2] = range(3)
+    return jpeg.SOI + frame + scan
 
 
 def mirrored_chunks(pixels: np.ndarray, width: int, height: int, chunk: int) -> Iterator[np.ndarray]:

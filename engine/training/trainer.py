@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 import torch
-from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -18,6 +17,7 @@ from slidewise.engine.training.methods import METHODS
 from slidewise.engine.training.methods.base import Method, Schedule
 from slidewise.engine.training.optimisers import apply_schedule, make_optimiser
 from slidewise.engine.training.settings import Hardware, TrainingPrecision
+from slidewise.engine.training.shared_norm import share_batch_norms
 
 
 def choose_dtype(precision: TrainingPrecision, device: torch.device) -> torch.dtype:
@@ -48,8 +48,8 @@ class Trainer:
         self.dtype = choose_dtype(hardware.precision, device)
         on_gpu = device.type == "cuda"
         several = ranks.world() > 1
-        if on_gpu and several and method.sync_batch_norm:
-            convert_sync_batchnorm(method)
+        if several and method.sync_batch_norm:
+            share_batch_norms(method)
         accelerate(method.to(device))
         if on_gpu:
             torch.backends.cudnn.benchmark = True  # a run has a few shapes, and keeps them

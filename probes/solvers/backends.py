@@ -1,7 +1,7 @@
 """Choose the device and the library for each probe. A GPU library must first match the plain CPU path."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.errors import SlidewiseError, cause, missing_extra
+from slidewise.engine.core.timings import fastest
 from slidewise.kernels.topk import Backend, faiss_problem, top_k
 from slidewise.probes.settings import Compute, Linear, Tsne
 from slidewise.probes.solvers import rapids
@@ -22,37 +23,85 @@ if TYPE_CHECKING:
     from slidewise.engine.doctor import Check
 
 CPU = torch.device("cpu")
-TRIAL_ROWS, TRIAL_WIDTH = 900, 16
+TRIAL_SHAPE = (900, 16)
+TIMED_SHAPE = (4000, 768)
+TIMED_CLASSES = 4
+SWEEP_FRACTIONS = (0.01, 0.02, 0.05, 0.1, 0.5, 1.0)
+SWEEP_DRAWS = 5
 
 
 def choose(compute: Compute, probe: str) -> tuple[torch.device, bool]:
-    """The device, and whether cuML does the fitting."""
+    """The device, and whether cuML does the fitting.
+
+    `auto` takes cuML where it matches the CPU path and is the faster. The SVM is not timed, since cuML takes ten times
+    as many rows as libsvm does, and whether a probe can run at all should not depend on a timing.
+    """
     device = choose_device(compute.device)
     if compute.backend == "cuml":
         if not find_spec("cuml"):
             raise missing_extra("cuML", "gpu")
-        if problem := "it needs a GPU" if device == CPU else mismatch(probe, device, True):
+        problem = "it needs a GPU" if device == CPU else mismatch(probe, device, True)
+        if problem:
             raise SlidewiseError(f"--backend cuml cannot be used: {problem}.")
-    usable = compute.backend != "torch" and device != CPU and find_spec("cuml") is not None
-    return device, usable and not mismatch(probe, device, True)
+        return device, True
+    if compute.backend == "torch" or device == CPU or not find_spec("cuml") or mismatch(probe, device, True):
+        return device, False
+    return device, probe not in TIMED or cuml_is_faster(probe, device)
 
 
 def choose_search(compute: Compute) -> tuple[torch.device, Backend]:
+    """The device, and the library that searches for neighbours."""
     device = choose_device(compute.device)
+    if compute.search == "torch":
+        return device, "torch"
     if compute.search == "faiss" and not find_spec("faiss"):
         raise missing_extra("FAISS", "cpu" if device == CPU else "gpu")
-    if compute.search == "faiss" and (problem := faiss_problem(device)):
+    problem = faiss_problem(device)
+    if problem and compute.search == "faiss":
         raise SlidewiseError(f"--search faiss cannot be used: {problem}.")
-    return device, "torch" if compute.search == "torch" or faiss_problem(device) else "faiss"
+    return device, "torch" if problem else "faiss"
 
 
 def describe(device: torch.device, library: str) -> str:
+    """A back end, as a report names it."""
     return f"{library} on the {'CPU' if device == CPU else 'GPU'}"
+
+
+def _synthetic(shape: tuple[int, int], classes: int) -> tuple[Tensor, np.ndarray]:
+    """Features and labels of classes that overlap, whatever the number of columns."""
+    rng = np.random.default_rng(0)
+    labels = np.arange(shape[0]) // 2 % classes
+    rows = rng.normal(size=shape) + rng.normal(0, 2 / np.sqrt(shape[1]), (classes, shape[1]))[labels]
+    return torch.tensor(rows, dtype=torch.float32), labels
+
+
+def _linear_sweep(features: Tensor, labels: np.ndarray, cuml: bool) -> None:
+    """The 30 fits of a sweep, which torch does together and cuML one by one."""
+    counts = [max(2 * TIMED_CLASSES, round(fraction * len(labels))) for fraction in SWEEP_FRACTIONS]
+    trains = [np.roll(np.arange(len(labels)), 100 * draw)[:count] for count in counts for draw in range(SWEEP_DRAWS)]
+    estimator = rapids.logistic_regression(Linear()) if cuml else None
+    fit_logistic(features, torch.as_tensor(labels, device=features.device), trains, Linear(), estimator)
+
+
+def _tsne_map(features: Tensor, labels: np.ndarray, cuml: bool) -> None:
+    (rapids.lay_out if cuml else lay_out)(torch.nn.functional.normalize(features), Tsne(), 0)
+
+
+TIMED: dict[str, Callable[[Tensor, np.ndarray, bool], None]] = {"linear": _linear_sweep, "tsne": _tsne_map}
+
+
+@cache
+def cuml_is_faster(probe: str, device: torch.device) -> bool:
+    """Whether cuML beats torch on this machine, on a synthetic problem of a usual size."""
+    features, labels = _synthetic(TIMED_SHAPE, TIMED_CLASSES)
+    work = partial(TIMED[probe], features.to(device), labels)
+    return fastest(f"{probe} probe", {"torch": partial(work, False), "cuml": partial(work, True)}, device) == "cuml"
 
 
 def _linear_trial(features: Tensor, labels: np.ndarray, cuml: bool) -> np.ndarray:
     """Probabilities. cuML's are its own, before `fit_logistic` would have finished its work."""
-    rows, estimator = np.arange(len(labels)), rapids.logistic_regression(Linear(c=0.02)) if cuml else None
+    rows = np.arange(len(labels))
+    estimator = rapids.logistic_regression(Linear(c=0.02)) if cuml else None
     settings = Linear(c=0.02, tolerance=1e-2 if cuml else Linear.tolerance)
     models = fit_logistic(features, torch.as_tensor(labels, device=features.device), [rows], settings, estimator)
     return logits(models, features)[0].softmax(1).cpu().numpy()
@@ -64,7 +113,8 @@ def _svm_trial(features: Tensor, labels: np.ndarray, cuml: bool) -> np.ndarray:
 
 def _tsne_trial(features: Tensor, labels: np.ndarray, cuml: bool) -> np.ndarray:
     """The share of each point's ten nearest that stay so. No two maps are the same, so only that is compared."""
-    features, own = torch.nn.functional.normalize(features), torch.arange(len(features))
+    features = torch.nn.functional.normalize(features)
+    own = torch.arange(len(features))
     points = torch.as_tensor((rapids.lay_out if cuml else lay_out)(features, Tsne(perplexity=15), 0))
     mapped = torch.cdist(points, points).fill_diagonal_(torch.inf).topk(10, largest=False).indices
     true = top_k(features.cpu(), features.cpu(), 10, (own, own), "torch").indices
@@ -84,14 +134,13 @@ def mismatch(probe: str, device: torch.device, cuml: bool) -> str | None:
     """How a back end differs from the plain CPU path on a small synthetic problem, if it does."""
     trial, class_counts, allowed = TRIALS[probe]
     for classes in class_counts:
-        rng, labels = np.random.default_rng(0), np.arange(TRIAL_ROWS) // 2 % classes
-        rows = rng.normal(size=(TRIAL_ROWS, TRIAL_WIDTH)) + rng.normal(0, 0.5, (classes, TRIAL_WIDTH))[labels]
-        features = torch.tensor(rows, dtype=torch.float32)
+        features, labels = _synthetic(TRIAL_SHAPE, classes)
         try:
             found = trial(features.to(device), labels, cuml)
         except Exception as error:  # each library has errors of its own
             return f"it fails on a small problem: {cause(error)}"
-        if not (difference := np.abs(found - trial(features, labels, False)).mean()) <= allowed:
+        difference = np.abs(found - trial(features, labels, False)).mean()
+        if not difference <= allowed:  # which NaN fails too
             return f"it differs from the CPU path by {difference:.3g} on a small problem"
     return None
 
@@ -106,15 +155,23 @@ def run_checks() -> Iterator["Check"]:
         if not find_spec("faiss"):
             yield Check(name, "absent", "it comes with the cpu or the gpu extra; torch searches instead")
         else:
-            yield Check(name, "unused" if (problem := faiss_problem(each)) else "ok", problem or "matches torch")
+            problem = faiss_problem(each)
+            yield Check(name, "unused" if problem else "ok", problem or "matches torch")
     if not find_spec("cuml"):
         yield Check("cuML", "absent", "it comes with the gpu extra")
     elif device == CPU:
         yield Check("cuML", "unused", "it needs a GPU")
-    for probe in TRIALS if device != CPU else ():
-        for cuml in (False, True) if find_spec("cuml") else (False,):
-            name, problem = (
-                f"{probe} probe, {describe(device, 'cuML' if cuml else 'torch')}",
-                mismatch(probe, device, cuml),
+    if device == CPU:
+        return
+    for probe in TRIALS:
+        problem = mismatch(probe, device, False)
+        yield Check(
+            f"{probe} probe, torch on the GPU", "FAILED" if problem else "ok", problem or "matches the CPU path"
+        )
+        if find_spec("cuml"):
+            problem = mismatch(probe, device, True)
+            if not problem and probe in TIMED and not cuml_is_faster(probe, device):
+                problem = "it matches the CPU path, but torch is faster"
+            yield Check(
+                f"{probe} probe, cuML on the GPU", "unused" if problem else "ok", problem or "matches the CPU path"
             )
-            yield Check(name, ("unused" if cuml else "FAILED") if problem else "ok", problem or "matches the CPU path")

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -12,7 +13,14 @@ from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as tv
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.training.data.augmenters import DaliAugmenter, TritonAugmenter, choose_augmenter, view_mismatch
+from slidewise.engine.training.data.augmenters import (
+    Augmenter,
+    DaliAugmenter,
+    TritonAugmenter,
+    choose_augmenter,
+    faster_augmenter,
+    view_mismatch,
+)
 from slidewise.engine.training.data.draws import NUMBERS, STAINS, Purpose, draw, stain_maps, uniform
 from slidewise.engine.training.data.recipes import View, plain, recipe
 from slidewise.kernels.augment import table as at
@@ -144,11 +152,31 @@ def test_dali_matches_numba_but_for_the_border_of_a_reduced_crop(device):
 
 
 @pytest.mark.gpu
-def test_dali_is_the_default_on_a_gpu():
+def test_dali_passes_its_trial_on_a_gpu():
     needs("nvidia.dali")
     views = [view for name in "AYH" for view in recipe(name, 224)]
     augmenter, notes = choose_augmenter("auto", views, MEAN, STD, torch.bfloat16, torch.device("cuda:0"), 8)
-    assert (augmenter.name, notes) == ("dali", [])
+    assert augmenter.name in ("dali", "triton") and not notes
+
+
+def test_dalis_graph_for_a_simclr_view_has_under_a_hundred_operators():
+    needs("nvidia.dali")
+    view = recipe("A", 16)[0]
+    dali = DaliAugmenter(AFFINE, torch.float32, torch.device("cpu"), 2)
+    tiles, table = case(view, 2)
+    dali.make(dali.load(tiles), table, view)
+    (built,) = dali.pipelines.values()
+    assert len(built.pipeline._ops) < 100
+
+
+def test_the_choice_between_back_ends_is_timed_and_kept(monkeypatch, tmp_path):
+    needs("nvidia.dali")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    both = [kind(AFFINE, torch.float32, torch.device("cpu"), 2) for kind in (Augmenter, DaliAugmenter)]
+    chosen = faster_augmenter(both, [plain(8)])
+    (kept,) = tmp_path.rglob("*.json")
+    seconds = json.loads(kept.read_text())["seconds"]
+    assert set(seconds) == {"numba", "dali"} and seconds[chosen.name] == min(seconds.values())
 
 
 def test_the_trial_refuses_a_back_end_that_gets_one_step_wrong():

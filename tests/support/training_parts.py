@@ -33,18 +33,10 @@ def noise_batch(name, step, tiles=32, batch=8, device="cpu"):
     return ViewBatch(ranks.local_rows(ids).to(device), [ranks.local_rows(view).to(device) for view in views])
 
 
-def without_norm(method):
-    for parent in method.modules():
-        for name, child in parent.named_children():
-            if isinstance(child, nn.BatchNorm1d):
-                setattr(parent, name, nn.Identity())
-    return method
-
-
 def a_few_steps(name, device="cpu", precision="float32"):
     """The losses, and a sample of the last step's gradients. By then every queue and bank is in use."""
     hardware = Hardware(precision=precision, compile=False)
-    trainer = Trainer(without_norm(toy_method(name, tiles=16, lr=1e-6)), torch.device(device), hardware)
+    trainer = Trainer(toy_method(name, tiles=16, lr=1e-6), torch.device(device), hardware)
     losses = [ranks.mean(trainer.step(noise_batch(name, n, 16, device=device), n)["loss"]) for n in range(4)]
     gradients = [weight.grad.flatten()[:5000].cpu() for weight in trainer.method.parameters() if weight.requires_grad]
     return torch.stack(losses).cpu(), gradients

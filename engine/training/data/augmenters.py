@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError, cause, missing_extra
+from slidewise.engine.core.settings import DEFAULT_TILE
+from slidewise.engine.core.timings import fastest
 from slidewise.engine.core.validation import check_choice
 from slidewise.engine.pipeline.decoders import Pixels
 from slidewise.engine.training.data.draws import NUMBERS, draw
@@ -42,6 +45,8 @@ class Augmenter:
 
 
 class TritonAugmenter(Augmenter):
+    """Four Triton kernels for each view."""
+
     name = "triton"
 
     def load(self, tiles: Sequence[Pixels]) -> list[Tensor]:
@@ -62,6 +67,8 @@ class TritonAugmenter(Augmenter):
 
 @dataclass
 class DaliAugmenter(TritonAugmenter):
+    """A DALI pipeline for each kind of view, built when it is first needed."""
+
     name = "dali"
     pipelines: dict[tuple, Any] = field(default_factory=dict)
 
@@ -74,15 +81,7 @@ class DaliAugmenter(TritonAugmenter):
         from slidewise.kernels.augment.dali import DaliViews, Steps
 
         # A view's pipeline holds only the steps that it can have.
-        probabilities = (
-            view.turns,
-            view.stain,
-            view.jitter_p,
-            any(view.hsv),
-            view.grey_p,
-            view.blur_p,
-            view.solarise_p,
-        )
+        probabilities = (view.stain, view.jitter_p, any(view.hsv), view.grey_p, view.blur_p, view.solarise_p)
         key = (view.size, Steps(*map(bool, probabilities)))
         if key not in self.pipelines:
             self.pipelines[key] = DaliViews(*key, self.affine, self.device, self.largest)
@@ -98,28 +97,65 @@ def choose_augmenter(
     device: torch.device,
     largest: int,
 ) -> tuple[Augmenter, list[str]]:
-    """The back end, which has matched the Numba kernels on these views, and why DALI was passed over if it was."""
+    """The back end for a run, which has matched the Numba kernels on its views, and notes for the user.
+
+    On a GPU, `auto` takes the faster of DALI and the Triton kernels.
+
+    Args:
+        asked: The user's choice.
+        views: The views that the run makes.
+        mean: The red, green and blue means to normalise with.
+        std: The standard deviations to normalise with.
+        dtype: The type of the views.
+        device: Where they are made.
+        largest: The most tiles in one call.
+    """
     check_choice("augment", asked, Augment)
     affine = InputFormat(0, "bilinear", (mean[0], mean[1], mean[2]), (std[0], std[1], std[2])).affine
-    arguments, notes = (affine, dtype, device, max(largest, TRIAL_TILES)), list[str]()
-    if asked == "dali" and not has_dali():
-        raise missing_extra("DALI", "gpu")
-    if asked == "dali" or (asked == "auto" and device.type == "cuda" and has_dali()):
+    arguments = (affine, dtype, device, max(largest, TRIAL_TILES))
+    if asked == "dali":
+        if not has_dali():
+            raise missing_extra("DALI", "gpu")
         dali = DaliAugmenter(*arguments)
-        if not (problem := view_mismatch(dali, views)):
-            return dali, notes
-        if asked == "dali":
+        problem = view_mismatch(dali, views)
+        if problem:
             raise SlidewiseError(f"--augment dali cannot be used: {problem}.")
-        notes.append(f"DALI is not used: {problem}.")
+        return dali, []
     if device.type == "cpu":
-        return Augmenter(*arguments), notes
+        return Augmenter(*arguments), []
+
     triton = TritonAugmenter(*arguments)
-    if problem := view_mismatch(triton, views):
+    problem = view_mismatch(triton, views)
+    if problem:
         raise SlidewiseError(f"Views cannot be made on this GPU: {problem}.")
-    return triton, notes
+    if asked != "auto" or not has_dali():
+        return triton, []
+    dali = DaliAugmenter(*arguments)
+    problem = view_mismatch(dali, views)
+    if problem:
+        return triton, [f"DALI is not used: {problem}."]
+    return faster_augmenter([triton, dali], views), []
+
+
+def faster_augmenter(augmenters: Sequence[Augmenter], views: Sequence[View]) -> Augmenter:
+    """The one that makes a whole batch of these views most quickly on this machine."""
+    count = augmenters[0].largest
+    rng = np.random.default_rng(0)
+    tiles = [rng.integers(0, 256, (DEFAULT_TILE, DEFAULT_TILE, 3), np.uint8)] * count
+    tables = [draw(view, np.full((count, 2), DEFAULT_TILE), rng.random((count, NUMBERS))) for view in views]
+
+    def make_batch(augmenter: Augmenter) -> None:
+        loaded = augmenter.load(tiles)
+        for view, table in zip(views, tables, strict=True):
+            augmenter.make(loaded, table, view)
+
+    by_name = {augmenter.name: augmenter for augmenter in augmenters}
+    contenders = {name: partial(make_batch, augmenter) for name, augmenter in by_name.items()}
+    return by_name[fastest(f"make {count} of each of {list(views)}", contenders, augmenters[0].device)]
 
 
 def has_dali() -> bool:
+    """Whether DALI can be imported."""
     try:
         import nvidia.dali  # noqa: F401
     except ImportError:
@@ -129,7 +165,8 @@ def has_dali() -> bool:
 
 def view_mismatch(augmenter: Augmenter, views: Sequence[View]) -> str | None:
     """How a back end's views of some noise differ from the Numba kernels', if they do."""
-    rng, affine = np.random.default_rng(0), augmenter.affine
+    rng = np.random.default_rng(0)
+    affine = augmenter.affine
     for view in dict.fromkeys(views):
         shapes = rng.integers(view.size, 2 * view.size, (TRIAL_TILES, 2))
         tiles = [rng.integers(0, 256, (*shape, 3), np.uint8) for shape in shapes]

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from slidewise.engine.core.devices import to_device
 from slidewise.engine.core.errors import SlidewiseError, StoppedError
 from slidewise.engine.core.settings import DecoderName, usable_cores
 from slidewise.engine.core.validation import check_range
@@ -268,7 +269,7 @@ class Feed:
             views.append(self._augmenter.make(loaded, draw(view, shapes, numbers), view))
         damage += (tile for some in beside for tile in some if isinstance(tile, Damage))
         near = views_around(self._augmenter, self.neighbours, self.views[0].size, tiles, beside) if beside else ()
-        batch = ViewBatch(torch.from_numpy(ids).to(self.device), views, *near)
+        batch = ViewBatch(to_device(ids, self.device), views, *near)
         if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         return batch, damage, substituted

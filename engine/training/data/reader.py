@@ -14,7 +14,7 @@ from slidewise.engine.core.settings import DecoderName
 from slidewise.engine.core.threads import in_background
 from slidewise.engine.core.validation import check_choice
 from slidewise.engine.pipeline.batches import Batch, chunks_under, cut, slide_batches
-from slidewise.engine.pipeline.choose import RECHECKED_CHUNKS, pixel_mismatch
+from slidewise.engine.pipeline.choose import RECHECKED_CHUNKS, first_sound, pixel_mismatch
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, LibraryDecoder, Pixels, libraries_to_try
 from slidewise.engine.slides.stored import CodedLevel
 from slidewise.engine.tissue.grid import Grid
@@ -173,7 +173,7 @@ class TileReader:
         under = np.unique(chunks_under(level, grid, grid.corners)).tolist()
         for name in self.libraries:
             library = LIBRARY_DECODERS[name](source.path, level, slide.number, self.device, cpu)
-            chunks = list(filter(library.looks_whole, under))[:RECHECKED_CHUNKS]
+            chunks = first_sound(library, under, RECHECKED_CHUNKS)
             problem = pixel_mismatch(library, chunks) if chunks else "it has no whole stored tile to try it on"
             if not problem:
                 self.decoders[source.id] = name

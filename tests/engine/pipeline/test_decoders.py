@@ -1,5 +1,6 @@
 """cuCIM and nvImageCodec, for real: in their CPU modes, and on a GPU where there is one."""
 
+import threading
 from functools import cache
 
 import numpy as np
@@ -13,12 +14,15 @@ from PIL import Image
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.encoders.load import load_encoder
+from slidewise.engine.pipeline import decoders
 from slidewise.engine.pipeline.choose import MAX_ERROR, DecoderChooser
 from slidewise.engine.pipeline.cpu import CpuRunner
-from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, LibraryDecoder
+from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, LibraryDecoder, Stack, libraries_to_try
 from slidewise.engine.slides.formats import open_slide
+from slidewise.engine.slides.stored import Extents
 from slidewise.engine.slides.svs import write_svs
 from slidewise.engine.tissue.grid import Grid
+from slidewise.kernels import jpeg
 
 CPU = torch.device("cpu")
 MODULES = {"cucim": "cucim", "nvimgcodec": "nvidia.nvimgcodec"}
@@ -48,7 +52,7 @@ def choose(name, slide, number=0, runner=None):
     level = slide.levels[number]
     corners = np.array([(x, y) for y in range(0, level.height - 99, 100) for x in range(0, level.width - 99, 100)])
     chooser = DecoderChooser(name, runner or quick_runner())
-    return chooser.choose(slide, Grid(number, level.downsample, 100, 100, corners), CpuDecoder(level.read))
+    return chooser.choose(slide, Grid(number, level.downsample, 100, 100, corners), CpuDecoder(level.read), [])
 
 
 def worst_error(decoder, path, level, number):
@@ -69,7 +73,7 @@ def test_cpu_modes_give_openslides_pixels(library, slides, codec, number):
     with open_slide(slides[codec]) as slide:
         decoder = choose(library, slide, number)
         assert decoder.name == library
-        assert all(pixels is not None for pixels in decoder.decode_whole([0, 1]))  # by the library, not its fall-back
+        assert decoder.decode_alone([0, 1])[0].indices == [0, 1]  # by the library, not its fall-back
         rounding = int((library, codec) == ("cucim", "jpeg2000"))  # it has its own build of OpenJPEG
         assert worst_error(decoder, slides[codec], slide.levels[number], number) <= rounding
 
@@ -85,7 +89,7 @@ def test_a_level_whose_factor_is_not_whole_is_read_on_its_own_pixels(library, re
         level = slide.levels[1]
         decoder = LIBRARY_DECODERS[library](slide.path, level, 1, CPU, CpuDecoder(level.read))
         chunks = [level.columns * 3 + 3, level.columns * 5 + 7]
-        assert np.array_equal(decoder.decode_whole(chunks), [level.read(index) for index in chunks])
+        assert np.array_equal(decoder.decode_alone(chunks)[0].pixels, [level.read(index) for index in chunks])
 
 
 @pytest.mark.gpu
@@ -101,24 +105,85 @@ def test_the_decoder_that_auto_takes_on_a_gpu_gives_openslides_pixels(slides, co
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_zeroed_tile_is_reported_though_the_library_would_decode_it(library, slides, tmp_path, device):
-    data, page = bytearray(slides["jpeg-ycbcr"].read_bytes()), tifffile.TiffFile(slides["jpeg-ycbcr"]).pages[0]
+@pytest.mark.parametrize(
+    ("codec", "damage"), [("jpeg-ycbcr", bytes(512)), ("jpeg-rgb", b"\x55" * 60), ("jpeg2000", bytes(512))]
+)
+def test_damage_inside_a_tile_is_reported_though_the_library_would_decode_it(
+    library, slides, tmp_path, device, codec, damage
+):
+    if (library, codec) == ("cucim", "jpeg2000") and device != "cpu":
+        pytest.skip("on a GPU, cuCIM decodes only JPEG")
+    data = bytearray(slides[codec].read_bytes())
+    page = tifffile.TiffFile(slides[codec]).pages[0]
     middle = page.dataoffsets[7] + page.databytecounts[7] // 2
-    data[middle : middle + 512] = bytes(512)
-    (path := tmp_path / "damaged.svs").write_bytes(data)
+    data[middle : middle + len(damage)] = damage
+    path = tmp_path / "damaged.svs"
+    path.write_bytes(data)
     with open_slide(path) as slide:
         level = slide.levels[0]
-        decoder = LIBRARY_DECODERS[library](path, level, 0, torch.device(device), CpuDecoder(level.read))
-        assert [pixels is None for pixels in decoder.decode([6, 7, 8])] == [False, True, False]
+        cpu = CpuDecoder(level.read, jpeg_level=level if level.codec == "jpeg" else None)
+        for decoder in (LIBRARY_DECODERS[library](path, level, 0, torch.device(device), cpu), cpu):
+            assert [pixels is None for pixels in decoder.decode([6, 7, 8])] == [False, True, False]
+            (stack,) = decoder.decode_stacks([6, 7, 8], torch.device(device))
+            assert stack.indices == [6, 8]
+            assert np.abs(stack.pixels[1].cpu().int().numpy() - level.read(8)).max() <= MAX_ERROR
+        assert list(cpu.broken) == [7]
 
 
-def test_a_named_decoder_that_gets_the_colours_wrong_is_refused(kidney, tmp_path):
-    needs("nvidia.nvimgcodec")
+def test_pieces_read_in_runs_are_those_read_one_by_one(tmp_path):
+    rng = np.random.default_rng(0)
+    path = tmp_path / "pieces"
+    path.write_bytes(rng.bytes(300_000))
+    with path.open("rb") as file:
+        lengths = rng.choice([0, 1, 900, 30_000], 40).astype(np.uint64)
+        extents = Extents(file.fileno(), rng.integers(270_000, size=40, dtype=np.uint64), lengths)
+        for count in (0, 1, 2, 5, 5, 5, 60):  # they overlap, repeat, lie far apart and come in any order
+            indices = rng.integers(40, size=count).tolist()
+            data, spans = extents.read_many(indices)
+            assert [data[start:stop].tobytes() for start, stop in spans] == [extents[index] for index in indices]
+        path.write_bytes(b"short")
+        with pytest.raises(SlideError, match="truncated while"):
+            extents.read_many(range(40))
+
+
+def test_our_rgb_tiles_are_stored_as_aperios_are(slides, real_data):
+    def form(path):
+        with open_slide(path) as slide:
+            level = slide.levels[0]
+            tile = level.extents[0]
+            return [marker for marker, _, _ in jpeg.segments(tile)], jpeg.frame(tile)[9:], level.kind
+
+    assert form(slides["jpeg-rgb"]) == form(real_data / "slides/CMU-1-Small-Region.svs")
+
+
+def test_ycbcr_jpeg2000_tells_nvimgcodec_its_colour_space(kidney, tmp_path):
+    nv = needs("nvidia.nvimgcodec")
     ycbcr = np.asarray(Image.fromarray(kidney[:720, :720]).convert("YCbCr"))
     options = {"tile": (240, 240), "photometric": "rgb", "compressionargs": {"codecformat": "j2k", "mct": False}}
-    tifffile.imwrite(path := tmp_path / "a.svs", ycbcr, compression=33003, description="Aperio |MPP = 0.5", **options)
-    with open_slide(path) as slide, pytest.raises(SlideError, match="--decoder nvimgcodec cannot be used: its pixels"):
-        choose("nvimgcodec", slide)
+    path = tmp_path / "a.svs"
+    tifffile.imwrite(path, ycbcr, compression=33003, description="Aperio |MPP = 0.5", **options)
+    with open_slide(path) as slide:
+        assert nv.CodeStream(slide.levels[0].sound_streams([4])[4]).color_spec == nv.ColorSpec.SYCC
+        # Its CPU mode converts with the coefficients of analogue television.
+        with pytest.raises(SlideError, match="--decoder nvimgcodec cannot be used: its pixels"):
+            choose("nvimgcodec", slide)
+
+
+def test_auto_never_tries_cucim():
+    needs("cucim")
+    assert "cucim" not in libraries_to_try("auto", torch.device("cuda:0"))
+
+
+def test_a_hang_in_cucim_fails_its_slide_and_no_other(slides, monkeypatch):
+    needs("cucim")
+    ended = threading.Event()
+    with open_slide(slides["jpeg-rgb"]) as slide:
+        with monkeypatch.context() as patch, pytest.raises(SlideError, match="cuCIM hung"):
+            patch.setattr(decoders, "CUCIM_TIMEOUT_S", 0.01)
+            patch.setattr(decoders.CuCimDecoder, "_read_regions", lambda *_: ended.wait())
+            choose("cucim", slide)
+        ended.set()
+        assert choose("cucim", slide).name == "cucim"
 
 
 def test_a_named_decoder_is_refused_for_tiles_that_it_does_not_take(library, slides):
@@ -131,8 +196,9 @@ class Blocky(LibraryDecoder):
 
     name = "blocky"
 
-    def decode_whole(self, chunks):
-        return [simplejpeg.decode_jpeg(self.level.stream(index), fastupsample=True) for index in chunks]
+    def decode_streams(self, streams):
+        pixels = [simplejpeg.decode_jpeg(stream, fastupsample=True) for stream in streams.values()]
+        return Stack(list(streams), torch.from_numpy(np.stack(pixels)))
 
 
 class Dithered(LibraryDecoder):
@@ -140,9 +206,10 @@ class Dithered(LibraryDecoder):
 
     name = "dithered"
 
-    def decode_whole(self, chunks):
+    def decode_streams(self, streams):
         lines = np.arange(self.level.chunk_height, dtype=np.uint8)[:, None, None] % 2
-        return [self.level.read(index).clip(max=254) + lines for index in chunks]
+        pixels = [self.level.read(index).clip(max=254) + lines for index in streams]
+        return Stack(list(streams), torch.from_numpy(np.stack(pixels)))
 
 
 @pytest.mark.parametrize(("decoder", "problem"), [(Blocky, "its pixels are off"), (Dithered, "its features keep")])
