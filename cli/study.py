@@ -23,13 +23,17 @@ def study(
     from slidewise.cli.display import Display, print_table, warn
     from slidewise.engine.core.text import printable
     from slidewise.probes.report.summary import score_text
-    from slidewise.probes.study.report import ranking_table, warnings_of
+    from slidewise.probes.study.conclusions import conclusions
+    from slidewise.probes.study.report import place, ranking_table, warnings_of
 
     with Display() as display:
         findings = probes.run_study(file, out, hardware, display)
     if findings:
         headers, lines = ranking_table(findings)
-        print_table(["Encoder", *headers], ([entry.name, *map(score_text, cells)] for entry, cells in lines))
+        ranked = ([place(findings, entry), entry.name, *map(score_text, cells)] for entry, cells in lines)
+        print_table(["", "Encoder", *headers], ranked)
+        for sentences in conclusions(findings):
+            print(printable(sentences))
         warn(*warnings_of(findings))
         print(printable(f"Open {findings.report}"))
         raise Exit(not findings.is_clean)

@@ -87,7 +87,12 @@ def design(dataset: Dataset, protocol: Protocol, things: str = "tiles") -> Desig
             statement += f" No {unit} is on both sides."
         cautions += overlap_warnings(dataset, supplied.test, things)
         cautions += shared_sites(dataset, [supplied])
-        return Design(unit, groups, supplied, statement, tuple(cautions))
+        are_known = (dataset.sites.codes[np.concatenate(supplied)] >= 0).all()
+        has_own_sites = are_known and not sites_on_both_sides(dataset, supplied)
+        if has_own_sites:
+            statement += " No site is on both sides."
+        sites = site_groups_of(dataset) if has_own_sites else None
+        return Design(unit, groups, supplied, statement, tuple(cautions), sites)
 
     if protocol.score_on == "val":
         raise SlidewiseError("--score-on val needs a supplied split with train and val, and --split auto.")
@@ -141,11 +146,14 @@ def whole_sites(cohort: Cohort, cautions: list[str], required: bool = False) -> 
 
 def shared_sites(cohort: Cohort, supplied: Sequence[Split]) -> list[str]:
     """A warning if the user named the sites, and so expects them to be whole, but a supplied split divides them."""
-    shared: set[str] = set()
-    for train, test in supplied:
-        shared |= set(cohort.sites.take(train).names) & set(cohort.sites.take(test).names)
-    text = f"The supplied split is used as it is, and has these sites on both sides: {some(sorted(shared))}."
+    shared = {site for split in supplied for site in sites_on_both_sides(cohort, split)}
+    text = f"The split has these sites in both train and test: {some(sorted(shared))}."
     return [Notice("sites-not-apart", text)] if shared and cohort.sites_named else []
+
+
+def sites_on_both_sides(cohort: Cohort, split: Split) -> set[str]:
+    """The names of the sites that are both trained and tested on."""
+    return set(cohort.sites.take(split.train).names) & set(cohort.sites.take(split.test).names)
 
 
 def missing_ids(cohort: Cohort, unit: Unit, things: str = "tiles") -> list[str]:

@@ -23,11 +23,12 @@ from slidewise.probes.dense.crops import flip_and_rotate
 from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.model import TaskModel
 from slidewise.probes.dense.settings import Classify
-from slidewise.probes.dense.task import Assessment, TuningTask, evenly_ranked, group_unit
+from slidewise.probes.dense.task import Assessment, TuningTask, estimates, evenly_ranked, resamples_of
 from slidewise.probes.report.overlays import Overlay
 from slidewise.probes.scoring import metrics
 from slidewise.probes.scoring.classes import Outcome, calibration, class_scores
-from slidewise.probes.scoring.intervals import Resamples
+from slidewise.probes.scoring.intervals import Resamples, Score
+from slidewise.probes.scoring.rows import PAIRED
 
 BATCH = {"cpu": 8, "cuda": 32}  # a CPU is faster while the activations stay in its cache
 PICTURE_PX = 224
@@ -65,8 +66,7 @@ class ClassificationTask(TuningTask):
 
     metric = "accuracy"
     method = (
-        "A linear layer on the encoder, trained whole with cross-entropy on patches resized to the encoder's input. "
-        "F1 and AUC are means over the classes."
+        "A linear layer on the encoder, trained whole with cross-entropy on patches resized to the encoder's input."
     )
     legend = "Each caption gives the true class, then the predicted one and its probability."
 
@@ -118,17 +118,19 @@ class ClassificationTask(TuningTask):
         truth = np.array([self.codes[example.label or ""] for example in examples])
         predicted = probabilities.argmax(1)
         outcome = Outcome(truth, predicted, probabilities, probabilities=probabilities)
-        resamples = Resamples(np.array([example.group for example in examples]), group_unit(examples))
-        resampled = class_scores(resamples, [np.arange(len(truth))], [outcome], classes)
-        estimates = {key: score.estimate() for key, score in resampled.items()}
-        scores = {key: estimate for key, estimate in estimates.items() if estimate}
+        scores = estimates(class_scores(resamples_of(examples), [np.arange(len(truth))], [outcome], classes))
+
+        def rescore(resamples: Resamples, rows: np.ndarray) -> dict[str, Score]:
+            found = class_scores(resamples, [rows], [outcome.take(rows)], classes)
+            return {metric: found[metric, None] for metric in PAIRED}
+
         right = (predicted == truth).astype(float)
         lines = [
             (example.label, classes[code], *row)
             for example, code, row in zip(examples, predicted, probabilities.tolist(), strict=True)
         ]
         assessment = Assessment(
-            scores, ("class", "predicted", *(f"p_{name}" for name in classes)), lines, right.tolist()
+            scores, ("class", "predicted", *(f"p_{name}" for name in classes)), lines, right.tolist(), rescore
         )
         assessment.calibration = calibration(outcome, classes)
         assessment.details["confusion"] = metrics.confusion(truth, predicted, len(classes)).tolist()

@@ -1,6 +1,7 @@
 """Detection: boxes around objects, scored by the distance between centres."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from slidewise.probes.dense.masks import boxes_in, read_mask
 from slidewise.probes.dense.matching import Pairing, best_threshold, pooled, rates
 from slidewise.probes.dense.model import TaskModel
 from slidewise.probes.dense.settings import Detect
-from slidewise.probes.dense.task import Assessment, TuningTask, evenly_ranked, group_unit
+from slidewise.probes.dense.task import Assessment, TuningTask, estimates, evenly_ranked, resamples_of
 from slidewise.probes.dense.windows import Windows, detect
 from slidewise.probes.report.overlays import BLUE, GREEN, YELLOW, Overlay
 
@@ -137,19 +138,16 @@ class DetectionTask(TuningTask):
         counts = np.array([pairing.counts(model.threshold) for pairing in pairings])
         each = np.where(counts.any(1), rates(counts)[:, 0], 1.0).tolist()
         lines = [(f1, *line) for f1, line in zip(each, counts.tolist(), strict=True)]
-        assessment = Assessment(
-            {}, ("f1", "found", "false", "missed"), lines, each, details={"threshold": model.threshold}
-        )
-        groups = [example.group for example in examples]
+        assessment = Assessment({}, ("f1", "found", "false", "missed"), lines, each, partial(pooled, counts))
+        assessment.details["threshold"] = model.threshold
+        resamples = resamples_of(examples)
         names: dict[int | None, str | None] = {None: None}  # all classes together, and each one of several
         if len(self.found.classes) > 1:
             names |= enumerate(self.found.classes)
         for code, name in names.items():
             own = np.array([pairing.counts(model.threshold, code) for pairing in pairings])
-            if own.any():
-                assessment.scores |= {
-                    (key, name): value for key, value in pooled(own, groups, group_unit(examples)).items()
-                }
+            scores = pooled(own, resamples, np.arange(len(own)))
+            assessment.scores |= estimates({(metric, name): score for metric, score in scores.items()})
         for row in evenly_ranked(each, pictures):
             caption = "{}: F1 {:.3f}; {:,} found, {:,} false, {:,} missed".format(examples[row].id, *lines[row])
             assessment.pictures.append((caption, self._picture(examples[row], pairings[row], model.threshold)))

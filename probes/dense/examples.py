@@ -20,6 +20,7 @@ from slidewise.probes.cohort.names import Names
 from slidewise.probes.cohort.table import Cohort
 from slidewise.probes.dense.coco import FORMS, Listed, choose_classes, read_coco
 from slidewise.probes.dense.settings import Classify, Detect, Tuning
+from slidewise.probes.scoring.intervals import Estimate
 
 IMAGES = "images"
 MASKS = "masks"
@@ -75,6 +76,7 @@ class Found:
     notes: list[str] = field(default_factory=list)  # how the data was read
     warnings: list[str] = field(default_factory=list)
     cohort: Cohort | None = None  # a row for each example, once they have been divided
+    site_only_auc: Estimate | None = None  # where their classes and several sites are known
 
     def subset(self, name: str) -> list[Example]:
         """The examples of train, val or test."""

@@ -138,7 +138,7 @@ def _finetune(
     marks = [each.fingerprint[:MARK_DIGITS] for each in found.examples if each.split != "test"]
     history = [asdict(each) for each in progress.history]
     saved = model.saved(start.name, run=checkpoint.run, history=history, seen="".join(marks[:MAX_MARKS]))
-    result = write_report(folder, task, assessment, progress, saved, split)
+    result = write_report(folder, task, assessment, progress, saved, split, data.resolve().name)
     checkpoint.remove()
     return result
 

@@ -8,7 +8,7 @@ from scipy.sparse.csgraph import maximum_bipartite_matching
 from scipy.spatial import KDTree
 
 from slidewise.probes.dense.examples import Boxes
-from slidewise.probes.scoring.intervals import Estimate, Resamples
+from slidewise.probes.scoring.intervals import Resamples, Score
 
 THRESHOLDS = np.arange(5, 100) / 100
 METRICS = ("f1", "precision", "recall")
@@ -53,11 +53,9 @@ def best_threshold(pairings: Sequence[Pairing]) -> float:
     return float(best[len(best) // 2])
 
 
-def pooled(counts: np.ndarray, groups: Sequence[str], unit: str) -> dict[str, Estimate]:
-    """F1, precision and recall from each image's counts, with intervals from resampling the groups."""
-    resamples = Resamples(np.array(groups), unit)
-    sums = resamples.sums(np.arange(len(counts)), counts)
+def pooled(counts: np.ndarray, resamples: Resamples, rows: np.ndarray) -> dict[str, Score]:
+    """F1, precision and recall of some images, from the (N, 3) counts of all images."""
+    sums = resamples.sums(rows, counts[rows])
     values = np.where(sums.any(1, keepdims=True), rates(sums), np.nan)
-    trials = resamples.groups_in(np.flatnonzero(counts.any(1)))
-    estimates = (resamples.score(column, trials=trials).estimate() for column in values.T)
-    return {metric: estimate or Estimate(0.0) for metric, estimate in zip(METRICS, estimates, strict=True)}
+    trials = resamples.groups_in(rows[counts[rows].any(1)])
+    return {metric: resamples.score(column, trials=trials) for metric, column in zip(METRICS, values.T, strict=True)}

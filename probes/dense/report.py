@@ -8,21 +8,40 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from slidewise.probes.dense.checkpoint import TuningProgress
-from slidewise.probes.dense.task import Assessment, TuningTask
+from slidewise.probes.dense.task import Assessment, TuningTask, group_unit, resamples_of
 from slidewise.probes.report import figures, summary
+from slidewise.probes.report.calibration import calibration_curves
+from slidewise.probes.report.conclusions import score_sentence
 from slidewise.probes.report.files import csv_bytes, rows_csv
 from slidewise.probes.report.folder import PAGE, TABLE, ReportFolder
 from slidewise.probes.report.markup import Html, folding, image, page, table, tag
-from slidewise.probes.report.sections import FOOTER, Figures, grid_table
+from slidewise.probes.report.opening import Opening, data_text, target_text
+from slidewise.probes.report.sections import (
+    CALIBRATION,
+    FOOTER,
+    Figures,
+    grid_table,
+    interval_notes,
+    metric_notes,
+    site_table,
+)
+from slidewise.probes.scoring.intervals import Score
 from slidewise.probes.scoring.results import Row
+from slidewise.probes.scoring.rows import site_rows
 from slidewise.probes.scoring.saved import SavedModel
+from slidewise.probes.scoring.sites import SITE_ONLY_AUC
 
 SPLIT = "split.csv"
 TESTED = "test.csv"
 FILES = (SPLIT, TESTED)
 TITLES = {"classify": "Fine-tuned classifier", "detect": "Fine-tuned detector", "segment": "Fine-tuned segmenter"}
+QUESTIONS = {
+    "classify": "How well does {}, trained whole, classify the test patches?",
+    "detect": "How well does {}, trained whole, find the objects in the test images?",
+    "segment": "How well does {}, trained whole, outline the foreground of the test images?",
+}
 METRICS = {
-    "classify": ("accuracy", "precision", "recall", "f1", "auc"),
+    "classify": ("accuracy", "balanced_accuracy", "auc", "auprc", "sensitivity", "specificity", "precision", "f1"),
     "detect": ("f1", "precision", "recall"),
     "segment": ("dice",),
 }
@@ -45,6 +64,8 @@ class Finetuned:
     warnings: list[str]
     report: Path
     model: Path
+    by_site: list[Row]
+    resampled: dict[str, Score]  # by metric. Those of two encoders on the same data subtract to a paired difference
 
     def mean(self, metric: str | None = None, label: str | None = None) -> float:
         """A test score: by default the headline one, over all classes unless `label` names one."""
@@ -52,7 +73,8 @@ class Finetuned:
 
     def grid(self, by_class: bool = False) -> summary.Grid:
         """The scores as a table, for the page and the terminal."""
-        return summary.grid([row for row in self.rows if (row.label is not None) == by_class], METRICS[self.task])
+        rows = [row for row in self.rows if (row.label is not None) == by_class]
+        return summary.grid(rows, (*METRICS[self.task], SITE_ONLY_AUC))
 
 
 def write_report(
@@ -62,19 +84,49 @@ def write_report(
     progress: TuningProgress,
     model: SavedModel,
     split: str,
+    source: str,
 ) -> Finetuned:
-    """Publish the model with its page and tables. `split` says in words how the images were divided."""
+    """Publish the model with its page and tables. `split` says how the images of the folder `source` were divided."""
     out = folder.path
     found = task.found
     tested = found.subset("test")
     rows = [Row(model.encoder, metric, value, label=label) for (metric, label), value in assessment.scores.items()]
     each = {example.id: score for example, score in zip(tested, assessment.each, strict=True)}
     groups = {example.id: example.group for example in tested}
+    if found.site_only_auc:
+        rows.append(Row(model.encoder, SITE_ONLY_AUC, found.site_only_auc))
+    assert found.cohort
+    places = np.arange(len(tested))
+    resamples = resamples_of(tested)
+    test_cohort = found.cohort.take(found.cohort.splits.rows("test"))
+    by_site = site_rows(test_cohort, resamples.groups, group_unit(tested), places, model.encoder, assessment.rescore)
     result = Finetuned(
-        model.task, model.encoder, task.metric, rows, each, groups, split, found.warnings, out / PAGE, out / model.file
+        task=model.task,
+        encoder=model.encoder,
+        metric=task.metric,
+        rows=rows,
+        each=each,
+        groups=groups,
+        split=split,
+        warnings=found.warnings,
+        report=out / PAGE,
+        model=out / model.file,
+        by_site=by_site,
+        resampled=dict(assessment.rescore(resamples, places)),
+    )
+    mpp = task.spec_fields["mpp"]
+    opening = Opening(
+        question=QUESTIONS[model.task].format(model.encoder),
+        data=data_text(found.cohort, "images", source),
+        target=target_text(found.cohort) if model.task == "classify" else ", ".join(found.classes),
+        scale=f"{mpp:g} µm per pixel" if mpp else "the images' own, which is not known",
+        found=[score_sentence(row) for row in rows if (row.metric, row.label) == (task.metric, None)],
+        statements=[split],
+        warnings=found.warnings,
     )
     drawn = Figures()
-    html = page(f"{TITLES[model.task]}: {model.encoder}", *_content(result, task, assessment, progress, model, drawn))
+    content = _content(result, task, assessment, progress, model, drawn)
+    html = page(f"{TITLES[model.task]}: {model.encoder}", opening.html(), *content)
     listed = [{"probe": model.task, **row.as_dict()} for row in rows]
     files = drawn | {
         model.file: model.as_bytes(),
@@ -91,7 +143,8 @@ def write_report(
     }
     about |= {"chosen": asdict(progress.chosen), "validation": model.details["history"]}
     document = {"split": {"statement": split}, "notes": found.notes, "warnings": found.warnings}
-    document |= found.cohort.summary() if found.cohort else {}
+    document |= opening.as_dict() | found.cohort.summary()
+    document["by_site"] = [{"probe": model.task, **row.as_dict()} for row in by_site]
     folder.publish_report(document | {"classes": found.classes, "probes": {model.task: about}, "rows": listed}, files)
     return result
 
@@ -111,18 +164,15 @@ def _content(
     model: SavedModel,
     drawn: Figures,
 ) -> Iterator[Html]:
-    yield tag("p", result.split, style="split")
-    yield from (tag("p", text, style="warning") for text in result.warnings)
     yield tag("p", " ".join([task.method, *task.found.notes]))
 
     yield tag("h2", "Test scores")
     yield grid_table(result.grid())
     headline = assessment.scores[task.metric, None]
-    remarks = []
-    if headline.ci95:
-        remarks.append(f"Small figures are 95% intervals over {headline.n} {headline.over}, for this one training run.")
+    remarks = ["The scores are of one training run.", *interval_notes(result.rows)]
     if 1 < (headline.n or 0) < FEW_GROUPS:
-        remarks.append("With so few, they are rough.")
+        remarks.append(f"With only {headline.n} {headline.over}, the intervals are rough.")
+    remarks += metric_notes([row.metric for row in result.rows], model.classes)
     if "dice_of_all_foreground" in assessment.details:
         remarks.append(f"Calling every pixel foreground scores {assessment.details['dice_of_all_foreground']:.3f}.")
     if "threshold" in assessment.details:
@@ -130,6 +180,11 @@ def _content(
     yield tag("p", " ".join(remarks))
     if any(row.label is not None for row in result.rows):
         yield grid_table(result.grid(by_class=True))
+    if result.by_site and task.found.cohort:
+        yield site_table(result.by_site, METRICS[result.task], len(task.found.cohort.sites.names))
+    if assessment.calibration:
+        picture = drawn.add("calibration", calibration_curves, {model.encoder: assessment.calibration})
+        yield tag("figure", picture, tag("figcaption", CALIBRATION))
     if counts := assessment.details.get("confusion"):
         yield drawn.add("confusion", figures.confusion_matrix, np.array(counts), model.classes, model.encoder)
     else:

@@ -17,11 +17,11 @@ from slidewise.probes.dense.masks import read_mask
 from slidewise.probes.dense.model import TaskModel
 from slidewise.probes.dense.scaled import ScaledImage
 from slidewise.probes.dense.settings import Segment
-from slidewise.probes.dense.task import Assessment, TuningTask, evenly_ranked, group_unit
+from slidewise.probes.dense.task import Assessment, TuningTask, estimates, evenly_ranked, resamples_of
 from slidewise.probes.dense.unet import bce_and_dice
 from slidewise.probes.dense.windows import Cell, segment
 from slidewise.probes.report.overlays import BLACK, GREEN, Overlay
-from slidewise.probes.scoring.intervals import Resamples
+from slidewise.probes.scoring.intervals import Resamples, Score
 
 PICTURE_PX = 800
 
@@ -118,12 +118,12 @@ class SegmentationTask(TuningTask):
             lines.append((dice(predicted, truth), float(truth.mean()), float(predicted.mean())))
             trivial.append(dice(np.ones_like(truth), truth))
         each = [line[0] for line in lines]
-        resamples = Resamples(np.array([example.group for example in examples]), group_unit(examples))
-        mean = resamples.share(np.arange(len(each)), np.array(each)).estimate()
-        assert mean
-        assessment = Assessment(
-            {("dice", None): mean}, ("dice", "foreground", "predicted_foreground"), list(lines), each
-        )
+
+        def rescore(resamples: Resamples, rows: np.ndarray) -> dict[str, Score]:
+            return {"dice": resamples.share(rows, np.array(each)[rows])}
+
+        scores = estimates({("dice", None): rescore(resamples_of(examples), np.arange(len(each)))["dice"]})
+        assessment = Assessment(scores, ("dice", "foreground", "predicted_foreground"), list(lines), each, rescore)
         assessment.details["dice_of_all_foreground"] = float(np.mean(trivial))
         for row in evenly_ranked(each, pictures):
             with self.images.open(examples[row]) as image:

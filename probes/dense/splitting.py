@@ -17,10 +17,11 @@ from slidewise.probes.cohort.identity import Item
 from slidewise.probes.cohort.join import read_cohort
 from slidewise.probes.cohort.leakage import check_no_leak, groups_of, rest_as_train, spare_copies
 from slidewise.probes.cohort.settings import TableOptions
-from slidewise.probes.cohort.splits import hold_out
+from slidewise.probes.cohort.splits import Split, hold_out, shared_sites, whole_sites
 from slidewise.probes.cohort.table import Categorical, Cohort
 from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.settings import Tuning
+from slidewise.probes.scoring.sites import site_only_auc, site_warning
 
 
 def divide(found: Found, settings: Tuning) -> str:
@@ -40,10 +41,16 @@ def divide(found: Found, settings: Tuning) -> str:
     groups = groups_of(cohort)
     splits = np.array(cohort.splits.tolist(), object)
     drawn = [split for split in ("test", "val") if split not in cohort.splits.names]
+    sites = None
+    if "test" not in drawn:
+        found.warnings += shared_sites(cohort, [Split(cohort.splits.rows("train"), cohort.splits.rows("test"))])
+    elif cohort.sites_named:
+        sites = whole_sites(cohort, found.warnings)
     for split in drawn:
+        blocks = sites if sites is not None and split == "test" else groups
         pool = np.flatnonzero(splits == "train")
         strata = np.maximum(cohort.labels.codes[pool], 0)
-        held = hold_out(strata, groups[pool], settings.held_out, settings.seed) if np.ptp(groups[pool]) else []
+        held = hold_out(strata, blocks[pool], settings.held_out, settings.seed) if np.ptp(blocks[pool]) else []
         if not len(held):
             raise SlidewiseError(
                 f"Too few images to hold some out as {split}: too few patients or source images are left. "
@@ -60,11 +67,17 @@ def divide(found: Found, settings: Tuning) -> str:
     found.notes += cohort.describe()
     found.warnings += _missing_ids(cohort)
 
+    baseline = site_only_auc(cohort, groups, cohort.unit.replace("tile", "image"), 0)
+    found.site_only_auc = baseline.get(None)
+    found.warnings += site_warning(baseline, sites is not None)
+
     counts = ", ".join(f"{(splits == split).sum():,} {split}" for split in SPLITS)
     how = f"{' and '.join(drawn).capitalize()} images were drawn at random" if drawn else "The split was supplied"
     if cohort.unit != "tile":
         kept_whole = "patients" if cohort.unit == "patient" else "source images"
         how += f", and none of the {len(group_names):,} {kept_whole} is on two sides"
+    if sites is not None:
+        how += ". No site of the test images is trained on"
     return f"Images: {counts}. {how}. Only the val images chose the model; the scores are of the test images."
 
 

@@ -1,6 +1,7 @@
 """What the training loop needs of a task."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from slidewise.probes.dense.examples import Example, Found
 from slidewise.probes.dense.model import TaskModel
-from slidewise.probes.scoring.intervals import Estimate
+from slidewise.probes.scoring.intervals import Estimate, Resamples, Score
 from slidewise.probes.scoring.results import Calibration
+from slidewise.probes.scoring.rows import ScoresOf
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Assessment:
     columns: tuple[str, ...]  # of `lines`
     lines: list[tuple[Any, ...]]  # one for each image
     each: list[float]  # each image's own score
+    rescore: ScoresOf  # the scores over all classes of some of the images: by site, or to pair with another encoder
     pictures: list[tuple[str, bytes]] = field(default_factory=list)  # captions and JPEGs
     details: dict[str, Any] = field(default_factory=dict)  # plain values, for results.json
     calibration: Calibration | None = None
@@ -60,6 +63,17 @@ class TuningTask(ABC):
 def group_unit(examples: list[Example]) -> str:
     """What the examples are grouped by, in a word."""
     return "image" if all(example.group == example.id for example in examples) else "patient"
+
+
+def resamples_of(examples: list[Example]) -> Resamples:
+    """The resamples of the examples' patients, which are the same for every encoder."""
+    return Resamples(np.array([example.group for example in examples]), group_unit(examples))
+
+
+def estimates(scores: Mapping[tuple[str, str | None], Score]) -> dict[tuple[str, str | None], Estimate]:
+    """The headline values and intervals of the scores that the images give."""
+    found = {key: score.estimate() for key, score in scores.items()}
+    return {key: estimate for key, estimate in found.items() if estimate}
 
 
 def evenly_ranked(scores: list[float], count: int) -> list[int]:

@@ -10,6 +10,7 @@ NAMES = {"accuracy": "accuracy", "robustness_index": "robustness index"}  # othe
 def conclusion(result: Result) -> str:
     """Which encoder did best on the main score, and whether it is clear of chance and of the next."""
     rows = [row for row in result.last_rows if row.label is None and row.converged is not False]
+    rows = [row for row in rows if not row.metric.startswith(summary.SITE_ONLY)]
     metric = next((name for name in summary.headline_metrics(result) if any(row.metric == name for row in rows)), None)
     if metric is None:
         return ""

@@ -7,7 +7,8 @@ from typing import Any
 
 from slidewise.engine.core.progress import code_of
 from slidewise.engine.core.text import counted, some
-from slidewise.probes.cohort.dataset import Dataset, FittedOn
+from slidewise.probes.cohort.dataset import FittedOn
+from slidewise.probes.cohort.table import Cohort
 from slidewise.probes.report import summary
 from slidewise.probes.report.conclusions import conclusion
 from slidewise.probes.report.markup import Html, join, tag
@@ -55,23 +56,25 @@ def opening_of(results: Sequence[Result], question: str) -> Opening:
     dataset = results[0].dataset
     statements, warnings = summary.statements(results)
     found = [text for text in map(conclusion, results) if text]
-    data = data_text(dataset, results[0].things)
+    data = data_text(dataset, results[0].things, dataset.source)
     return Opening(question, data, target_text(dataset), scale_text(dataset.made_by), found, statements, warnings)
 
 
-def data_text(dataset: Dataset, things: str) -> str:
-    """How many rows, slides, patients and sites there are, and where they are from. `things` names the rows."""
-    counts = {things: len(dataset)}
-    for name, column in (("slides", dataset.slides), ("patients", dataset.patients), ("sites", dataset.sites)):
-        if column.names and not (things == "patients" and name == "slides"):
+def data_text(cohort: Cohort, things: str, source: str = "") -> str:
+    """How many rows, slides, patients and sites there are. `things` names the rows, and `source` their folder."""
+    counts = {things: len(cohort)}
+    if things == "tiles" and cohort.slides.names:
+        counts["slides"] = len(cohort.slides.names)
+    for name, column in (("patients", cohort.patients), ("sites", cohort.sites)):
+        if column.names:
             counts.setdefault(name, len(column.names))
     text = ", ".join(counted(count, name.removesuffix("s"), name) for name, count in counts.items())
-    return f"{text}, from {dataset.source}" if dataset.source else text
+    return f"{text}, from {source}" if source else text
 
 
-def target_text(dataset: Dataset) -> str:
+def target_text(cohort: Cohort) -> str:
     """What is predicted, with its classes."""
-    return ": ".join(filter(None, (dataset.target, some(dataset.labels.names, 10))))
+    return ": ".join(filter(None, (cohort.target, some(cohort.labels.names, 10))))
 
 
 def scale_text(made_by: Mapping[str, FittedOn]) -> str:

@@ -19,6 +19,7 @@ from slidewise.probes.scoring.sites import MAX_SITES
 FIGURES = "figures"
 FEW_ENCODERS = 4  # beyond this, pairs are shown against the best only, and each encoder's pictures fold away
 FEW_SITE_LINES = 12  # a longer table of sites folds away
+CALIBRATION = "On the dotted line, a probability comes true as often as it says. Larger dots hold more predictions."
 FOOTER = tag("p", tag("small", "Made by Slidewise. For research, not for diagnosis."))
 
 
@@ -128,7 +129,7 @@ def metric_notes(metrics: Sequence[str], classes: Sequence[str]) -> Iterator[str
         yield f"AUPRC, sensitivity and specificity take {classes[positive]} as the positive class."
         yield "F1 is the mean over the two classes."
     elif "auprc" in metrics:
-        yield "AUC, AUPRC and F1 are means over the classes, each against the rest."
+        yield "All scores but accuracy are means over the classes, each against the rest."
     if any(metric.startswith("mmv") for metric in metrics):
         yield "mMV counts a strict majority; its plurality reading counts the commonest class."
     if any(metric.startswith(summary.SITE_ONLY) for metric in metrics):
@@ -171,9 +172,8 @@ def calibration(result: Result, drawn: Figures) -> Iterator[Html]:
     """The calibration plot of all encoders, where the models give probabilities."""
     if result.calibrations:
         yield tag("h3", f"Calibration{_at_largest(result)}")
-        caption = "On the dotted line, a probability comes true as often as it says. Larger dots hold more predictions."
         picture = drawn.add(f"{result.probe}-calibration", calibration_curves, result.calibrations)
-        yield tag("figure", picture, tag("figcaption", caption))
+        yield tag("figure", picture, tag("figcaption", CALIBRATION))
 
 
 def _at_largest(result: Result) -> str:

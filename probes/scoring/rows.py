@@ -18,6 +18,7 @@ from slidewise.probes.scoring.results import Calibration, Entry, Result, Row, en
 PAIRED = ("accuracy", "balanced_accuracy", "f1", "auc", "auprc", "sensitivity", "specificity")
 BY_SITE = ("accuracy", "balanced_accuracy", "auc")
 
+ScoresOf = Callable[[Resamples, np.ndarray], Mapping[str, Score]]  # of some of the predictions, by metric
 AnyEntry = TypeVar("AnyEntry", bound=Entry)
 
 outcome = Outcome
@@ -68,6 +69,12 @@ def add_scored(result: Result, scored: Mapping[AnyEntry, Scored], fraction: floa
             result.confusions[name_of(entry)] = own.confusion
         if own.converged is not False and own.calibration:
             result.calibrations[name_of(entry)] = own.calibration
+    result.differences += paired_differences(scored, fraction)
+
+
+def paired_differences(scored: Mapping[AnyEntry, Scored], fraction: float | None = None) -> list[Row]:
+    """Each entry's scores minus each later entry's."""
+    rows = []
     for (one, these), (other, those) in combinations(scored.items(), 2):
         encoder, model = encoder_and_model(one)
         minus, minus_model = encoder_and_model(other)
@@ -75,8 +82,8 @@ def add_scored(result: Result, scored: Mapping[AnyEntry, Scored], fraction: floa
         for metric, score in these.paired.items():
             value = (score - those.paired[metric]).estimate() if metric in those.paired else None
             if value:
-                row = Row(encoder, metric, value, fraction, None, minus, converged, None, model, minus_model)
-                result.differences.append(row)
+                rows.append(Row(encoder, metric, value, fraction, None, minus, converged, None, model, minus_model))
+    return rows
 
 
 class ClassScorer:
@@ -145,17 +152,11 @@ class ClassScorer:
             scores = class_scores(resamples, [self.tested[own]], [whole.take(own)], self.cohort.labels.names)
             return {metric: scores[metric, None] for metric in BY_SITE}
 
-        rows = _site_rows(self.cohort, self.plan, self.tested, self.seed, entry, scores_of)
+        rows = site_rows(self.cohort, self.plan.groups, self.plan.unit, self.tested, entry, scores_of, self.seed)
         return [replace(row, fraction=self.fraction, converged=whole.converged) for row in rows]
 
 
-def add_by_site(
-    result: Result,
-    plan: Design,
-    tested: np.ndarray,
-    entry: Entry,
-    scores_of: Callable[[Resamples, np.ndarray], Mapping[str, Score]],
-) -> None:
+def add_by_site(result: Result, plan: Design, tested: np.ndarray, entry: Entry, scores_of: ScoresOf) -> None:
     """Add any scores of each site on its own.
 
     Args:
@@ -165,20 +166,17 @@ def add_by_site(
         entry: Whose predictions they are.
         scores_of: Gives the scores by metric, from a site's resamples and its places in `tested`.
     """
-    result.by_site += _site_rows(result.dataset, plan, tested, result.settings.get("seed", 0), entry, scores_of)
+    seed = result.settings.get("seed", 0)
+    result.by_site += site_rows(result.dataset, plan.groups, plan.unit, tested, entry, scores_of, seed)
 
 
-def _site_rows(
-    cohort: Cohort,
-    plan: Design,
-    tested: np.ndarray,
-    seed: int,
-    entry: Entry,
-    scores_of: Callable[[Resamples, np.ndarray], Mapping[str, Score]],
+def site_rows(
+    cohort: Cohort, groups: np.ndarray, unit: str, tested: np.ndarray, entry: Entry, scores_of: ScoresOf, seed: int = 0
 ) -> list[Row]:
+    """The rows that `add_by_site` adds. `groups` and `unit` are as for `Resamples`."""
     found = []
     for site, own in sites.rows_by_site(cohort, tested):
-        scores = scores_of(Resamples(plan.groups, plan.unit, tested[own], seed), own)
+        scores = scores_of(Resamples(groups, unit, tested[own], seed), own)
         rows = score_rows(entry, {(metric, None): score for metric, score in scores.items()})
         found += [replace(row, site=site) for row in rows]
     return found

@@ -53,7 +53,7 @@ def site_only_auc(cohort: Cohort, groups: np.ndarray, unit: str, seed: int) -> d
     Two patients of one site count as a tie. Leaving each out would otherwise rank them in the wrong order every time,
     and hide much of what the site tells.
     """
-    if len(cohort.sites.names) < 2:
+    if len(cohort.sites.names) < 2 or len(cohort.labels.names) < 2:
         return {}
     rows = np.flatnonzero(cohort.labels.codes >= 0)
     labels = cohort.labels.take(rows)

@@ -82,7 +82,9 @@ class TopLevel:
     data: Table = setting(REQUIRED, "The slides or patches, their labels and their tiling.")
     title: str = setting("Study", "The title of the report.")
     baselines: tuple[str, ...] = setting((), "Encoders that are compared without being trained.")
-    rank_by: Literal["accuracy", "f1", "auc"] = setting("accuracy", "The linear probe's score that ranks encoders.")
+    rank_by: Literal["accuracy", "balanced_accuracy", "f1", "auc", "auprc"] = setting(
+        "accuracy", "The linear probe's score that ranks encoders."
+    )
     seed: int = setting(0, "Seed of every random choice.", low=0, high=2**31)
     train: Table = setting({}, "Training settings that all runs share.")
     runs: Table = setting({}, "A table of training settings for each run.")
@@ -128,12 +130,10 @@ def _study(table: Table, folder: Path) -> Study:
             "see [runs.NAME], snapshot_every and baselines."
         )
     probes: dict[str, Probe] = {Linear.name: Linear()}
-    for name, own in top.probes.items():
-        if name not in PROBES:
-            raise SlidewiseError(f"There is no probe {name!r}. The probes are {', '.join(PROBES)}.")
-        where = f"[probes.{name}]"
-        (probes[name],) = build((PROBES[name],), keyed(own, where), where)
+    probes |= {name: _probe(name, own) for name, own in _named(top.probes, "probes").items()}
     tasks = {name: _task(name, own, top.seed, folder) for name, own in _named(top.tasks, "tasks").items()}
+    if twice := probes.keys() & tasks.keys():
+        raise SlidewiseError(f"{min(twice)} names both a probe and a task, whose rows could not be told apart.")
     baselines = {spec: _absolute_spec(spec, folder) for spec in top.baselines}
     if twice := baselines.keys() & runs.keys():
         raise SlidewiseError(f"{min(twice)} names both a run and a baseline.")
@@ -158,6 +158,17 @@ def _run(name: str, own: Table, top: TopLevel, folder: Path) -> tuple[str, Train
         table["method"] = name
     start, training = build((StartingEncoder, Training), table | own, f"[runs.{name}], with [train],")
     return _absolute_spec(start.encoder, folder), training
+
+
+def _probe(name: str, own: Table) -> Probe:
+    """A table that says which `probe` it is may have any name, so that retrieval can run on tiles and on slides."""
+    kind = str(own.pop("probe", name))
+    if kind not in PROBES:
+        raise SlidewiseError(f"There is no probe {kind!r}. The probes are {', '.join(PROBES)}.")
+    if kind != name and {kind, name} & {Linear.name, Tsne.name}:
+        raise SlidewiseError(f"[probes.{name}]: a study has one linear probe and one t-SNE, under their own names.")
+    (settings,) = build((PROBES[kind],), own, f"[probes.{name}]")
+    return settings
 
 
 def _task(name: str, own: Table, seed: int, folder: Path) -> tuple[TaskData, Mil | Tuning]:

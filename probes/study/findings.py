@@ -32,6 +32,8 @@ class TaskScores:
     rows: list[Row]
     statements: list[str]
     warnings: list[str]
+    differences: list[Row] = field(default_factory=list)
+    by_site: list[Row] = field(default_factory=list)
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Findings:
     runs: dict[str, Run]
     candidates: list[Candidate]
     validation: Result  # the linear probe of every candidate, with all the labels that the study uses
+    scale: str  # of the tiles, in words
     results: dict[str, Result] = field(default_factory=dict)  # by probe, on test
     tasks: dict[str, TaskScores] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)  # the slides that were left out, and why
@@ -53,14 +56,14 @@ class Findings:
         rows = (self.validation if on == "val" else self.results["linear"]).find(self.study.rank_by, candidate.name)
         return rows[-1] if rows and rows[-1].converged else None
 
+    def mean(self, candidate: Candidate, on: str) -> float:
+        """The value of `score`, by which candidates are sorted; -1 where there is none."""
+        row = self.score(candidate, on)
+        return row.value.mean if row else -1
+
     def best_first(self, candidates: list[Candidate], on: str) -> list[Candidate]:
         """Sort by the score on "test" or "val". Equal scores keep their order, so the earlier snapshot wins."""
-
-        def mean(candidate: Candidate) -> float:
-            row = self.score(candidate, on)
-            return row.value.mean if row else -1
-
-        return sorted(candidates, key=mean, reverse=True)
+        return sorted(candidates, key=lambda candidate: self.mean(candidate, on), reverse=True)
 
     def of_run(self, name: str) -> list[Candidate]:
         """A run's snapshots in order, or the one baseline of that name."""
@@ -76,6 +79,14 @@ class Findings:
     def ranking(self) -> list[Candidate]:
         """The chosen candidates, from the best on test to the worst."""
         return self.best_first(self.chosen, "test")
+
+    def rank(self, candidate: Candidate) -> int:
+        """Its place in the ranking, from 1. Candidates with the same test score share a place."""
+        return 1 + sum(self.mean(other, "test") > self.mean(candidate, "test") for other in self.chosen)
+
+    def gap(self, candidate: Candidate, other: Candidate) -> Row | None:
+        """The paired difference of the ranking's metric on test."""
+        return self.results["linear"].difference(self.study.rank_by, candidate.name, other.name)
 
     @property
     def is_clean(self) -> bool:

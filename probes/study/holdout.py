@@ -22,8 +22,10 @@ from slidewise.probes.cohort.join import read_cohort
 from slidewise.probes.cohort.labelling import label_tiles
 from slidewise.probes.cohort.leakage import groups_of, rest_as_train, with_their_groups
 from slidewise.probes.cohort.settings import Protocol
-from slidewise.probes.cohort.splits import design, stratified_folds
+from slidewise.probes.cohort.splits import Split, design, sites_on_both_sides, stratified_folds, whole_sites
 from slidewise.probes.cohort.table import Categorical, Cohort
+from slidewise.probes.evaluation import check_probe
+from slidewise.probes.settings import Probe, Robustness
 from slidewise.probes.study.config import Data, Study
 from slidewise.probes.study.leakage import keep_rows, sharing_with_held_out
 
@@ -97,7 +99,15 @@ def hold_out(study: Study, out: Path, observer: Observer) -> Holdout:
     items, index = _items(tiles.places)
     held_earlier = _held_earlier(out / RUNS)
     earlier = Categorical.of([held_earlier.get(item) for item in items]).take(index)
-    splits, how = _divide(tiles, study.seed, earlier)
+    warnings: list[str] = []
+    splits, how = _divide(tiles, study.seed, earlier, warnings)
+    labelled = replace(tiles, splits=splits).take(np.flatnonzero(tiles.labels.codes >= 0))
+    for name, probe in study.probes.items():  # what would stop a probe must stop the study before it trains
+        try:
+            check_probe(tiles_for(probe, labelled), probe)
+        except SlidewiseError as error:
+            among = ", on val and test" if isinstance(probe, Robustness) else ""
+            raise SlidewiseError(f"[probes.{name}]{among}: {error}") from error
 
     first_rows = np.unique(index, return_index=True)[1]
     inputs = tiles.take(first_rows)  # a row for each slide and patch
@@ -118,10 +128,19 @@ def hold_out(study: Study, out: Path, observer: Observer) -> Holdout:
 
     named = {item: split for item, split in zip(items, splits.take(first_rows).tolist(), strict=True) if split}
     if not study.runs:
-        return Holdout(named, kept, how)
+        return Holdout(named, kept, how, tuple(warnings))
     lacks_patients = (candidates.patients.codes[allowed] < 0).any() or (inputs.patients.codes[held] < 0).any()
     saw = f"Self-supervised training saw {len(kept):,} tiles, none from val or test."
-    return Holdout(named, kept, f"{how} {saw}", (UNCHECKED,) if data.pretrain and lacks_patients else ())
+    if data.pretrain and lacks_patients:
+        warnings.append(UNCHECKED)
+    return Holdout(named, kept, f"{how} {saw}", tuple(warnings))
+
+
+def tiles_for(probe: Probe, dataset: Dataset) -> Dataset:
+    """What a study's probe is given. Robustness has no split of its own, so it gets only tiles that no run saw."""
+    if not isinstance(probe, Robustness):
+        return dataset
+    return dataset.take(np.union1d(dataset.splits.rows("val"), dataset.splits.rows("test")))
 
 
 def _held_earlier(runs: Path) -> dict[ItemKey, str]:
@@ -132,7 +151,7 @@ def _held_earlier(runs: Path) -> dict[ItemKey, str]:
     return {}
 
 
-def _divide(tiles: Dataset, seed: int, earlier: Categorical) -> tuple[Categorical, str]:
+def _divide(tiles: Dataset, seed: int, earlier: Categorical, warnings: list[str]) -> tuple[Categorical, str]:
     """A supplied split is kept. A val or test that it lacks comes from its train, as it did `earlier` if it can."""
     rows = np.flatnonzero(tiles.labels.codes >= 0)
     labelled = tiles.take(rows)
@@ -153,8 +172,7 @@ def _divide(tiles: Dataset, seed: int, earlier: Categorical) -> tuple[Categorica
 
     drawn = [earlier.rows(split) for split in lacking]
     if not all(np.isin(own, pool).any() for own in drawn):
-        pool_groups = None if labelled.unit == "tile" else groups[pool]
-        drawn = [pool[fold.test] for fold in stratified_folds(tiles.labels.codes[pool], pool_groups, FOLDS, seed)]
+        drawn = [pool[rows] for rows in _draw(tiles.take(pool), groups[pool], lacking, seed, warnings)]
     for split, own in zip(lacking, drawn, strict=False):
         codes[np.isin(groups, groups[own]) & (codes == 0)] = SPLITS.index(split)
     splits = Categorical(codes, SPLITS)
@@ -166,7 +184,20 @@ def _divide(tiles: Dataset, seed: int, earlier: Categorical) -> tuple[Categorica
     counts = [f"{len(np.unique(groups[rows][codes[rows] == code])):,} {split}" for code, split in enumerate(SPLITS)]
     if lacking:
         how.append(f"{' and '.join(reversed(lacking))} drawn at random, by class")
+    if tiles.sites_named and not sites_on_both_sides(tiles, Split(splits.rows("train"), splits.rows("test"))):
+        how.append("no site is in both train and test")
     return splits, f"The labelled {labelled.unit}s: {', '.join(counts)} ({'; '.join(how)})."
+
+
+def _draw(pool: Cohort, groups: np.ndarray, lacking: list[str], seed: int, warnings: list[str]) -> list[np.ndarray]:
+    """The rows of each lacking set. Where the user named the sites, the test set has sites of its own."""
+    labels = pool.labels.codes
+    sites = whole_sites(pool, warnings) if pool.sites_named and "test" in lacking else None
+    if sites is None:
+        return [fold.test for fold in stratified_folds(labels, None if pool.unit == "tile" else groups, FOLDS, seed)]
+    rest, test = stratified_folds(labels, sites, FOLDS, seed)[0]
+    val = stratified_folds(labels[rest], None if pool.unit == "tile" else groups[rest], FOLDS - 1, seed)[0].test
+    return [test, rest[val]]
 
 
 def _tiles(member: Member) -> Tiles:

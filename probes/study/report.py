@@ -6,27 +6,41 @@ from pathlib import Path
 from typing import Any
 
 from slidewise.engine.core.progress import Notice, code_of
+from slidewise.engine.core.text import some
 from slidewise.engine.inputs.source import part_of
 from slidewise.probes.report import files, summary
 from slidewise.probes.report.folder import PAGE, TABLE, ReportFolder
 from slidewise.probes.report.markup import Html, page, table, tag
-from slidewise.probes.report.sections import FOOTER, Figures, cell, class_table, grid_table, section
+from slidewise.probes.report.opening import Opening, data_text, target_text
+from slidewise.probes.report.sections import (
+    FOOTER,
+    Figures,
+    cell,
+    class_table,
+    grid_table,
+    interval_notes,
+    section,
+    site_table,
+)
 from slidewise.probes.scoring.results import Result, Row
+from slidewise.probes.scoring.sites import SITE_WARNING
 from slidewise.probes.settings import EXAMPLES
 from slidewise.probes.study import figures
-from slidewise.probes.study.findings import Candidate, Findings
+from slidewise.probes.study.conclusions import conclusions, task_metrics
+from slidewise.probes.study.findings import Candidate, Findings, TaskScores
 
 SPLIT = "split.csv"
 FILES = (SPLIT,)
 COLUMNS = (*files.COLUMNS[:2], "run", "epoch", *files.COLUMNS[2:])
-TASK_METRICS = ("accuracy", "auc", "f1", "precision", "recall", "dice")
+QUESTION = "Which encoder gives the best features for these slides, and did training help?"
 
 
 def write_report(findings: Findings, folder: ReportFolder) -> Path:
     """Publish the study's page and tables, and return the page's path."""
     drawn = Figures()
     warnings = warnings_of(findings)
-    html = page(findings.study.title, *_content(findings, warnings, drawn), FOOTER)
+    opening = _opening(findings, warnings)
+    html = page(findings.study.title, opening.html(), *_content(findings, drawn), FOOTER)
     candidates = {candidate.name: candidate for candidate in findings.candidates}
 
     def listed(probe: str, rows: list[Row]) -> list[dict[str, Any]]:
@@ -34,10 +48,15 @@ def write_report(findings: Findings, folder: ReportFolder) -> Path:
 
     rows = [row for name, result in findings.results.items() for row in listed(name, result.rows)]
     rows += [row for name, task in findings.tasks.items() for row in listed(name, task.rows)]
-    plan = findings.validation.design
+    plan = findings.results["linear"].design
+    chosen: dict[str, Result | TaskScores] = {
+        **{name: _only(result, findings.chosen) for name, result in findings.results.items()},
+        **findings.tasks,
+    }
     document = {
         "title": findings.study.title,
-        "split": {"kept_apart": plan and plan.unit, "statement": findings.holdout.statement},
+        **opening.as_dict(),
+        "split": {"kept_apart": plan and plan.kept_apart, "statement": findings.holdout.statement},
         "warnings": warnings,
         **findings.validation.dataset.summary(),
         "classes": findings.validation.dataset.labels.names,
@@ -46,18 +65,38 @@ def write_report(findings: Findings, folder: ReportFolder) -> Path:
         "probes": {name: files.about(result) for name, result in findings.results.items()},
         "rows": rows,
         "validation": listed("linear", findings.validation.rows),
-        "differences": [
-            {"probe": name, **row.as_dict()}
-            for name, result in findings.results.items()
-            for row in _only(result, findings.chosen).differences
-        ],
+        "differences": [{"probe": name, **row.as_dict()} for name, own in chosen.items() for row in own.differences],
+        "by_site": [row for name, own in chosen.items() for row in listed(name, own.by_site)],
     }
     split = (
         (f"{part_of(name) or name}/{patch}" if patch else name, part)
         for (name, patch), part in findings.holdout.splits.items()
     )
     content = drawn | {SPLIT: files.csv_bytes(("id", "split"), split), TABLE: files.rows_csv(rows, COLUMNS)}
+    for name, result in findings.results.items():
+        if result.things == "slides":
+            content[f"{name}-{files.NEAREST_SLIDES}"] = files.nearest_slides_csv(result)
     return folder.publish_report(document, content | {PAGE: html})
+
+
+def _opening(findings: Findings, warnings: list[str]) -> Opening:
+    dataset = findings.validation.dataset
+    source = some([Path(path).name for path in findings.study.data.inputs], 3)
+    of_tasks = [
+        Notice(SITE_WARNING, f"Task {name}: {text}")
+        for name, task in findings.tasks.items()
+        for text in task.warnings
+        if code_of(text) == SITE_WARNING
+    ]
+    return Opening(
+        question=QUESTION if findings.runs else "Which encoder gives the best features for these slides?",
+        data=data_text(dataset, "tiles", source),
+        target=target_text(dataset),
+        scale=findings.scale,
+        found=conclusions(findings),
+        statements=[findings.holdout.statement],
+        warnings=[*warnings, *of_tasks],
+    )
 
 
 def warnings_of(findings: Findings) -> list[str]:
@@ -82,7 +121,9 @@ def warnings_of(findings: Findings) -> list[str]:
         text = f"{unused:,} labelled tiles are in no part of the split, and are not scored."
         warnings.append(Notice("unused-rows", text))
     # Each probe warns that it leaves out val or test, but a study uses both.
-    _, of_probes = summary.statements([findings.validation, *findings.results.values()])
+    _, of_probes = summary.statements([*findings.results.values(), findings.validation])
+    on_sites = [warning for warning in of_probes if code_of(warning) == SITE_WARNING]  # val's repeats that of test
+    of_probes = [warning for warning in of_probes if warning not in on_sites[1:]]
     return warnings + [warning for warning in of_probes if code_of(warning) != "unused-rows"]
 
 
@@ -90,20 +131,24 @@ def ranking_table(findings: Findings) -> tuple[list[str], list[tuple[Candidate, 
     """The headers after the encoder's, and the cells of each candidate. Gaps are paired on the same tiles and draws."""
     ranking = findings.ranking
     metric = findings.study.rank_by
-    linear = findings.results["linear"]
     lines = []
     for candidate in ranking:
         start = findings.of_run(candidate.run)[0]
-        gaps = [linear.difference(metric, candidate.name, other.name) for other in (ranking[0], start)]
+        gaps = [findings.gap(candidate, other) for other in (ranking[0], start)]
         lines.append((candidate, [findings.score(candidate, "val"), findings.score(candidate), *gaps]))
     name = summary.title(metric)
     return [f"{name} on val", f"{name} on test", "Against the first", "Against its epoch 0"], lines
 
 
-def _content(findings: Findings, warnings: list[str], drawn: Figures) -> Iterator[Html]:
+def place(findings: Findings, candidate: Candidate) -> str:
+    """Its place in the ranking, such as 2, or =2 in a tie."""
+    ranks = list(map(findings.rank, findings.chosen))
+    rank = findings.rank(candidate)
+    return f"={rank}" if ranks.count(rank) > 1 else str(rank)
+
+
+def _content(findings: Findings, drawn: Figures) -> Iterator[Html]:
     linear = findings.results["linear"]
-    yield tag("p", findings.holdout.statement, style="split")
-    yield from (tag("p", text, style="warning") for text in warnings)
     yield tag("h2", "Ranking")
     yield tag(
         "p",
@@ -112,7 +157,8 @@ def _content(findings: Findings, warnings: list[str], drawn: Figures) -> Iterato
         "once, so another seed may change the order of close scores.",
     )
     headers, lines = ranking_table(findings)
-    yield table(["", "Encoder", *headers], ([n, e.name, *map(cell, cells)] for n, (e, cells) in enumerate(lines, 1)))
+    ranked = ([place(findings, candidate), candidate.name, *map(cell, cells)] for candidate, cells in lines)
+    yield table(["", "Encoder", *headers], ranked)
     yield class_table(linear)
     if findings.runs:
         yield tag("h2", "By epoch")
@@ -135,10 +181,22 @@ def _content(findings: Findings, warnings: list[str], drawn: Figures) -> Iterato
         if result.rows:
             yield from section(_only(result, findings.chosen), drawn, EXAMPLES)
     for name, task in findings.tasks.items():
-        yield tag("h2", f"Task: {name}")
-        yield tag("p", " ".join(task.statements), f" Its own reports and models are in tasks/{name}/.", style="split")
-        yield from (tag("p", text, style="warning") for text in task.warnings)
-        yield grid_table(summary.grid([row for row in task.rows if row.label is None], TASK_METRICS))
+        yield from _task(name, task)
+
+
+def _task(name: str, task: TaskScores) -> Iterator[Html]:
+    rows = [row for row in task.rows if row.label is None]
+    metrics = task_metrics(task)
+    yield tag("h2", f"Task: {name}")
+    yield tag("p", " ".join(task.statements), f" Its own reports and models are in tasks/{name}/.", style="split")
+    yield from (tag("p", text, style="warning") for text in task.warnings)
+    if rows:
+        yield grid_table(summary.grid(rows, metrics))
+        yield tag("p", " ".join(interval_notes(rows)))
+    if task.differences:
+        yield folding("Paired differences", grid_table(summary.grid(task.differences, metrics)))
+    if task.by_site:
+        yield site_table(task.by_site, metrics, len({row.site for row in task.by_site}))
 
 
 def _only(result: Result, candidates: list[Candidate]) -> Result:
@@ -153,7 +211,9 @@ def _only(result: Result, candidates: list[Candidate]) -> Result:
         rows=[row for row in result.rows if row.encoder in names],
         differences=[row for row in result.differences if row.encoder in names and row.minus in names],
         details=result.details | {"marginal_benefit": kept(result.details.get("marginal_benefit", {}))},
+        by_site=[row for row in result.by_site if row.encoder in names],
         confusions=kept(result.confusions),
+        calibrations=kept(result.calibrations),
     )
 
 
@@ -165,6 +225,7 @@ def _ranked(findings: Findings, candidate: Candidate) -> dict[str, Any]:
     rows = {on: findings.score(candidate, on) for on in ("val", "test")}
     scores = {on: row.value.mean if row else None for on, row in rows.items()}
     return {
+        "rank": findings.rank(candidate),
         "encoder": candidate.name,
         **_about(candidate),
         **scores,

@@ -25,10 +25,11 @@ from slidewise.probes.demo import SYNTHETIC
 from slidewise.probes.evaluation import RUNNERS
 from slidewise.probes.linear import linear_probe
 from slidewise.probes.report.folder import ReportFolder, unlisted_manifest
-from slidewise.probes.settings import Compute, Linear
+from slidewise.probes.report.opening import scale_text
+from slidewise.probes.settings import Compute, Linear, Tsne
 from slidewise.probes.study.config import Study, read_study
 from slidewise.probes.study.findings import Candidate, Findings
-from slidewise.probes.study.holdout import RUNS, Holdout, annotations_of, hold_out
+from slidewise.probes.study.holdout import RUNS, Holdout, annotations_of, hold_out, tiles_for
 from slidewise.probes.study.report import FILES, write_report
 from slidewise.probes.study.tasks import check_tasks, run_task
 
@@ -153,12 +154,13 @@ def _evaluate(
     observer.note(f"Choosing snapshots on val, with {len(dataset):,} labelled tiles in all.")
     largest = replace(linear, fractions=(max(linear.fractions or [1.0]),))
     validation = linear_probe(_as_candidates(dataset, candidates), largest, replace(protocol, score_on="val"), compute)
-    findings = Findings(study, holdout, runs, candidates, validation)
+    findings = Findings(study, holdout, runs, candidates, validation, scale_text(stored.made_by))
     findings.failed = holdout.corpus.failed | {record.id: str(record.reason) for record in embedded.failed}
     for name, probe in study.probes.items():
         observer.note(f"Running {name}.")
-        probed = candidates if name in ("linear", "tsne") else findings.chosen
-        findings.results[name] = RUNNERS[name](_as_candidates(dataset, probed), probe, protocol, compute)
+        probed = candidates if isinstance(probe, Linear | Tsne) else findings.chosen
+        tiles = _as_candidates(tiles_for(probe, dataset), probed)
+        findings.results[name] = RUNNERS[probe.name](tiles, probe, protocol, compute)
     for name in study.tasks:
         observer.note(f"Running the task {name}.")
         folder = out / TASKS / name

@@ -11,18 +11,21 @@ from typing import Any
 from slidewise.engine.core.atomic import write_atomically
 from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.core.identity import hashed_text, stored_settings
-from slidewise.engine.core.progress import Observer
+from slidewise.engine.core.progress import Notice, Observer, code_of
 from slidewise.engine.core.settings import Device
 from slidewise.engine.pipeline.report import Report
 from slidewise.probes.dense.finetuning import finetune
+from slidewise.probes.dense.report import Finetuned
 from slidewise.probes.mil.evaluation import classify_slides
 from slidewise.probes.mil.settings import Mil
 from slidewise.probes.report import summary
 from slidewise.probes.scoring.intervals import Estimate
 from slidewise.probes.scoring.results import Row
+from slidewise.probes.scoring.rows import Scored, paired_differences
 from slidewise.probes.study.config import Data, Study, TaskData
 from slidewise.probes.study.findings import Candidate, TaskScores
 
+TABLES = ("rows", "differences", "by_site")  # the lists of rows that a task has
 FINISHED = "finished.json"
 # What the digest in that file hashes, in this order. Studies that users have stored depend on both lists.
 HASHED_DATA = ("task", "data", "labels", "label_column", "split_file")
@@ -65,15 +68,35 @@ def run_task(
             finetune(data.task, data.data, spec, out / own, settings, observer=observer)
             for own, spec in folders.items()
         ]
-        warnings = list(dict.fromkeys(text for each in done for text in each.warnings))
-        scores = TaskScores(data.task, [row for each in done for row in each.rows], [done[0].split], warnings)
-    rows = [
-        replace(row, encoder=candidate.name)
-        for candidate in candidates
-        for row in scores.rows
-        if row.encoder == candidate.folder
-    ]
-    return replace(scores, rows=rows)
+        scores = _of_finetuning(done)
+    return replace(scores, **{table: _renamed(getattr(scores, table), candidates) for table in TABLES})
+
+
+def _of_finetuning(done: Sequence[Finetuned]) -> TaskScores:
+    """All encoders were tested on the same images and resamples, so their scores can be paired."""
+    return TaskScores(
+        done[0].task,
+        [row for each in done for row in each.rows],
+        [done[0].split],
+        list(dict.fromkeys(text for each in done for text in each.warnings)),
+        paired_differences({each.encoder: Scored(each.rows, each.resampled) for each in done}),
+        [row for each in done for row in each.by_site],
+    )
+
+
+def _renamed(rows: Sequence[Row], candidates: Sequence[Candidate]) -> list[Row]:
+    """With the candidates' names in place of the store's. Several candidates may be one encoder of the store."""
+    renamed = []
+    for candidate in candidates:
+        for row in rows:
+            if row.encoder != candidate.folder:
+                continue
+            if row.minus in (None, row.encoder):
+                renamed.append(replace(row, encoder=candidate.name, minus=row.minus and candidate.name))
+            else:
+                others = [other.name for other in candidates if other.folder == row.minus]
+                renamed += [replace(row, encoder=candidate.name, minus=other) for other in others]
+    return renamed
 
 
 def _with_the_studys_tables(task: TaskData, study: Data) -> TaskData:
@@ -102,8 +125,7 @@ def _mil(
     with suppress(OSError, KeyError, TypeError, ValueError):
         kept = json.loads((out / FINISHED).read_bytes())
         if kept.pop("digest") == digest.hexdigest():
-            rows = [Row(**row | {"value": Estimate(**row["value"])}) for row in kept["rows"]]
-            return TaskScores(**kept | {"rows": rows})
+            return _restored(kept)
     result = classify_slides(
         embedded.store,
         data.labels,
@@ -116,6 +138,17 @@ def _mil(
         observer=observer,
         **data.table_options(),
     ).result
-    scores = TaskScores(data.task, result.rows, *summary.statements([result]))
-    write_atomically(out / FINISHED, json.dumps(asdict(scores) | {"digest": digest.hexdigest()}).encode())
+    scores = TaskScores(data.task, result.rows, *summary.statements([result]), result.differences, result.by_site)
+    kept = asdict(scores) | {"codes": list(map(code_of, scores.warnings)), "digest": digest.hexdigest()}
+    write_atomically(out / FINISHED, json.dumps(kept).encode())
     return scores
+
+
+def _restored(kept: dict[str, Any]) -> TaskScores:
+    """From the content of finished.json. That of version 0.2.0 has no codes, and only the one table of rows."""
+    tables = {
+        table: [Row(**row | {"value": Estimate(**row["value"])}) for row in kept.get(table, ())] for table in TABLES
+    }
+    codes = kept.get("codes") or ["other"] * len(kept["warnings"])
+    warnings: list[str] = list(map(Notice, codes, kept["warnings"]))
+    return TaskScores(kept["task"], statements=kept["statements"], warnings=warnings, **tables)

@@ -43,6 +43,7 @@ from slidewise.probes.dense.scaled import ScaledImage
 from slidewise.probes.dense.segmenting import dice, whole_mask
 from slidewise.probes.dense.settings import Classify, Detect, Segment
 from slidewise.probes.predict import Reading, predict
+from slidewise.probes.scoring.intervals import Resamples
 from slidewise.probes.scoring.saved import load_model
 
 RADIUS, PINK, PURPLE, GLASS = 7, (225, 150, 190), (70, 30, 120), 244
@@ -128,8 +129,8 @@ def test_centres_are_paired_as_well_as_can_be():
 def test_scores_by_hand():
     found = points([(0, 0), (10, 0), (50, 50)], np.array([0.9, 0.6, 0.395]))
     assert best_threshold([Pairing(found, points([(0, 0), (10, 0)]), np.ones(2))]) == 0.5
-    scores = pooled(np.array([[1, 0, 0], [2, 3, 1]]), ["a", "b"], "image")
-    assert [scores[name].mean for name in ("f1", "precision", "recall")] == [0.6, 0.5, 0.75]
+    scores = pooled(np.array([[1, 0, 0], [2, 3, 1]]), Resamples(np.arange(2), "image"), np.arange(2))
+    assert [scores[name].estimate().mean for name in ("f1", "precision", "recall")] == [0.6, 0.5, 0.75]
     assert dice(np.array([1, 1, 0], bool), np.array([0, 1, 0], bool)) == 2 / 3
     assert dice(np.zeros(3, bool), np.zeros(3, bool)) == 1
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,10 @@ from slidewise.engine.slides.svs import write_svs
 from slidewise.probes import run_study
 from slidewise.probes.mil import Mil
 from slidewise.probes.mil.labelled import gather, make_folds
+from slidewise.probes.study.conclusions import conclusions
 from slidewise.probes.study.config import read_study
 from slidewise.probes.study.holdout import hold_out
+from slidewise.probes.study.report import place
 
 STUDIES = Path(__file__).parents[3] / "studies"
 STUDY = f"""
@@ -39,6 +42,7 @@ simclr = {{ lr = 3 }}
 linear = {{ fractions = [0.2, 1], draws = 2 }}
 tsne = {{ points = 30, perplexity = 5, iterations = 300 }}
 retrieval = {{ ks = 1 }}
+slides = {{ probe = "retrieval", level = "slide", ks = 1 }}
 [tasks]
 mil = {{ model = "mean", folds = 2, epochs = 2 }}
 patches = {{ task = "classify", data = "patches", steps = 1, batch = 2, validations = 1, examples = 0 }}
@@ -114,11 +118,35 @@ def test_snapshots_are_chosen_on_val_and_ranked_on_test(findings):
         assert (ranked["encoder"], ranked["val"]) == (best["encoder"], best["mean"])
     assert (tests := [ranked["test"] for ranked in results["ranking"]]) == sorted(tests, reverse=True)
     scored = {(row["probe"], row["encoder"]) for row in results["rows"]}
-    counts = [sum(probe == name for probe, _ in scored) for name in ("linear", "retrieval", "mil", "patches")]
-    assert counts == [7, 3, 3, 3]
+    counts = [sum(probe == name for probe, _ in scored) for name in ("linear", "retrieval", "slides", "mil", "patches")]
+    assert counts == [7, 3, 3, 3, 3]
+    assert {row["probe"] for row in results["differences"]} >= {"linear", "retrieval", "slides"}
     page = findings.report.read_text()
     assert "&lt;b&gt;Mine" in page and all(text in page for text in ("tsne-simclr", "accuracy-by-epoch", "By class"))
     assert "runs embed at 32 px" in page and "are not used" not in page
+
+
+def test_identical_encoders_tie_and_the_page_says_whether_training_helped(findings):
+    untrained = [candidate for candidate in findings.candidates if not candidate.epoch]
+    unhelped = replace(findings, candidates=untrained)
+    assert [place(unhelped, candidate) for candidate in untrained[:2]] in (["=1", "=1"], ["=2", "=2"])
+    training = conclusions(unhelped)[1]
+    assert "Training simclr did not help" in training and "so tie: simclr, epoch 0; queue=on, epoch 0" in training
+    results = json.loads(findings.report.with_name("results.json").read_text())
+    opening = findings.report.read_text().partition("<h2>")[0]
+    assert all(text in opening for text in (*results["asked"].values(), results["date"], "Training simclr", "Task mil"))
+    assert results["asked"]["scale"] == "tiles of 64 px at 0.5 µm per pixel"
+
+
+def test_named_sites_are_held_out_whole_and_a_probe_that_cannot_run_stops_the_study_at_once(patches):
+    rows = [f"{n}.png,p{n},{'ab'[n % 2]},h{n // 2 % 5}" for n in range(46)]
+    (patches / "labels.csv").write_text("\n".join(["path,patient_id,label,lab", *rows]))
+    data = 'inputs = "crc"\nlabels = "labels.csv"\nsplit_column = "none"\nsite_column = "lab"'
+    holdout = held_out(patches, data)
+    tested, others = ({n // 2 % 5 for n in numbers(holdout, *parts)} for parts in (["test"], ["train", "val"]))
+    assert len(tested) == 1 and not tested & others and "no site is in both" in holdout.statement
+    with pytest.raises(SlidewiseError, match=r"probes.robustness\], on val and test: .* needs two sites"):
+        held_out(patches, f"{data}\n[probes.robustness]")
 
 
 def test_the_same_command_resumes_without_training_again(findings, folder):
