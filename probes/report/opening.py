@@ -36,8 +36,8 @@ class Opening:
         lines = (tag("tr", tag("th", name), tag("td", text)) for name, text in facts.items() if text)
         return join(
             [
-                *(tag("p", tag("b", text), style="warning") for text in first),
-                tag("p", tag("b", self.question)),
+                *(tag("p", tag("strong", text), style="warning") for text in first),
+                tag("p", tag("strong", self.question)),
                 *(tag("p", text, style="found") for text in self.found),
                 tag("table", *lines, style="asked"),
                 *(tag("p", text, style="split") for text in self.statements),

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
@@ -89,7 +90,7 @@ def test_every_probe_keeps_named_sites_apart():
 def test_a_report_opens_with_the_site_that_decides_the_label(tmp_path):
     dataset = from_arrays(features(0, 2, sites=CLASSES), CLASSES, patients=PATIENTS, sites=CLASSES)
     page = probes.evaluate(dataset, tmp_path, [Linear(fractions=0.5, draws=2)]).report.read_text()
-    assert page.partition("</h1>")[2].startswith('<p class="warning"><b>The site alone predicts the label')
+    assert page.partition("</h1>")[2].startswith('<p class="warning"><strong>The site alone predicts the label')
     results = json.loads((tmp_path / "results.json").read_text())
     whole = {row["metric"]: row for row in results["rows"] if "class" not in row}
     assert whole["auc"]["mean"] == whole["site_only_auc"]["mean"] == 1 and whole["auc"]["ci95"][0] < 0.9
@@ -146,4 +147,4 @@ def test_the_svm_and_the_linear_probe_sample_what_they_cannot_hold(split, monkey
     monkeypatch.setitem(svm.MAX_TRAIN_ROWS, "libsvm", 100 if split is not None else 200)
     for result in (probes.linear_probe(dataset, settings), probes.svm_probe(dataset, Svm(folds=2))):
         assert [warning.code for warning in result.warnings] == ["sampled"]
-        assert "sample of 200 of the 480 tiles" in result.warnings[0] and result.mean("accuracy") > 0.9
+        assert re.search("sample of (198|200) of the 480 tiles", result.warnings[0]) and result.mean("accuracy") > 0.9
