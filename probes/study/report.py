@@ -10,7 +10,7 @@ from slidewise.engine.core.text import some
 from slidewise.engine.inputs.source import part_of
 from slidewise.probes.report import files, summary
 from slidewise.probes.report.folder import PAGE, TABLE, ReportFolder
-from slidewise.probes.report.markup import Html, page, table, tag
+from slidewise.probes.report.markup import Html, folding, page, table, tag
 from slidewise.probes.report.opening import Opening, data_text, target_text
 from slidewise.probes.report.sections import (
     FOOTER,
@@ -168,7 +168,7 @@ def _content(findings: Findings, drawn: Figures) -> Iterator[Html]:
         yield tag("figure", drawn.add("accuracy-by-epoch", figures.by_epoch, findings), tag("small", caption))
         yield tag("figure", drawn.add("losses", figures.losses, findings))
         every = ([e.name, cell(findings.score(e, "val")), cell(findings.score(e))] for e in findings.candidates)
-        yield tag("details", tag("summary", "Every snapshot's score"), table(["Encoder", "Val", "Test"], every))
+        yield folding("Every snapshot's score", table(["Encoder", "Val", "Test"], every))
     if maps := findings.results.get("tsne"):
         yield tag("h2", "t-SNE by epoch")
         yield tag("p", maps.method)
