@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from slidewise.engine.store.bag_dataset import BagDataset
     from slidewise.engine.store.export import export
     from slidewise.engine.store.importing.run import import_features
+    from slidewise.engine.store.relink import Relinked, relink
     from slidewise.engine.store.store import Store
     from slidewise.engine.store.tile_dataset import TileDataset
     from slidewise.engine.training.report import Run
@@ -31,6 +32,7 @@ __all__ = [
     "Hardware",
     "Notice",
     "Observer",
+    "Relinked",
     "Report",
     "Run",
     "Runtime",
@@ -47,6 +49,7 @@ __all__ = [
     "import_features",
     "inspect",
     "open_slide",
+    "relink",
     "retile",
     "train",
 ]
@@ -58,6 +61,8 @@ _MODULES = {
     "Slide": "slides.base",
     "open_slide": "slides.formats",
     "retile": "pipeline.retile",
+    "relink": "store.relink",
+    "Relinked": "store.relink",
     "Store": "store.store",
     "export": "store.export",
     "import_features": "store.importing.run",

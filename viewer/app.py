@@ -1,23 +1,31 @@
 """The routes. Each is a line or two that turns a request into a call; `guard.py` has already checked the token."""
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from fastapi import FastAPI, Query, Request, Response
 from xstatic.pkg import leaflet
 
 from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.text import as_utf8
+from slidewise.probes.cohort.table import MAX_CLASSES
+from slidewise.probes.report.palette import class_colours
 from slidewise.probes.search.settings import Exclude
 from slidewise.viewer.catalog import Catalog, Entry, UnknownError
+from slidewise.viewer.journal import FILE_NAME
+from slidewise.viewer.layers import Layers
+from slidewise.viewer.models import Models
 from slidewise.viewer.neighbours import Neighbours
-from slidewise.viewer.overlays import Overlays, Values
+from slidewise.viewer.overlays import Overlays, Values, tile_quality
 from slidewise.viewer.pictures import SQUARE_PX, Pictures, stretch
-from slidewise.viewer.rendering import Picture
+from slidewise.viewer.responses import as_jpeg, as_json, as_numbers
+from slidewise.viewer.slide_labels import slide_labels
+from slidewise.viewer.teaching import Teaching
+from slidewise.viewer.teaching_routes import Pixel, add_teaching_routes
 
 # FastAPI reports requests, with their addresses, to any OpenTelemetry provider that the process or its environment
 # sets up. Releases from before that feature ignore this argument.
@@ -25,15 +33,27 @@ NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "operation_span
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 MAX_HALVINGS = 20
 
-Pixel = Annotated[int, Query(ge=0, lt=2**31)]
 
-
-def create_app(catalog: Catalog, pictures: Pictures, models: Sequence[str | Path] = ()) -> FastAPI:
-    """The web application for one store. `models` are the runs whose scores it can overlay."""
-    overlays = Overlays(catalog, models)
+def create_app(
+    catalog: Catalog,
+    pictures: Pictures,
+    runs: Sequence[str | Path] = (),
+    layer_folders: Sequence[str | Path] = (),
+    annotation_folder: str | Path | None = None,
+    journal: str | Path | None = None,
+    observer: Observer | None = None,
+) -> FastAPI:
+    """The web application for the slides of `catalog`, which `pictures` draws. `serve` explains the other arguments."""
+    observer = as_observer(observer)
+    overlays = Overlays(catalog)
+    models = Models(catalog, runs)
+    layers = Layers(catalog, layer_folders)
+    labels = slide_labels(catalog, models.by_name.values(), observer)
     neighbours = Neighbours(catalog)
+    teaching = Teaching(catalog, user_path(journal or catalog.store.root / FILE_NAME).absolute())
     files = page_files()
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None, redirect_slashes=False, telemetry=NO_TELEMETRY)
+    add_teaching_routes(app, catalog, teaching)
 
     @app.exception_handler(SlidewiseError)
     def refuse(_: Request, error: SlidewiseError) -> Response:
@@ -41,20 +61,31 @@ def create_app(catalog: Catalog, pictures: Pictures, models: Sequence[str | Path
 
     @app.get("/api/store")
     def store() -> Response:
-        name = as_utf8(catalog.store.root.name)
-        return as_json({"name": name, "encoder": catalog.encoder, "models": overlays.models, "ids": catalog.scan()})
+        about = {
+            "name": as_utf8(catalog.store.root.name),
+            "encoder": catalog.encoder,
+            "ids": catalog.scan(),
+            "models": models.descriptions,
+            "layers": layers.descriptions,
+            "hasAnnotations": annotation_folder is not None,
+            "palette": class_colours(MAX_CLASSES).tolist(),
+        }
+        return as_json(about)
 
     @app.get("/api/status")
     def status() -> Response:
-        rows = (
-            (r.id, r.status, r.tiles, catalog.patient(r), r.reason or "; ".join(r.doubts)) for r in catalog.status()
-        )
-        return as_json([(as_utf8(slide_id), *rest) for slide_id, *rest in rows])
+        rows = []
+        for record in catalog.status():
+            note = record.reason or "; ".join(record.doubts)
+            label = ", ".join(labels.get(record.id, {}).values())
+            rows.append((as_utf8(record.id), record.status, record.tiles, catalog.patient(record), note, label))
+        return as_json(rows)
 
     @app.get("/api/slide")
     def slide(slide: str) -> Response:
         entry = catalog.entry(slide)
-        return as_json(describe_slide(entry, pictures) | {"patient": catalog.patient(entry.record)})
+        from_tables = {"patient": catalog.patient(entry.record), "labels": labels.get(entry.record.id, {})}
+        return as_json(describe_slide(entry, pictures) | from_tables)
 
     @app.get("/api/square")
     def square(
@@ -70,6 +101,10 @@ def create_app(catalog: Catalog, pictures: Pictures, models: Sequence[str | Path
     def coords(slide: str, version: str) -> Response:
         return as_numbers(Values(catalog.entry(slide, version).coords, {}))
 
+    @app.get("/api/quality")
+    def quality(slide: str, version: str) -> Response:
+        return as_numbers(tile_quality(catalog.entry(slide, version)))
+
     @app.get("/api/components")
     def components(slide: str, version: str) -> Response:
         return as_numbers(overlays.components(catalog.entry(slide, version)))
@@ -79,12 +114,29 @@ def create_app(catalog: Catalog, pictures: Pictures, models: Sequence[str | Path
         return as_numbers(overlays.similarity(catalog.entry(slide, version), catalog.entry(origin), x, y))
 
     @app.get("/api/model")
-    def model(slide: str, version: str, number: int) -> Response:
-        return as_numbers(overlays.model(catalog.entry(slide, version), number))
+    def model(slide: str, version: str, name: str) -> Response:
+        return as_numbers(models.scores(catalog.entry(slide, version), name))
+
+    @app.get("/api/predictions")
+    def predictions(slide: str, version: str) -> Response:
+        return as_json(models.predictions(catalog.entry(slide, version)))
+
+    @app.get("/api/layer")
+    def layer(slide: str, version: str, name: str) -> Response:
+        return as_numbers(layers.scores(catalog.entry(slide, version), name))
 
     @app.get("/api/search")
     def search(slide: str, x: Pixel, y: Pixel, exclude: Exclude | None = None) -> Response:
         return as_json(neighbours.of(catalog.entry(slide), x, y, exclude))
+
+    if annotation_folder is not None:
+        from slidewise.viewer.annotations import SlideAnnotations  # it imports torch
+
+        annotations = SlideAnnotations(catalog, annotation_folder, models.tile_classes, observer)
+
+        @app.get("/api/annotations")
+        def outlines(slide: str, version: str) -> Response:
+            return as_json(annotations.outlines(catalog.entry(slide, version), pictures))
 
     @app.get("/")
     @app.get("/{name}")
@@ -97,7 +149,7 @@ def create_app(catalog: Catalog, pictures: Pictures, models: Sequence[str | Path
 
 
 def page_files() -> dict[str, bytes]:
-    """Read once, so that no request reaches the file system through a name of its own."""
+    """The page's files by name. They are read once, so that no request reaches the file system by a name of its own."""
     paths = {path.name: path for path in Path(__file__).with_name("static").iterdir() if path.suffix in MEDIA_TYPES}
     library = Path(leaflet.BASE_DIR)
     paths |= {"leaflet.js": library / "leaflet-src.esm.js", "leaflet.css": library / "leaflet.css"}
@@ -105,12 +157,14 @@ def page_files() -> dict[str, bytes]:
 
 
 def describe_slide(entry: Entry, pictures: Pictures) -> dict[str, Any]:
-    """Without `size` there is nothing to draw. Where the file cannot be shown, the overlays still can."""
+    """What the page needs to open a slide. If the file cannot be shown, there may still be a `size` for overlays."""
     record = entry.record
     problem = entry.problem
-    size = mpp = tile = None
+    size = None
+    mpp = None
+    tile = None
     if entry.stored is not None and not problem:
-        size = int(entry.attrs["level0_width"]), int(entry.attrs["level0_height"])
+        size = entry.size
         mpp = entry.stored.provenance.get("slide_mpp")
         tile = entry.tile_level0
     if not problem:
@@ -125,20 +179,3 @@ def describe_slide(entry: Entry, pictures: Pictures) -> dict[str, Any]:
     facts = {"id": as_utf8(record.id), "version": entry.version, "tiles": record.tiles}
     geometry = {"size": size, "mpp": mpp, "stretch": stretch(mpp), "tile": tile, "square": SQUARE_PX}
     return facts | geometry | {"problem": problem, "notes": notes}
-
-
-def as_json(content: Any, status: int = 200) -> Response:
-    """In ASCII, since a path or a patient's name may hold bytes that UTF-8 cannot."""
-    return Response(json.dumps(content, allow_nan=False), status, media_type="application/json")
-
-
-def as_jpeg(picture: Picture) -> Response:
-    about = json.dumps({"progress": picture.progress, "damaged": picture.damaged})
-    return Response(picture.jpeg, headers={"x-about": about}, media_type="image/jpeg")
-
-
-def as_numbers(values: Values) -> Response:
-    """Little-endian float32, row by row, which holds any coordinate of a slide exactly."""
-    about = json.dumps({"columns": values.rows.shape[1], **values.about})
-    body = np.ascontiguousarray(values.rows, "<f4").tobytes()
-    return Response(body, headers={"x-about": about}, media_type="application/octet-stream")

@@ -1,7 +1,7 @@
 """The slides of a store as the page knows them. A request's id is looked up here, and never becomes a path."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import as_utf8
 from slidewise.engine.inputs.patients import patient_of
 from slidewise.engine.inputs.source import part_of
-from slidewise.engine.store.features import SlideFeatures, tile_level0
+from slidewise.engine.store.features import NO_COORDS, SlideFeatures, tile_level0
 from slidewise.engine.store.records import Record
 from slidewise.engine.store.rows import file_stamp
 from slidewise.engine.store.store import RECORDS, Store, names_below
@@ -48,36 +48,61 @@ class Entry:
 
     @property
     def key(self) -> tuple[str, str]:
+        """Tells this version of this slide from all others."""
         return self.record.id, self.version
 
     @property
     def features(self) -> SlideFeatures:
+        """The feature file. It is an error if the slide has none that can be shown."""
         if self.stored is None or self.problem:
             raise SlidewiseError(self.problem or "This slide has no tiles.")
         return self.stored
 
     @cached_property
     def coords(self) -> np.ndarray:
-        return np.asarray(self.features.coords)
+        """(N, 2): the level-0 x and y of each tile's top-left corner."""
+        return self.features.placed_coords()
 
     @cached_property
     def attrs(self) -> dict[str, Any]:
+        """The feature file's attributes."""
         return self.features.attrs
 
     @property
     def tile_level0(self) -> tuple[int, int]:
+        """A tile's width and height in level-0 pixels."""
         return tile_level0(self.attrs)
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """The slide's width and height in level-0 pixels."""
+        return int(self.attrs["level0_width"]), int(self.attrs["level0_height"])
+
     def row_at(self, x: int, y: int) -> int:
-        """The tile with that top-left corner."""
-        rows = np.flatnonzero((self.coords[:, 0] == x) & (self.coords[:, 1] == y))
-        if not len(rows):
+        """The row of the tile with that top-left corner. It is an error if there is none."""
+        [row] = self.rows_at([(x, y)])
+        if row < 0:
             raise UnknownError(f"No tile of {self.record.id} starts at {x}, {y}.")
-        return int(rows[0])
+        return int(row)
+
+    def rows_at(self, corners: Sequence[tuple[int, int]]) -> np.ndarray:
+        """The rows of the tiles with these top-left corners, with -1 where there is none."""
+        if not corners:
+            return np.empty(0, np.int64)
+        near = np.isin(self.coords[:, 0], [x for x, _ in corners]) & np.isin(self.coords[:, 1], [y for _, y in corners])
+        rows = {(x, y): row for (x, y), row in zip(self.coords[near].tolist(), np.flatnonzero(near), strict=True)}
+        return np.array([rows.get(corner, -1) for corner in corners])
 
 
 class Catalog:
-    """Looks slides up by the ids that the page sends."""
+    """Looks slides up by the ids that the page sends.
+
+    Args:
+        store: The store.
+        encoder: Whose features to show, where the store has several encoders.
+        tables: Label tables, which give the slides their patients.
+        options: Which of their columns are read.
+    """
 
     def __init__(
         self, store: Store, encoder: str | None = None, tables: Tables = (), options: TableOptions = TableOptions()
@@ -94,13 +119,25 @@ class Catalog:
         if self.scan() and all(map(part_of, self._ids.values())) and self.entry(min(self._ids)).problem:
             raise SlidewiseError(f"{store.root} holds only patches, and {PATCHES}.")
         self.patients: Patients | None = None
+        self.recorded_patients: dict[str, str | None] = {}
         if self.tables or options != TableOptions():  # only then is every record read at the start
-            recorded = {name: record.patient for name, record in store.records().items()}
-            self.patients = Patients(recorded, self.tables, options)
+            self.recorded_patients = {name: record.patient for name, record in store.records().items()}
+            self.patients = Patients(self.recorded_patients, self.tables, options)
 
     def patient(self, record: Record) -> str | None:
         """The slide's patient: from the label tables, else from its manifest or its barcode."""
         return (self.patients and self.patients.of(record.id)) or patient_of(record.id, record.patient)
+
+    def patient_of_slide(self, name: str) -> str | None:
+        """The same, by the id that the page sends. A slide that has left the store has no patient."""
+        return self.patient(self.entry(name).record) if name in self._ids else None
+
+    def files_stamp(self, name: str) -> str:
+        """A text that differs once the slide's features or record have been written or removed. It opens no file."""
+        slide_id = self._ids.get(name)
+        if slide_id is None or self.encoder is None:
+            return ""
+        return stamp([self.store.features_path(self.encoder, slide_id), self.store.record_path(slide_id)])
 
     def scan(self) -> list[str]:
         """Every id as text, in order. It opens no file, so it is quick on any store."""
@@ -111,7 +148,7 @@ class Catalog:
         return list(self._ids)
 
     def status(self) -> list[Record]:
-        """It reads every feature file's header, which takes seconds on a large store."""
+        """Where every slide stands. This reads every feature file's header, which takes seconds on a large store."""
         with self._status_lock:
             began = time.monotonic()
             if began >= self._status_until:
@@ -141,7 +178,11 @@ class Catalog:
                 stored = self.store.slide(slide_id, self.encoder)
             except SlidewiseError as error:
                 return Entry(record, None, version, str(error))
-            problem = f"This is a part of a patch folder, and {PATCHES}." if stored.holds_patches else None
+            problem = None
+            if stored.holds_patches:
+                problem = f"This is a part of a patch folder, and {PATCHES}."
+            elif not stored.has_coords:
+                problem = NO_COORDS
             return Entry(record.done({self.encoder or "": stored.provenance}), stored, version, problem)
         if record.status == "empty":
             return Entry(record, None, record.fingerprint or version)

@@ -18,6 +18,8 @@ CLIPPED = 0.01  # the share of the sample beyond each end of a colour's range
 
 @dataclass(frozen=True)
 class Components:
+    """Three principal axes, and the range of each that the colours span."""
+
     axes: np.ndarray  # (D, 3)
     low: np.ndarray  # (3,)
     high: np.ndarray
@@ -30,12 +32,12 @@ class Components:
 
 
 def in_blocks(features: np.ndarray) -> Iterator[np.ndarray]:
-    """As float32, without holding a whole slide's features in memory."""
+    """The (N, D) features as float32 blocks, so that a whole slide's are never in memory."""
     return (np.asarray(features[at : at + BLOCK_ROWS], np.float32) for at in range(0, len(features), BLOCK_ROWS))
 
 
 def sample(catalog: Catalog) -> np.ndarray:
-    """(n, D). The same store gives the same rows."""
+    """(n, D): unit-length features from all over the store. The same store gives the same rows."""
     rng = np.random.default_rng(0)
     slides = []
     names = catalog.scan()

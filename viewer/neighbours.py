@@ -17,14 +17,14 @@ MAX_VALUES = 10**9  # and beyond this a click would keep the disk busy for minut
 
 
 class Neighbours:
-    """The index is read at the first click, so that the first view does not wait for it."""
+    """Searches the slides of `catalog`. The index is read at the first click, so the first view need not wait."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._archive = Cache[Archive](1)
 
     def of(self, entry: Entry, x: int, y: int, exclude: Exclude | None) -> dict[str, Any]:
-        """A search that cannot be made is answered with a note, since the rest of the page still works."""
+        """The tiles like the one at x, y, and the slides like its slide. A search that cannot be made gets a note."""
         entry.row_at(x, y)
         slide = entry.record.id
         notes: list[str] = []
@@ -35,7 +35,8 @@ class Neighbours:
             tiles = [hit for hit in hits if (hit.slide, hit.x, hit.y) != (slide, x, y)][:TILES]
             slides = archive.similar_slides(slide, SLIDES, exclude)
             notes += patient_doubts(tiles + slides, exclude)
-            if unreadable := archive.unreadable:
+            unreadable = archive.unreadable
+            if unreadable:
                 notes.append(f"{len(unreadable):,} slide(s) could not be searched: {next(iter(unreadable.values()))}")
         except SlidewiseError as error:
             return {"tiles": [], "slides": [], "notes": [*notes, str(error)]}
@@ -58,7 +59,8 @@ class Neighbours:
 def index_notes(archive: Archive, width: int) -> list[str]:
     """What the user should know of slides that no index holds. Too many of them are an error."""
     notes = []
-    if unindexed := archive.unindexed:
+    unindexed = archive.unindexed
+    if unindexed:
         tiles = sum(unindexed.values())
         lacking = f"No index holds {len(unindexed):,} slide(s), with {tiles:,} tiles"
         if tiles * width > MAX_VALUES:

@@ -5,9 +5,10 @@ from threading import Semaphore
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.settings import usable_cores
+from slidewise.engine.core.threads import in_background
 from slidewise.engine.slides.base import XY
 from slidewise.engine.slides.supervised import SlideReader
-from slidewise.engine.workers.pool import in_background
+from slidewise.engine.store.store import Store
 from slidewise.engine.workers.worker import CrashError
 from slidewise.viewer.catalog import Entry
 from slidewise.viewer.drawing import Window
@@ -28,19 +29,20 @@ def stretch(mpp: XY | None) -> XY:
 
 
 class Pictures:
-    """Has them drawn in a child process, so that a slide that crashes its decoder does not end the server."""
+    """Draws slides in a child process, so that a slide that crashes its decoder does not end the server."""
 
-    def __init__(self) -> None:
-        self._reader = SlideReader(TIMEOUT_S)
+    def __init__(self, store: Store) -> None:
+        self.reader = SlideReader(TIMEOUT_S)
         self._threads = Semaphore(min(usable_cores(), MAX_THREADS))
-        self.sources = Sources(self._reader)
+        self.sources = Sources(self.reader, store)
 
     def start(self) -> None:
         """Start the child process now, and not at the first picture."""
-        in_background(partial(self._reader.worker.call, warm_up))
+        in_background(partial(self.reader.worker.call, warm_up))
 
     def close(self) -> None:
-        self._reader.close()
+        """End the child process."""
+        self.reader.close()
 
     def square(self, entry: Entry, halvings: int, column: int, row: int) -> Picture:
         """One square of the slide, after it has been halved in size so many times."""
@@ -60,6 +62,6 @@ class Pictures:
 
     def _render(self, slide: CheckedSlide, window: Window) -> Picture:
         try:
-            return self._reader.call(slide.files, render, slide.key, window, slide.icc)
+            return self.reader.call(slide.files, render, slide.key, window, slide.icc)
         except CrashError as error:
             raise SlideError(f"{slide.files.paths[0]} cannot be shown: {error}.") from error

@@ -24,6 +24,8 @@ _chunks = Cache[np.ndarray](MAX_CHUNK_BYTES, lambda chunk: chunk.nbytes)
 
 @dataclass(frozen=True)
 class Picture:
+    """A JPEG of a part of a slide."""
+
     jpeg: bytes
     progress: float  # below 1, asking again gives a sharper one
     damaged: bool

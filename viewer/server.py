@@ -32,6 +32,9 @@ def serve(
     port: int | None = None,
     *,
     labels: Tables = (),
+    layers: Sequence[str | Path] = (),
+    annotations: str | Path | None = None,
+    journal: str | Path | None = None,
     observer: Observer | None = None,
     **table_options: Any,
 ) -> Iterator[str]:
@@ -42,7 +45,10 @@ def serve(
         encoder: The name of the features to show, where the store has several encoders.
         models: Folders of linear probes or MIL runs, whose classes or attention can be overlaid.
         port: The port on 127.0.0.1. By default, any free one.
-        labels: Tables that give the slides' patients, such as those used in training.
+        labels: Tables that give the slides' labels and patients, such as those used in training.
+        layers: Folders of your own scores for each tile, which can be overlaid.
+        annotations: A folder with an annotation file for each slide, whose outlines are drawn.
+        journal: The `.jsonl` file that keeps the labels you click. By default, `clicked-labels.jsonl` in the store.
         observer: Hears which columns were read, and which slides have no patient.
         **table_options: The fields of `TableOptions`, such as `patient_column` or `patient_pattern`.
     """
@@ -51,9 +57,9 @@ def serve(
     if catalog.patients:
         catalog.patients.report(as_observer(observer))
     token = secrets.token_hex(16)
-    pictures = Pictures()
+    pictures = Pictures(catalog.store)
     config = uvicorn.Config(
-        Guard(create_app(catalog, pictures, models), token),
+        Guard(create_app(catalog, pictures, models, layers, annotations, journal, observer), token),
         access_log=False,  # it would hold the token and slides' names
         log_config=None,
         lifespan="off",
@@ -76,6 +82,7 @@ def serve(
 
 
 def listen(port: int) -> socket.socket:
+    """A socket that listens on this port of 127.0.0.1, or with 0 on any free one."""
     try:
         listener = socket.create_server((HOST, port))
     except OSError as error:

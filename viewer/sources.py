@@ -8,6 +8,7 @@ from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import XY
 from slidewise.engine.slides.supervised import SlideFiles, SlideReader
 from slidewise.engine.store.sources import checked_source, recorded_source
+from slidewise.engine.store.store import Store
 from slidewise.engine.tissue.scale import resolve_scale
 from slidewise.viewer.catalog import Entry, stamp
 from slidewise.viewer.rendering import size_and_scale
@@ -27,26 +28,25 @@ class CheckedSlide:
 
 
 class Sources:
-    """The slides that have been checked lately."""
+    """The slides of `store` that have been checked lately. `reader` opens them."""
 
-    def __init__(self, reader: SlideReader) -> None:
+    def __init__(self, reader: SlideReader, store: Store) -> None:
+        self._store = store
         self._reader = reader
         self._checked = Cache[CheckedSlide](MAX_REMEMBERED)
 
     def open(self, entry: Entry) -> CheckedSlide:
-        """The fingerprint is checked again whenever a file's size, times or inode have changed."""
+        """The entry's slide. Its fingerprint is checked again whenever a file's size, times or inode have changed."""
         record = entry.record
         if entry.problem:
             raise SlideError(entry.problem)
-        if not record.source:
-            raise SlideError("The store has lost this slide's record. Run `slidewise embed` on the slide again.")
         key = (*entry.key, stamp(recorded_source(record).files))
         return self._checked.get(key, lambda: self._check(key, entry))
 
     def _check(self, key: tuple[str, ...], entry: Entry) -> CheckedSlide:
         record = entry.record
         provenance = entry.stored.provenance if entry.stored is not None else {}
-        source = checked_source(record, provenance.get("fingerprint"))
+        source = checked_source(record, provenance.get("fingerprint"), self._store.root)
         try:
             files = SlideFiles.of(source.files)
             size, stated = self._reader.call(files, size_and_scale)

@@ -9,7 +9,7 @@ import unicodedata
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeGuard, runtime_checkable
 
 from slidewise.engine.core.decoding import decode_text
 from slidewise.engine.core.errors import SlidewiseError, cause
-from slidewise.engine.core.text import some
+from slidewise.engine.core.text import printable, some
 from slidewise.engine.core.urls import is_url, public_url
 from slidewise.engine.core.workbooks import WORKBOOK_SUFFIXES, Sheet, cell_text, read_sheets, restore_leading_zeros
 
@@ -30,6 +30,8 @@ TABLE_SUFFIXES = (
 MAX_TABLE_BYTES = 256_000_000  # once unpacked
 MAX_TITLE_ROWS = 30
 INVISIBLE = "\0\ufeff\u200b "  # what exports and pasting leave around a value
+FORMULA_STARTS = tuple("=+-@")
+ESCAPED_STARTS = tuple(f"'{start}" for start in FORMULA_STARTS)  # as `csv_bytes` writes them
 DELIMITERS = "\t;,|"
 # #REF!, #NAME? and #N/A, in any language of Excel; a column too narrow for its number; LibreOffice's Err:502.
 SPREADSHEET_ERROR = re.compile(r"#\S+[!?]|#N/?[ABDV]|#GETTING_DATA|#{3,}|Err:\d{3}", re.IGNORECASE)
@@ -194,6 +196,21 @@ def read_table(
     return _below_header(str(path), sheet, top)
 
 
+def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
+    """A CSV file. Text that a spreadsheet would run as a formula gets an apostrophe, which `read_table` takes off."""
+
+    def cell(value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return f"'{printable(value)}" if value.lstrip().startswith(FORMULA_STARTS) else printable(value)
+
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(cell, header))
+    writer.writerows(map(cell, row) for row in rows)
+    return text.getvalue().encode()
+
+
 def _below_header(name: str, sheet: Sheet, top: int) -> Table:
     rows = sheet.rows
     for first, last, column in sheet.merged:  # a patient written once, across the rows of all their slides
@@ -205,6 +222,7 @@ def _below_header(name: str, sheet: Sheet, top: int) -> Table:
     table = Table(name, headers, sheet.name)
     for number, cells in enumerate(islice(rows, top + 1, None), start=top + 2):
         cells[:] = [cell.strip().strip(INVISIBLE) for cell in cells]
+        cells[:] = [cell[1:] if cell.startswith(ESCAPED_STARTS) else cell for cell in cells]
         row = Row(table, number, cells)
         if any(cells[len(headers) :]):
             raise SlidewiseError(f"{row.place} has more cells than the header: is a comma in a value not quoted?")

@@ -1,5 +1,6 @@
 """The file behind a record, and whether it is still the slide that was embedded."""
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,25 +32,24 @@ def recorded_source(record: Record) -> Source:
     return Source(record.id, Path(record.source), tuple(map(Path, record.companions)))
 
 
-def checked_source(record: Record, embedded: str | None = None) -> Source:
+def checked_source(record: Record, embedded: str | None = None, store: Path | None = None) -> Source:
     """The slide's files, or a SlideError if they are out of reach or have changed.
 
     Args:
         record: The slide's record.
         embedded: The fingerprint in its features' provenance. By default, the record's.
+        store: The store's folder, so that the advice on a moved slide can name it.
     """
     if not record.source:
         raise SlideError(NO_SLIDE)
+    command = f"slidewise relink {shlex.quote(str(store or 'STORE'))} FOLDER"
     if is_url(record.source):  # to open a store must not be to contact whatever host it names
         raise SlideError(
             f"The slide is at {record.source}, and is fetched only to be embedded. To use its pixels, copy it to a "
-            "disk or mount its bucket. Then run `slidewise embed` there with this store, which embeds nothing twice."
+            f"disk or mount its bucket. Then run `{command}` with that folder."
         )
     if not is_there(record):
-        raise SlideError(
-            f"The slide is no longer at {record.source}. Run `slidewise embed` on its new place with this store: "
-            "that records the move, and embeds nothing twice."
-        )
+        raise SlideError(f"The slide is no longer at {record.source}. Run `{command}` with its new folder.")
     source = recorded_source(record)
     if fingerprint(source) != (embedded or record.fingerprint):
         raise ChangedSourceError(

@@ -1,14 +1,12 @@
 """The files of a report on the probes, and the tables that every report shares."""
 
-import csv
-import io
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.progress import Observer, as_observer
-from slidewise.engine.core.text import printable
+from slidewise.engine.core.tables import csv_bytes
 from slidewise.probes.report import summary
 from slidewise.probes.report.folder import PAGE, TABLE, ReportFolder
 from slidewise.probes.report.opening import Opening, opening_of
@@ -24,7 +22,6 @@ COLUMNS = (
     "model",
 )  # fmt: skip
 QUESTION = "How well do the frozen features of each encoder tell the classes apart?"
-FORMULA_STARTS = tuple("=+-@")
 KEEP_THE_MODEL = (
     "Choose another --out. To have several probes in one report, run them together with the linear probe, "
     "as `probe all` does."
@@ -116,21 +113,6 @@ def check_kinds(probes: Sequence[str]) -> None:
     """Refuse two probes of one kind, whose rows could not be told apart."""
     if not probes or len(set(probes)) < len(probes):
         raise SlidewiseError("A report takes at least one probe, and each kind only once.")
-
-
-def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
-    """A CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def cell(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        return f"'{printable(value)}" if value.lstrip().startswith(FORMULA_STARTS) else printable(value)
-
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(cell, header))
-    writer.writerows(map(cell, row) for row in rows)
-    return text.getvalue().encode()
 
 
 def about(result: Result) -> dict[str, Any]:

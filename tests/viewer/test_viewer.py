@@ -123,7 +123,7 @@ def test_a_request_names_no_file(store, client):
         assert client.get("api/slide", params={"slide": name}).status_code == 404
     assert {client.get(name).status_code for name in ("..%2Fapp.py", "app.py", "static/main.js")} == {404}
     assert {client.square("a", **bad).status_code for bad in ({"halvings": 99}, {"row": -1}, {"column": "x"})} == {422}
-    assert client.api("thumbnail", "a", x=1, y=1).status_code == client.api("model", "a", number=0).status_code == 404
+    assert client.api("thumbnail", "a", x=1, y=1).status_code == client.api("model", "a", name="x").status_code == 404
     assert (picture(client.square("a", 20, 2**31 - 1)) == 255).all()
 
 
@@ -148,8 +148,8 @@ def test_fastapi_reports_to_no_telemetry_provider(store, monkeypatch):
 def test_the_list_gives_each_status_and_reason(store, client):
     listed = {name: rest for name, *rest in client.api("status").json()}
     assert list(listed) == client.api("store").json()["ids"] == ["a", "b", "broken", "c", ODD_SHOWN, "glass"]
-    assert listed["a"] == ["done", len(store["a"]), "P1", ""]
-    assert listed["glass"] == ["empty", 0, "P3", "no tissue was found"]
+    assert listed["a"] == ["done", len(store["a"]), "P1", "", ""]
+    assert listed["glass"] == ["empty", 0, "P3", "no tissue was found", ""]
     assert listed["broken"][0] == "failed" and listed["broken"][3] in client.api("slide", "broken").json()["problem"]
     assert client.square("broken").status_code == client.api("coords", "glass").status_code == 409
     assert client.api("slide", "glass").json()["mpp"] == [0.5, 0.5]
@@ -288,9 +288,11 @@ def test_models_give_classes_and_attention(store, tmp_path):
     with visiting(store, models=[tmp_path / "probe", tmp_path / "mil"]) as client:
         assert [model["columns"] for model in client.api("store").json()["models"]] == [list("xyz"), ["no", "yes"]]
         expected = softmax(slide.features @ weights.numpy().T + np.arange(3), axis=1)
-        assert np.allclose(numbers(client.api("model", "a", number=0)), expected, atol=1e-4)
-        assert (numbers(client.api("model", "b", number=1)) == TileModel.load(tmp_path / "mil").score(store["b"])).all()
-        trained = ["trained on this" in client.api("model", name, number=1).headers["x-about"] for name in "ab"]
+        assert np.allclose(numbers(client.api("model", "a", name="probe")), expected, atol=1e-4)
+        assert (
+            numbers(client.api("model", "b", name="mil")) == TileModel.load(tmp_path / "mil").score(store["b"])
+        ).all()
+        trained = ["trained on this" in client.api("model", name, name="mil").headers["x-about"] for name in "ab"]
         assert trained == [True, False]
 
     coarser = FittedOn(fitted.settings | {"mpp": 2.0})

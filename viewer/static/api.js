@@ -6,8 +6,8 @@ export function parameters(values) {
   return new URLSearchParams(Object.entries(values).filter(([, value]) => (value ?? "") !== ""));
 }
 
-async function request(route, values, signal) {
-  const response = await fetch(`api/${route}?${parameters(values)}`, { signal }).catch(() => {
+async function request(route, values, options) {
+  const response = await fetch(`api/${route}?${parameters(values)}`, options).catch(() => {
     throw new Error(GONE);
   });
   if (response.ok) return response;
@@ -18,20 +18,33 @@ async function request(route, values, signal) {
 const about = (response) => JSON.parse(response.headers.get("x-about"));
 
 export async function getJson(route, values = {}, signal) {
-  return (await request(route, values, signal)).json();
+  const response = await request(route, values, { signal });
+  const content = await response.json();
+  signal?.throwIfAborted();
+  return content;
 }
 
-/** A table with a row for each tile: `values`, its number of `columns`, and what the legend needs. */
-export async function getNumbers(route, values, signal) {
-  const response = await request(route, values, signal);
-  return { ...about(response), values: new Float32Array(await response.arrayBuffer()) };
+/** Ask for a change. Without a `body`, the request is finished even if the page is closed meanwhile. */
+export async function post(route, values = {}, body) {
+  const response = await request(route, values, { method: "POST", body, keepalive: !body });
+  return response.json();
+}
+
+/** A table with a row for each tile of `slide`: its `values`, its number of `columns`, and what the legend needs. */
+export async function getNumbers(route, slide, more, signal) {
+  const response = await request(route, { slide: slide.id, version: slide.version, ...more }, { signal });
+  const values = new Float32Array(await response.arrayBuffer());
+  signal.throwIfAborted();
+  return { ...about(response), values };
 }
 
 /** Calls `show` with ever sharper pictures, until the last or until `signal` aborts. */
 export async function getPictures(route, values, signal, show) {
-  for (let progress = 0; progress < 1 && !signal.aborted; ) {
-    const response = await request(route, values, signal);
-    const [facts, bitmap] = [about(response), await createImageBitmap(await response.blob())];
+  let progress = 0;
+  while (progress < 1 && !signal.aborted) {
+    const response = await request(route, values, { signal });
+    const facts = about(response);
+    const bitmap = await createImageBitmap(await response.blob());
     if (!signal.aborted) show(bitmap, facts);
     bitmap.close();
     progress = facts.progress;
@@ -42,13 +55,20 @@ export async function getPictures(route, values, signal, show) {
 export class Latest {
   #controller = new AbortController();
 
+  /** Settles once the newest task has ended, well or not. */
+  finished = Promise.resolve();
+
   constructor(onError) {
     this.onError = onError;
   }
 
-  async run(task = () => {}) {
+  run(task = () => {}) {
     this.#controller.abort();
-    const { signal } = (this.#controller = new AbortController());
+    this.#controller = new AbortController();
+    this.finished = this.#attempt(task, this.#controller.signal);
+  }
+
+  async #attempt(task, signal) {
     try {
       await task(signal);
     } catch (error) {

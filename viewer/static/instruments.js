@@ -16,10 +16,10 @@ export function drawPowers(stage) {
   const button = (label, onclick, ariaLabel = label) => element("button", { onclick, ariaLabel }, label);
   const offered = slide?.mpp ? POWERS.filter((power) => zoomOf(slide, power) >= map.getMinZoom()) : [];
   const buttons = [
-    button("−", () => map.zoomOut(), "Zoom out"),
-    button("+", () => map.zoomIn(), "Zoom in"),
+    button("−", () => stage.zoomBy(-1), "Zoom out"),
+    button("+", () => stage.zoomBy(1), "Zoom in"),
     button("Fit", () => stage.fit()),
-    ...offered.map((power) => button(`${power}×`, () => map.setZoom(zoomOf(slide, power)))),
+    ...offered.map((power) => button(`${power}×`, () => stage.zoomTo(zoomOf(slide, power)))),
   ];
   byId("powers").replaceChildren(...(slide ? buttons : []));
 }
@@ -70,7 +70,8 @@ export class Navigator {
   }
 
   drawViewport() {
-    const [bounds, [width, height]] = [this.stage.map.getBounds(), this.stage.slide.size];
+    const bounds = this.stage.map.getBounds();
+    const [width, height] = this.stage.slide.size;
     byId("navigator").classList.toggle("needless", bounds.contains([[0, 0], [height, width]]));
     const share = (value, of) => `${100 * Math.min(Math.max(value / of, 0), 1)}%`;
     Object.assign(byId("viewport").style, {

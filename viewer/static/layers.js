@@ -33,6 +33,12 @@ export class SlideLayer extends GridLayer {
     });
   }
 
+  /** Without this event, the old squares stay in sight after a jump in zoom, until the new ones cover them. */
+  getEvents() {
+    const { viewprereset, ...events } = super.getEvents();
+    return events;
+  }
+
   /** The share of the work done on the squares in sight. */
   get progress() {
     const shares = [...this.#requests.values()].map(({ progress }) => progress).filter((share) => share !== null);
@@ -69,20 +75,37 @@ export class SlideLayer extends GridLayer {
   }
 }
 
-/** `colours` is a Uint8ClampedArray of R, G, B, A for each tile. It is drawn anew at each zoom, to keep edges sharp. */
+/** It is drawn anew at each zoom, to keep the tiles' edges sharp. */
 export class OverlayLayer extends GridLayer {
-  constructor(slide, tiles, colours, outlined) {
+  #squares = new Map(); // from each canvas to its place
+
+  constructor(slide, tiles) {
     super({ ...everywhere(slide), tileSize: OVERLAY_PX, zIndex: 2, className: "overlay", updateWhenZooming: false });
-    Object.assign(this, { slide, tiles, colours, outlined });
+    Object.assign(this, { slide, tiles });
+    this.on("tileunload tileabort", ({ tile }) => this.#squares.delete(tile));
   }
 
-  createTile({ x: column, y: row, z }) {
+  /** `colours` is a Uint8ClampedArray of R, G, B, A for each tile. Squares are painted over, so nothing blinks. */
+  paint(colours, outlined) {
+    Object.assign(this, { colours, outlined });
+    for (const [canvas, place] of this.#squares) this.#draw(canvas, place);
+  }
+
+  createTile(place) {
+    const canvas = element("canvas", { width: OVERLAY_PX, height: OVERLAY_PX });
+    this.#squares.set(canvas, place);
+    this.#draw(canvas, place);
+    return canvas;
+  }
+
+  #draw(canvas, { x: column, y: row, z }) {
     const step = this.slide.stretch.map((factor) => 2 ** -z / factor);
     const corner = [column, row].map((at, axis) => (at * OVERLAY_PX - 1) * step[axis]);
     const side = OVERLAY_PX + 2; // with a margin, to find the edges in
     const owners = this.tiles.owners(corner, step, side);
     const outlined = this.outlined && this.tiles.width / step[0] >= MIN_OUTLINED_PX;
-    const [image, colours] = [new ImageData(OVERLAY_PX, OVERLAY_PX), this.colours];
+    const image = new ImageData(OVERLAY_PX, OVERLAY_PX);
+    const { colours } = this;
     const { data } = image;
     for (let y = 1, out = 0; y <= OVERLAY_PX; y++) {
       for (let at = y * side + 1; at <= y * side + OVERLAY_PX; at++, out += 4) {
@@ -92,8 +115,6 @@ export class OverlayLayer extends GridLayer {
         for (let band = 0; band < 4; band++) data[out + band] = edge ? OUTLINE[band] : colours[4 * owner + band];
       }
     }
-    const canvas = element("canvas", { width: OVERLAY_PX, height: OVERLAY_PX });
     canvas.getContext("2d").putImageData(image, 0, 0);
-    return canvas;
   }
 }

@@ -1,14 +1,18 @@
 // The list of slides. Only the rows in sight exist, so its length does not matter.
 
-import { byId, counted, element, whole } from "./dom.js";
+import { byId, counted, element, line, percent, whole } from "./dom.js";
 
 const ROW_PX = 44;
 const STATUSES = ["done", "empty", "failed", "pending"];
+
+/** Text as the filter compares it. Accents do not count, whether they are part of a letter or follow it. */
+const plain = (text) => text.normalize("NFKD").replace(/[\u0300-\u036f]/gu, "").toLowerCase();
 
 export class SlideList {
   #all = [];
   #shown = [];
   #open = null;
+  #shares = null; // of the class that the slides are ranked by
   #active = -1; // the row that the keyboard is on
 
   constructor(onOpen) {
@@ -22,19 +26,20 @@ export class SlideList {
         this.#narrow();
       });
     }
-    this.box.addEventListener("click", (event) => {
-      const row = event.target.closest(".row");
-      if (row) this.#choose(row.ariaPosInSet - 1);
+    // Rows are replaced while slides are being ranked, even between the two halves of a click.
+    this.box.addEventListener("pointerup", ({ button, target }) => {
+      const row = target.closest(".row");
+      if (row && button === 0) this.#choose(row.ariaPosInSet - 1);
     });
     for (const control of [this.box, this.filter]) control.addEventListener("keydown", (event) => this.#key(event));
   }
 
-  /** Each row is [id, status, tiles, patient, note]; all but the id may be missing while they are being read. */
+  /** Each row is [id, status, tiles, patient, note, label]; all but the id may be missing while they are being read. */
   fill(rows) {
-    this.#all = rows.map(([id, status, tiles, patient, note]) => {
+    this.#all = rows.map(([id, status, tiles, patient, note, label]) => {
       const state = status === "done" ? counted(tiles, "tile") : (status ?? "checking…");
-      const detail = [state, patient, note].filter(Boolean).join(" · ");
-      return { id, status, note, detail, text: [id, status, patient, note].join("\n").toLowerCase() };
+      const detail = [label, state, patient, note].filter(Boolean).join(" · ");
+      return { id, status, note, detail, text: plain([id, status, patient, note, label].join("\n")) };
     });
     const groups = [["", "Any status"], ...STATUSES.map((name) => [name, name]), ["doubts", "done, in doubt"]];
     const chosen = this.status.value;
@@ -44,6 +49,14 @@ export class SlideList {
         return element("option", { value, selected: value === chosen }, `${label} (${whole(count)})`);
       }),
     );
+    this.#narrow();
+  }
+
+  /** Order by `shares`, a Map by id, or with null by name. Until they are complete, the others keep their last. */
+  rank(shares, areComplete) {
+    if (shares === null && this.#shares === null) return;
+    if (this.#shares === null) this.box.scrollTop = 0;
+    this.#shares = shares && !areComplete ? new Map([...(this.#shares ?? []), ...shares]) : shares;
     this.#narrow();
   }
 
@@ -59,9 +72,11 @@ export class SlideList {
   }
 
   #narrow() {
-    const words = this.filter.value.toLowerCase().split(/\s+/);
+    const words = plain(this.filter.value).split(/\s+/);
     const matches = (slide) => inGroup(slide, this.status.value) && words.every((word) => slide.text.includes(word));
     this.#shown = this.#all.filter(matches);
+    const shareOf = (slide) => this.#shares.get(slide.id) ?? -1;
+    if (this.#shares) this.#shown.sort((one, other) => shareOf(other) - shareOf(one));
     this.#active = this.#shown.findIndex((slide) => slide.id === this.#open);
     byId("rows").style.height = `${this.#shown.length * ROW_PX}px`;
     byId("count").textContent = counted(this.#shown.length, "slide");
@@ -91,7 +106,8 @@ export class SlideList {
 
   #activate(index) {
     this.#active = index;
-    const [top, { scrollTop, clientHeight }] = [index * ROW_PX, this.box];
+    const top = index * ROW_PX;
+    const { scrollTop, clientHeight } = this.box;
     if (index >= 0) this.box.scrollTop = Math.max(Math.min(scrollTop, top), top + ROW_PX - clientHeight);
     this.#draw();
   }
@@ -114,8 +130,9 @@ export class SlideList {
       ariaSetSize: this.#shown.length,
       style: { top: `${index * ROW_PX}px`, height: `${ROW_PX}px` },
     };
-    const lines = [element("div", { className: "line" }, id), element("div", { className: "line quiet" }, detail)];
-    return element("div", properties, ...lines);
+    const row = element("div", properties, line(id), line(detail, "quiet"));
+    if (this.#shares?.has(id)) row.prepend(element("span", { className: "share" }, percent(this.#shares.get(id))));
+    return row;
   }
 }
 

@@ -1,38 +1,50 @@
-// Make the page show the place in the address, and turn what the user does into changes of that place.
+// Make the page show the place in the address, and turn what the user does into changes of that place or of the labels.
 
+import { Annotations } from "./annotations.js";
 import { getJson, getNumbers, Latest } from "./api.js";
-import { byId, counted, element, paragraphs, whole } from "./dom.js";
+import { classColour, css, setPalette } from "./colours.js";
+import { byId, setText, whole } from "./dom.js";
+import { showFacts, showName } from "./heading.js";
 import { Hits } from "./hits.js";
 import { bindKeys } from "./keys.js";
+import { Labels } from "./labels.js";
 import { SlideList } from "./list.js";
-import { listOverlays } from "./overlays.js";
-import { amend, currentPlace, go, NO_VIEW } from "./place.js";
+import { Painter } from "./painter.js";
+import { currentPlace, follow, go, NO_QUERY, NO_VIEW, remember, replace } from "./place.js";
 import { Stage } from "./stage.js";
+import { Ranking, UnsureTiles } from "./survey.js";
+import { TeachingPanel } from "./teaching.js";
 import { Tiles } from "./tiles.js";
 
 const PAN_SHARE = 0.25;
-const REST_MS = 100; // browsers limit how often an address may change
-const NO_QUERY = { from: null, qx: null, qy: null, hx: null, hy: null };
+const DOUBLE_CLICK_MS = 250; // a search waits this long for a second click, and a later one takes it back
+const NO_TILE = "No tile was embedded there. The Tissue overlay shows where they are.";
 
-const list = new SlideList((slide) => slide !== stage.slide?.id && go({ ...NO_VIEW, slide }));
-const stage = new Stage({ onClick: choose, onHover: describe, onMove: remember });
-const hits = new Hits();
-const showing = new Latest((message) => (stage.slide ? stage.notice(message) : stage.clear(message)));
-const painting = new Latest((message) => paragraphs(byId("legend"), [message]));
+const labels = new Labels();
+const list = new SlideList((slide) => slide !== currentPlace().slide && go({ ...NO_VIEW, slide }));
+const stage = new Stage({ onClick: click, onPoint: describe, onMove: (view) => arrived && remember(view) });
+const teaching = new TeachingPanel(labels);
+const hits = new Hits(labels);
+const unsure = new UnsureTiles(labels);
+const showing = new Latest(complain);
+new Ranking(labels, list);
 
-let overlays = listOverlays([]);
+let store = null;
+let painter = null;
+let annotations = null;
 let arrived = false; // whether the map is at the address's place, so that its moves may be written there
-let resting = null;
-let tiles = null;
-let overlay = null;
-let painted = null; // what `overlay` is of
-let hidden = "tissue"; // the overlay that the O key brings back
+
+function complain(message) {
+  if (stage.slide) stage.notice(message);
+  else stage.clear(message);
+}
 
 function show() {
   const place = currentPlace();
   arrived = false;
   list.mark(place.slide);
   hits.show(place);
+  unsure.cards.update();
   showing.run(async (signal) => {
     await stage.settled();
     signal.throwIfAborted();
@@ -42,140 +54,185 @@ function show() {
     arrived = true;
     const chosen = place.from === place.slide ? [place.qx, place.qy] : [null, null];
     stage.outline({ "hit-outline": [place.hx, place.hy], "query-outline": chosen });
-    const { id, version, tile } = stage.slide;
-    if (tile && !tiles) {
-      const { values } = await getNumbers("coords", { slide: id, version }, signal);
-      signal.throwIfAborted();
-      tiles = new Tiles(values, tile);
+    if (stage.slide.tile && !stage.tiles) {
+      const { values } = await getNumbers("coords", stage.slide, {}, signal);
+      stage.tiles = new Tiles(values, stage.slide.tile);
     }
-    paint();
+    painter.paint();
   });
 }
 
 async function open(place, signal) {
-  painting.run();
-  tiles = overlay = painted = null;
-  byId("layers").hidden = true;
-  byId("name").textContent = byId("name").title = place.slide ?? "";
-  byId("facts").textContent = "";
+  painter.clear();
+  annotations?.show(null);
+  showName(place.slide);
   stage.clear(place.slide ? null : "Choose a slide from the list.");
   if (!place.slide) return;
   const slide = await getJson("slide", { slide: place.slide }, signal);
-  signal.throwIfAborted();
-  const facts = [
-    slide.patient,
-    slide.size && `${slide.size.map(whole).join(" × ")} px`,
-    slide.mpp && `${[...new Set(slide.mpp.map((mpp) => +mpp.toPrecision(3)))].join(" × ")} µm/px`,
-    slide.tile && counted(slide.tiles, "tile"),
-  ];
-  byId("facts").textContent = facts.filter(Boolean).join(" · ");
-  if (slide.size) stage.open(slide, place);
-  else stage.clear(slide.problem);
-}
-
-function paint() {
-  const place = currentPlace();
-  const key = overlays.has(place.overlay) && (place.overlay !== "similarity" || place.from) ? place.overlay : "";
-  const wanted = JSON.stringify(key === "similarity" ? [place.from, place.qx, place.qy] : key);
-  byId("layers").hidden = !tiles;
-  byId("overlay").value = key;
-  byId("overlay").querySelector("[value=similarity]").disabled = !place.from;
-  if (!tiles || wanted === painted) return;
-  [painted, overlay] = [wanted, null];
-  stage.showOverlay(null);
-  paragraphs(byId("legend"), key ? ["Working…"] : []);
-  painting.run(async (signal) => {
-    if (!key) return;
-    const loaded = await overlays.get(key).load(stage.slide, place, signal);
-    signal.throwIfAborted();
-    stage.showOverlay((overlay = loaded), tiles, byId("opacity").valueAsNumber);
-    const notes = (overlay.notes ?? []).map((text) => element("p", { className: "quiet" }, text));
-    byId("legend").replaceChildren(...overlay.legend, ...notes);
-  });
-}
-
-function remember(view) {
-  const { hash } = location;
-  clearTimeout(resting);
-  if (arrived) resting = setTimeout(() => location.hash === hash && amend(view), REST_MS);
-}
-
-const presentView = () => (arrived ? stage.view : {});
-
-function setOverlay(key) {
-  amend({ ...presentView(), overlay: key });
-  hits.relink();
-  paint();
-}
-
-function toggleOverlay() {
-  const shown = currentPlace().overlay;
-  setOverlay(shown ? null : hidden);
-  hidden = shown ?? hidden;
-}
-
-function choose(x, y) {
-  const row = tiles?.at(x, y) ?? -1;
-  if (row < 0) {
-    byId("readout").textContent = "No tile was embedded there. The Tissue overlay shows where they are.";
+  showFacts(slide, store.models.length > 0);
+  if (!slide.size) {
+    stage.clear(slide.problem);
     return;
   }
-  const [qx, qy] = tiles.corner(row);
-  go({ ...NO_QUERY, ...presentView(), from: stage.slide.id, qx, qy, overlay: "similarity" });
+  stage.open(slide, place);
+  annotations?.show(slide);
+  showLabels();
 }
 
-function describe(x, y) {
-  const row = overlay ? tiles.at(x, y) : -1;
-  const parts = [`x ${whole(Math.floor(x))}, y ${whole(Math.floor(y))}`, row >= 0 && overlay.describe(row)];
-  byId("readout").textContent = parts.filter(Boolean).join(" · ");
+function showLabels() {
+  const own = labels.labels.filter(([slide]) => slide === stage.slide?.id);
+  stage.showLabels(own.map(([, x, y, name]) => ({ x, y, colour: css(classColour(labels.numberOf(name))) })));
 }
 
-function listOptions() {
-  let parent = byId("overlay");
-  parent.replaceChildren(element("option", { value: "" }, "None"));
-  for (const [value, { label, group }] of overlays) {
-    if (group && group !== parent.label) parent = byId("overlay").appendChild(element("optgroup", { label: group }));
-    parent.append(element("option", { value }, label));
-  }
+/** The open slide's tile at a point, or null. */
+function tileAt(point) {
+  const row = stage.tiles?.at(point.x, point.y) ?? -1;
+  if (row < 0) return null;
+  const [x, y] = stage.tiles.corner(row);
+  return { slide: stage.slide.id, version: stage.slide.version, x, y, row };
 }
 
-function listen() {
-  const { map } = stage;
-  const onSlide = (action) => () => stage.slide && action();
-  const pan = (across, down) => onSlide(() => map.panBy(map.getSize().scaleBy({ x: across, y: down })));
-  const [zoomIn, zoomOut] = [onSlide(() => map.zoomIn()), onSlide(() => map.zoomOut())];
-  const arrows = {
-    ArrowLeft: pan(-PAN_SHARE, 0),
-    ArrowRight: pan(PAN_SHARE, 0),
-    ArrowUp: pan(0, -PAN_SHARE),
-    ArrowDown: pan(0, PAN_SHARE),
+/** Call `action` with the tile at a point, or say that there is none. */
+function withTile(point, action) {
+  const tile = tileAt(point);
+  if (tile) return action(tile);
+  setText("readout", NO_TILE);
+  return null;
+}
+
+/** Mark or choose the tile at a point. Returns what takes that back, should the click be half of a double-click. */
+function click(point) {
+  return withTile(point, (tile) => (teaching.active === null ? chooseSoon(tile) : markOrUnmark(tile)));
+}
+
+function markOrUnmark(tile) {
+  const before = labels.of(tile);
+  mark(tile, before === teaching.active ? null : teaching.active);
+  return () => labels.mark(tile, before);
+}
+
+/** The taught classes are painted after a click on the slide, unless the user has hidden them since the first fit. */
+async function mark(tile, name) {
+  const couldClassify = labels.canClassify;
+  await labels.mark(tile, name);
+  if (labels.canClassify && !painter.showsTaught && (currentPlace().overlay || !couldClassify)) painter.choose("taught");
+}
+
+function chooseSoon(tile) {
+  let before = null;
+  const timer = setTimeout(() => {
+    if (currentPlace().slide !== tile.slide) return;
+    before = currentPlace();
+    choose(tile);
+  }, DOUBLE_CLICK_MS);
+  return () => {
+    clearTimeout(timer);
+    if (before) replace({ ...before, ...stage.view });
+    return showing.finished;
   };
+}
+
+function choose({ slide, x, y }) {
+  openTab("similar");
+  go({ ...NO_QUERY, ...stage.view, from: slide, qx: x, qy: y, overlay: "similarity" });
+}
+
+/** The footer describes the tile under the mouse, or else the one under the crosshair. */
+function describe() {
+  const { point } = stage;
+  if (!point) return;
+  const tile = tileAt(point);
+  const label = tile && labels.of(tile);
+  const parts = [
+    `x ${whole(Math.floor(point.x))}, y ${whole(Math.floor(point.y))}`,
+    tile && painter.overlay?.describe(tile.row),
+    label && `marked as ${label}`,
+  ];
+  setText("readout", parts.filter(Boolean).join(" · "));
+}
+
+function openTab(name) {
+  for (const id of ["similar", "unsure"]) {
+    byId(id).hidden = id !== name;
+    byId(`${id}-tab`).ariaSelected = id === name;
+  }
+  unsure.offer();
+}
+
+function escape() {
+  if (teaching.active !== null) teaching.activate(null);
+  else if (currentPlace().from) go({ ...NO_QUERY, ...(arrived ? stage.view : {}) });
+}
+
+/** Key presses take their turn, so that one that comes while a slide or a search is on its way is not dropped. */
+let turns = Promise.resolve();
+const inTurn = (action) => () => (turns = turns.then(action).catch((error) => complain(error.message)));
+
+/** A key press that acts on the slide in the middle of the view. */
+const onSlide = (action) =>
+  inTurn(async () => {
+    await showing.finished;
+    await stage.settled();
+    if (!stage.slide) return;
+    stage.pointAtMiddle();
+    action();
+  });
+
+function listenToKeys() {
+  const pan = (across, down) => onSlide(() => stage.pan(across * PAN_SHARE, down * PAN_SHARE));
+  const zoom = (steps) => onSlide(() => stage.zoomBy(steps));
+  const stepSlide = (by) => inTurn(() => list.step(by));
+  const stepTile = (by) =>
+    inTurn(async () => {
+      await (unsure.isOpen ? unsure : hits).step(by);
+      stage.pointAtMiddle();
+    });
+  const markMiddle = (name) => withTile(stage.view, (tile) => mark(tile, name));
+  const markAs = (number) =>
+    onSlide(() => {
+      const chosen = labels.classes.find((each) => each.number === number);
+      if (chosen) markMiddle(chosen.name);
+    });
+  const enter = onSlide(() => (teaching.active === null ? withTile(stage.view, choose) : markMiddle(teaching.active)));
+  const unmark = onSlide(() => markMiddle(null));
+  const digits = Object.fromEntries([1, 2, 3, 4, 5, 6, 7, 8, 9].map((digit) => [digit, markAs(digit - 1)]));
+  const arrows = { ArrowLeft: pan(-1, 0), ArrowRight: pan(1, 0), ArrowUp: pan(0, -1), ArrowDown: pan(0, 1) };
   bindKeys([
     [{ "/": () => byId("filter").select() }, "/", "Filter the list; then ↓ and Enter"],
-    [{ j: () => list.step(1), k: () => list.step(-1) }, "J  K", "Next slide, previous slide"],
+    [{ j: stepSlide(1), k: stepSlide(-1) }, "J  K", "Next slide, previous slide"],
     [arrows, "← ↑ → ↓", "Move"],
-    [{ "+": zoomIn, "=": zoomIn, "-": zoomOut }, "+  −", "Zoom"],
+    [{ "+": zoom(1), "=": zoom(1), "-": zoom(-1) }, "+  −", "Zoom"],
     [{ 0: onSlide(() => stage.fit()) }, "0", "The whole slide"],
-    [{ Enter: onSlide(() => choose(stage.view.x, stage.view.y)) }, "Enter", "Choose the tile in the middle"],
-    [{ n: () => hits.step(1), p: () => hits.step(-1) }, "N  P", "Next hit, previous hit"],
-    [{ o: toggleOverlay }, "O", "Hide or show the overlay"],
-    [{ Escape: () => currentPlace().from && go({ ...NO_QUERY, ...presentView() }) }, "Esc", "Forget the chosen tile"],
+    [{ Enter: enter }, "Enter", "Click the tile in the middle"],
+    [{ n: stepTile(1), p: stepTile(-1) }, "N  P", "Next hit, previous hit"],
+    [digits, "1 to 9", "Mark the tile in the middle as that class"],
+    [{ Delete: unmark, Backspace: unmark }, "Delete", "Take its label away"],
+    [{ z: inTurn(() => void labels.change("undo")) }, "Z", "Undo the last change to the labels"],
+    [{ u: inTurn(() => openTab(unsure.isOpen ? "similar" : "unsure")) }, "U", "The least certain tiles, or the hits"],
+    [{ o: inTurn(() => painter.toggle()) }, "O", "Hide or show the overlay"],
+    [{ a: () => annotations?.toggle() }, "A", "Hide or show the annotations"],
+    [{ Escape: inTurn(escape) }, "Esc", "Stop marking, or forget the chosen tile"],
   ]);
-  byId("overlay").addEventListener("change", ({ target }) => setOverlay(target.value));
-  byId("opacity").addEventListener("input", ({ target }) => stage.setOpacity(target.valueAsNumber));
-  byId("exclude").addEventListener("change", ({ target }) => go({ ...presentView(), exclude: target.value }));
-  addEventListener("hashchange", show);
 }
 
 async function start() {
-  const store = await getJson("store");
-  byId("store").textContent = byId("store").title = [store.name, store.encoder].filter(Boolean).join(" · ");
-  overlays = listOverlays(store.models);
-  listOptions();
+  store = await getJson("store");
+  setPalette(store.palette);
+  setText("store", [store.name, store.encoder].filter(Boolean).join(" · "));
   list.fill(store.ids.map((id) => [id]));
-  listen();
-  show();
+  await labels.refresh();
+  painter = new Painter(stage, store, labels, () => {
+    hits.cards.update();
+    unsure.cards.update();
+    describe();
+  });
+  if (store.hasAnnotations) annotations = new Annotations(stage.map);
+  labels.addEventListener("change", showLabels);
+  byId("exclude").addEventListener("change", ({ target }) => go({ exclude: target.value }));
+  for (const id of ["similar", "unsure"]) byId(`${id}-tab`).addEventListener("click", () => openTab(id));
+  listenToKeys();
+  follow(show);
   list.fill(await getJson("status")); // seconds, on a large store
 }
 
-start().catch((error) => (stage.slide ? stage.notice(error.message) : stage.clear(error.message)));
+start().catch((error) => complain(error.message));

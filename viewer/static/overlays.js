@@ -1,40 +1,82 @@
-// The overlays. Each one's `load(slide, place, signal)` gives `colour(row)` as R, G, B and perhaps A,
-// `describe(row)`, the `legend`'s nodes, and perhaps `notes`.
+// The overlays. Each one's `load(slide, place, signal)` gives `colour(row)`, `describe(row)`, the `legend`'s nodes,
+// and perhaps `notes`.
 
 import { getNumbers } from "./api.js";
-import { counted, element } from "./dom.js";
+import { classColour, CLEAR, ramp, scale, swatch } from "./colours.js";
+import { counted, element, percent } from "./dom.js";
 
 const TISSUE = [0, 170, 80, 90];
-// Ever lighter, and clearer at the low end, so that the tissue shows where there is nothing to point out.
-const RAMP = [[20, 12, 70, 70], [40, 80, 150, 130], [25, 150, 140, 210], [120, 205, 80, 255], [255, 235, 40, 255]];
-const CLASSES = [[0, 114, 178], [230, 159, 0], [0, 158, 115], [213, 60, 0], [86, 200, 233], [240, 228, 66]];
 const PRIMARIES = [[255, 0, 0], [0, 255, 0], [0, 0, 255]];
 const MOST_ATTENTION = 8; // times an even share, and its inverse at the other end
+const NO_QUALITY = "These features were stored without tile quality, by an import or by an earlier version.";
 
-const css = ([red, green, blue, alpha = 255]) => `rgb(${red} ${green} ${blue} / ${alpha / 255})`;
-const percent = (share) => `${(100 * share).toFixed(0)}%`;
-const fetchFor = (slide, route, more, signal) =>
-  getNumbers(route, { slide: slide.id, version: slide.version, ...more }, signal);
+const rounded = (number) => `${+number.toPrecision(3)}`;
 
-function ramp(share) {
-  const at = Math.min(Math.max(share, 0), 1) * (RAMP.length - 1);
-  const low = Math.min(Math.floor(at), RAMP.length - 2);
-  return RAMP[low].map((value, band) => value + (at - low) * (RAMP[low + 1][band] - value));
+/** An overlay that paints nothing, and says why. */
+const blank = (note) => ({ colour: () => CLEAR, describe: () => "", legend: [], notes: [note] });
+
+/** From a tile's row to its value in one column. */
+const columnOf = ({ values, columns }, column) => (row) => values[row * columns + column];
+
+/** Each tile in the colour of its highest column. The legend gives each class's share of the tiles. */
+function classMap({ values, columns, notes }, names, numberOf = (column) => column, written = percent) {
+  const best = new Int16Array(values.length / columns).fill(-1);
+  const counts = names.map(() => 0);
+  for (let row = 0; row < best.length; row++) {
+    let highest = -Infinity;
+    for (let column = 0; column < columns; column++) {
+      if (values[row * columns + column] > highest) {
+        highest = values[row * columns + column];
+        best[row] = column;
+      }
+    }
+    if (best[row] >= 0) counts[best[row]] += 1;
+  }
+  const colours = names.map((_, column) => classColour(numberOf(column)));
+  const share = (column) => element("span", { className: "quiet" }, ` ${percent(counts[column] / best.length)}`);
+  return {
+    colour: (row) => colours[best[row]] ?? CLEAR,
+    describe: (row) => (best[row] < 0 ? "" : `${names[best[row]]} ${written(values[row * columns + best[row]])}`),
+    legend: names.map((name, column) => swatch(colours[column], name, share(column))),
+    notes,
+  };
 }
 
-function classColour(index) {
-  const wave = (band) => 128 + 110 * Math.cos(index * 2.4 + band * 2.1); // hues a golden angle apart
-  return CLASSES[index] ?? [0, 1, 2].map((band) => Math.round(wave(band)));
+function probabilityMap(numbers, column, name) {
+  const probability = columnOf(numbers, column);
+  return {
+    colour: (row) => ramp(probability(row)),
+    describe: (row) => `${name} ${percent(probability(row))}`,
+    legend: scale(`Probability of ${name}`, "0", "0.5", "1"),
+    notes: numbers.notes,
+  };
 }
 
-function swatch(colour, label) {
-  return element("p", {}, element("span", { className: "swatch", style: { background: css(colour) } }), label);
+function attentionMap(numbers, column, tiles) {
+  const attention = columnOf(numbers, column);
+  const times = (row) => attention(row) * tiles;
+  return {
+    colour: (row) => ramp(0.5 + Math.log(times(row)) / Math.log(MOST_ATTENTION) / 2),
+    describe: (row) => `${times(row).toPrecision(2)}× an even share`,
+    legend: scale("Attention, against an even share", `≤ 1/${MOST_ATTENTION}`, "1", `≥ ${MOST_ATTENTION}×`),
+    notes: numbers.notes,
+  };
 }
 
-function scale(title, ...marks) {
-  const background = `linear-gradient(to right, ${RAMP.map(css).join(", ")}), #fff`;
-  const ends = element("div", { className: "ends quiet" }, ...marks.map((mark) => element("span", {}, mark)));
-  return [element("p", {}, title), element("div", { className: "ramp", style: { background } }), ends];
+/** A column of a layer. Unless the layer states its limits, the scale is the range on this slide. */
+function scoreMap(numbers, name) {
+  const column = numbers.names.indexOf(name);
+  const score = columnOf(numbers, column);
+  const rows = column < 0 ? 0 : numbers.values.length / numbers.columns;
+  const finite = Float32Array.from({ length: rows }, (_, row) => score(row)).filter(Number.isFinite).sort();
+  if (!finite.length) return blank(`The layer has no ${name} for this slide.`);
+  const [low, high] = numbers.limits ?? [finite[0], finite.at(-1)];
+  return {
+    colour: (row) => ramp((score(row) - low) / (high - low || 1)),
+    describe: (row) => (Number.isNaN(score(row)) ? "" : `${name} ${rounded(score(row))}`),
+    legend: scale(name, rounded(low), rounded(high)),
+    notes: numbers.limits ? [] : ["The scale is the range on this slide."],
+  };
 }
 
 async function tissue(slide) {
@@ -43,18 +85,18 @@ async function tissue(slide) {
 }
 
 async function components(slide, place, signal) {
-  const { values, shares } = await fetchFor(slide, "components", {}, signal);
-  const keys = shares.map((share, n) => swatch(PRIMARIES[n], `Component ${n + 1}: ${percent(share)} of variance`));
+  const { values, shares } = await getNumbers("components", slide, {}, signal);
+  const of = (row) => [...values.subarray(3 * row, 3 * row + 3)];
   return {
-    colour: (row) => [0, 1, 2].map((band) => 255 * values[3 * row + band]),
-    describe: () => "",
-    legend: keys,
+    colour: (row) => of(row).map((value) => 255 * value),
+    describe: (row) => `components ${of(row).map((value) => value.toFixed(2)).join(", ")}`,
+    legend: shares.map((share, n) => swatch(PRIMARIES[n], `Component ${n + 1}: ${percent(share)} of variance`)),
     notes: ["A colour means the same on every slide."],
   };
 }
 
 async function similarity(slide, { from, qx, qy }, signal) {
-  const { values, low, high } = await fetchFor(slide, "similarity", { origin: from, x: qx, y: qy }, signal);
+  const { values, low, high } = await getNumbers("similarity", slide, { origin: from, x: qx, y: qy }, signal);
   return {
     colour: (row) => ramp((values[row] - low) / (high - low)),
     describe: (row) => `cosine ${values[row].toFixed(3)}`,
@@ -62,54 +104,84 @@ async function similarity(slide, { from, qx, qy }, signal) {
   };
 }
 
-const classes = (model, number) => async (slide, place, signal) => {
-  const { values, columns, notes } = await fetchFor(slide, "model", { number }, signal);
-  const of = (row) => values.subarray(row * columns, (row + 1) * columns);
-  const best = (row) => of(row).indexOf(Math.max(...of(row)));
+/** The scale runs from 1 down to 0, so that it is the poor tiles that stand out. */
+const quality = (column, name, best, worst) => async (slide, place, signal) => {
+  const numbers = await getNumbers("quality", slide, {}, signal);
+  if (!numbers.columns) return blank(NO_QUALITY);
+  const score = columnOf(numbers, column);
   return {
-    colour: (row) => classColour(best(row)),
-    describe: (row) => `${model.columns[best(row)]} ${percent(of(row)[best(row)])}`,
-    legend: model.columns.map((name, index) => swatch(classColour(index), name)),
-    notes,
+    colour: (row) => ramp(1 - score(row)),
+    describe: (row) => `${name.toLowerCase()} ${score(row).toFixed(2)}`,
+    legend: scale(name, `1, ${best}`, "0.5", `0, ${worst}`),
   };
 };
 
-const probability = (model, number, column) => async (slide, place, signal) => {
-  const { values, columns, notes } = await fetchFor(slide, "model", { number }, signal);
-  return {
-    colour: (row) => ramp(values[row * columns + column]),
-    describe: (row) => `${model.columns[column]} ${percent(values[row * columns + column])}`,
-    legend: scale(`Probability of ${model.columns[column]}`, "0", "0.5", "1"),
-    notes,
+function taughtOverlays(labels) {
+  const taught = (paint) => async (slide, place, signal) => {
+    if (!labels.canClassify) return blank("Mark at least one tile of each of two classes.");
+    const numbers = await getNumbers("taught", slide, {}, signal);
+    const examples = counted(labels.labels.length, "example");
+    return paint({ ...numbers, notes: [`Learnt from ${examples}. Every tile gets one of these classes.`] });
   };
-};
+  const classes = (numbers) => classMap(numbers, numbers.classes, (n) => labels.numberOf(numbers.classes[n]));
+  const probability = (name) => (numbers) => probabilityMap(numbers, numbers.classes.indexOf(name), name);
+  const group = "Taught by clicking";
+  return [
+    { key: "taught", label: "Classes", group, load: taught(classes) },
+    ...labels.taught.map(({ name }) => ({
+      key: `taught:${name}`,
+      label: `Probability: ${name}`,
+      group,
+      load: taught(probability(name)),
+    })),
+  ];
+}
 
-const attention = (model, number, column) => async (slide, place, signal) => {
-  const { values, columns, notes } = await fetchFor(slide, "model", { number }, signal);
-  const times = (row) => values[row * columns + column] * slide.tiles;
-  return {
-    colour: (row) => ramp(0.5 + Math.log(times(row)) / Math.log(MOST_ATTENTION) / 2),
-    describe: (row) => `${times(row).toPrecision(2)}× an even share`,
-    legend: scale("Attention, against an even share", `≤ 1/${MOST_ATTENTION}`, "1", `≥ ${MOST_ATTENTION}×`),
-    notes,
-  };
-};
+/** The key is NAME@ID, then :COLUMN. Only what follows the name counts, since that depends on the other runs. */
+function overlayOf({ name, id }, column, label, load) {
+  const ending = `@${id}${column === null ? "" : `:${column}`}`;
+  return { key: name + ending, ending, label, group: name, load };
+}
 
-/** A Map from the key in the address to {label, group, load}. */
-export function listOverlays(models) {
-  const overlays = new Map([
-    ["tissue", { label: "Tissue", load: tissue }],
-    ["components", { label: "Main components", load: components }],
-    ["similarity", { label: "Similarity", load: similarity }],
-  ]);
-  models.forEach((model, number) => {
-    const add = (key, label, load) => overlays.set(key, { label, load, group: model.name });
-    if (model.task === "linear") add(`model${number}`, "Classes", classes(model, number));
-    model.columns.forEach((name, column) => {
-      const [kind, load] = model.task === "linear" ? ["Probability", probability] : ["Attention", attention];
-      const label = model.columns.length > 1 ? `${kind}: ${name}` : kind;
-      add(`model${number}.${column}`, label, load(model, number, column));
-    });
+function modelOverlays(model) {
+  const painted = (paint) => async (slide, place, signal) =>
+    paint(await getNumbers("model", slide, { name: model.name }, signal), slide);
+  const isProbe = model.task === "linear";
+  const overlays = model.columns.map((name, column) => {
+    const kind = isProbe ? "Probability" : "Attention";
+    const paint = (numbers, slide) =>
+      isProbe ? probabilityMap(numbers, column, name) : attentionMap(numbers, column, slide.tiles);
+    return overlayOf(model, name, model.columns.length > 1 ? `${kind}: ${name}` : kind, painted(paint));
   });
+  if (isProbe) overlays.unshift(overlayOf(model, null, "Classes", painted((each) => classMap(each, model.columns))));
   return overlays;
+}
+
+function layerOverlays(layer) {
+  const painted = (paint) => async (slide, place, signal) => {
+    const numbers = await getNumbers("layer", slide, { name: layer.name }, signal);
+    return numbers.columns ? paint(numbers) : blank("The layer has no scores for this slide.");
+  };
+  const known = [...layer.columns]; // a class keeps its colour on a slide that has other classes
+  const classes = (numbers) => {
+    known.push(...numbers.names.filter((name) => !known.includes(name)));
+    return classMap(numbers, numbers.names, (column) => known.indexOf(numbers.names[column]), rounded);
+  };
+  const overlays = layer.columns.map((name) => overlayOf(layer, name, name, painted((each) => scoreMap(each, name))));
+  if (layer.isClasses) overlays.unshift(overlayOf(layer, null, "Classes", painted(classes)));
+  return overlays;
+}
+
+/** Every overlay, with its `key` in the address, its `label`, perhaps its `group`, and `load`. */
+export function listOverlays({ models, layers }, labels) {
+  return [
+    { key: "tissue", label: "Tissue", load: tissue },
+    { key: "components", label: "Main components", load: components },
+    { key: "similarity", label: "Similarity", load: similarity },
+    { key: "focus", label: "Focus", group: "Tile quality", load: quality(1, "Focus", "sharp", "blurred") },
+    { key: "share", label: "Tissue share", group: "Tile quality", load: quality(0, "Tissue share", "full", "glass") },
+    ...taughtOverlays(labels),
+    ...models.flatMap(modelOverlays),
+    ...layers.flatMap(layerOverlays),
+  ];
 }

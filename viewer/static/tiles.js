@@ -21,7 +21,8 @@ export class Tiles {
     const owners = new Int32Array(side * side).fill(-1);
     const nearest = new Float64Array(side * side).fill(Infinity);
     const { corners, count } = this;
-    const [width, height] = [this.width / stepX, this.height / stepY];
+    const width = this.width / stepX;
+    const height = this.height / stepY;
     for (let row = 0; row < count; row++) {
       const x = (corners[2 * row] - left) / stepX - 0.5;
       const y = (corners[2 * row + 1] - top) / stepY - 0.5;

@@ -1,0 +1,84 @@
+"""Tell a store where its slides are after they have been moved or renamed. No feature is touched."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from slidewise.engine.core.urls import is_url
+from slidewise.engine.inputs.collect import Inputs, collect
+from slidewise.engine.inputs.source import Source, part_of
+from slidewise.engine.store.ledger import fingerprint_if_there, is_there
+from slidewise.engine.store.records import Record, write_record
+from slidewise.engine.store.store import Store, as_store
+
+
+@dataclass(frozen=True)
+class Relinked:
+    """What `relink` did.
+
+    Attributes:
+        moved: The ids of the slides whose new place was recorded.
+        unchanged: Those that were found where the store already had them.
+        missing: Those that are still not where the store has them.
+    """
+
+    moved: list[str]
+    unchanged: list[str]
+    missing: list[str]
+
+
+def relink(store: Store | str | Path, inputs: Inputs) -> Relinked:
+    """Record the new places of a store's slides. They are recognised by their content, and keep their ids.
+
+    Args:
+        store: The store, or its folder.
+        inputs: Where the slides are now: files, folders or manifests, as for `embed`. Other slides are passed over.
+    """
+    store = as_store(store)
+    records = [record for record in store.records().values() if record.source and record.fingerprint]
+    sources = collect(inputs, "auto").sources
+    if any(source.patches for source in sources) and not any(part_of(record.id) for record in records):
+        sources += collect(inputs, "slides").sources  # small images that were embedded as slides
+    found = defaultdict(list)
+    for source in sources:
+        found[fingerprint_if_there(source)].append(source)
+    holders = defaultdict(list)
+    for record in records:
+        holders[record.fingerprint].append(record)
+
+    relinked = Relinked([], [], [])
+    for record in records:
+        rivals = [other for other in holders[record.fingerprint] if other is not record and not other.copy_of]
+        source = _new_place(record, found[record.fingerprint], needs_its_name=bool(rivals))
+        if source is None:
+            if not is_there(record) and not is_url(record.source):
+                relinked.missing.append(record.id)
+            continue
+        companions = [str(path) for path in source.companions]
+        if (str(source.path), companions) == (record.source, record.companions):
+            relinked.unchanged.append(record.id)
+            continue
+        moved = replace(record, source=str(source.path), companions=companions, version=None, origin=str(source.origin))
+        write_record(store.record_path(record.id), moved)
+        relinked.moved.append(record.id)
+    return relinked
+
+
+def _new_place(record: Record, candidates: Sequence[Source], needs_its_name: bool) -> Source | None:
+    """Of the files with the record's fingerprint, the one whose path ends most like the recorded path.
+
+    A fingerprint samples a file. So where two stored slides share one, only a file's name tells which it is.
+    """
+    recorded = Path(record.source).parts[::-1]
+
+    def shared_parts(source: Source) -> int:
+        pairs = zip(recorded, source.path.parts[::-1], strict=False)
+        return next((number for number, (old, new) in enumerate(pairs) if old != new), len(recorded))
+
+    ranked = sorted(candidates, key=shared_parts, reverse=True)
+    if not ranked:
+        return None
+    best = shared_parts(ranked[0])
+    is_ambiguous = best == 0 or any(shared_parts(other) == best and other.path != ranked[0].path for other in ranked)
+    return None if needs_its_name and is_ambiguous else ranked[0]
