@@ -8,7 +8,7 @@ from slidewise.engine.encoders.presets import PRESETS
 
 
 def encoders() -> None:
-    """List the encoders known by name. Any other timm model is timm:NAME.
+    """List the encoders known by name. Others are timm:NAME, hf:OWNER/REPO or py:MODULE:FUNCTION.
 
     Example: slidewise encoders
     """
@@ -22,12 +22,14 @@ def encoders() -> None:
             p.size,
             p.mpp,
             p.licence,
-            "gated" if p.gated else "open",
+            ("gated" if p.gated else "open") + (", runs code" if p.library == "repository" else ""),
+            "yes" if p.verified else "never",
             p.repo + " (a copy)" * (not p.official),
         )
         for p in PRESETS.values()
     )
-    print_table(("name", "width", "parameters", "input", "µm/px", "licence", "access", "weights"), rows)
+    print_table(("name", "width", "parameters", "input", "µm/px", "licence", "access", "tested", "weights"), rows)
+    print("Tested: whether Slidewise has been run with these real weights and compared with their own library.")
 
 
 def doctor() -> None:

@@ -11,6 +11,7 @@ from slidewise.engine.store.importing.settings import Units
 from slidewise.engine.training.settings import Hardware, Training
 
 if TYPE_CHECKING:
+    from slidewise.engine.encoders.encoder import Encoder
     from slidewise.engine.inspection import inspect
     from slidewise.engine.pipeline.embedder import Embedder, embed
     from slidewise.engine.pipeline.report import Report
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BagDataset",
     "Embedder",
+    "Encoder",
     "Hardware",
     "Notice",
     "Observer",
@@ -56,6 +58,7 @@ __all__ = [
 
 _MODULES = {
     "Embedder": "pipeline.embedder",
+    "Encoder": "encoders.encoder",
     "embed": "pipeline.embedder",
     "Report": "pipeline.report",
     "Slide": "slides.base",

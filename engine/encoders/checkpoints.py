@@ -1,52 +1,66 @@
-"""Read a checkpoint without running anything in it, and find the backbone's tensors in its publisher's layout."""
+"""Read a checkpoint into one flat table of names, without running anything in it."""
 
 import re
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
 from slidewise.engine.core.errors import SlidewiseError
 
-
-class Layout(NamedTuple):
-    """Where a backbone lies in a checkpoint."""
-
-    container: tuple[str, ...]  # the nested keys that lead to the tensors
-    prefix: str = ""  # before each of the backbone's names
-    discard: tuple[str, ...] = ()  # how the names of the parts used only in training start
-
-
-# The first row whose container and prefix are both there is taken.
-LAYOUTS = {
-    "VISSL": Layout(("classy_state_dict", "base_model", "model", "trunk"), "_feature_blocks."),
-    "VISSL, converted": Layout(("model_state_dict",), "_feature_blocks.", ("heads.",)),
-    "VISSL, flat": Layout((), "_feature_blocks.", ("heads.",)),
-    "MoCo": Layout(("state_dict",), "module.encoder_q.", ("module.encoder_k.", "module.queue")),
-    "SwAV": Layout((), "module.", ("module.projection_head.", "module.prototypes.")),
-    "Barlow Twins, full": Layout(("model",), "module.backbone.", ("module.projector.", "module.bn.")),
-    "CTransPath, Swin, torchvision's training script": Layout(("model",)),
-    "DataParallel": Layout(("state_dict",), "module."),
-    "timm's training script": Layout(("state_dict",)),
-    "timm, torchvision, Lunit, Barlow Twins' backbone": Layout(()),
-}
+MAX_DEPTH = 12  # of dictionaries within dictionaries
+MAX_ENTRIES = 200_000
+MAX_STAND_INS = 32
+WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# What training programs save beside their tensors, such as their arguments. Each is read as an empty stand-in.
+NOTES = re.compile(
+    r"(argparse|numpy|omegaconf|pathlib|lightning|pytorch_lightning|lightning_fabric|typing|collections)\..*"
+    r"|(builtins\.|__builtin__\.)?(dict|list|int|long|float|str|unicode|bool)"
+)
 
 
-def read_tensors(path: Path) -> dict[str, Any]:
-    """The backbone's tensors in the file, under timm's names. Unknown entries are kept, so that loading lists them."""
-    checkpoint = _read(path)
-    for container, prefix, discard in LAYOUTS.values():
-        entries = checkpoint
-        for key in container:
-            entries = entries.get(key) if isinstance(entries, dict) else None
-        if isinstance(entries, dict) and any(str(name).startswith(prefix) for name in entries):
-            kept = {str(name): value for name, value in entries.items() if not str(name).startswith(discard)}
-            tensors = {name.removeprefix(prefix): value for name, value in kept.items()}
-            if len(tensors) < len(kept):
-                raise SlidewiseError(f"{path} holds some tensors twice, with and without the prefix '{prefix}'.")
-            return tensors
-    raise SlidewiseError(f"{path} holds no named tensors.")
+class _Ignored:
+    """Takes the place of an object in a checkpoint, and keeps nothing of it."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+class _IgnoredTable:
+    """The same for a kind of dictionary, since torch's reader puts items only into those that it knows."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+def read_tensors(paths: Sequence[Path]) -> dict[str, Any]:
+    """Every value in a file or its shards. The keys of nested dictionaries are joined with dots, as layers' are."""
+    entries: dict[str, Any] = {}
+    for path in paths:
+        for count, (name, value) in enumerate(_flatten(_read(path), "", MAX_DEPTH)):
+            if count > MAX_ENTRIES:
+                raise SlidewiseError(f"{path} holds over {MAX_ENTRIES:,} entries. Save the network's weights alone.")
+            name = WRAPPERS.sub("", name)
+            if isinstance(value, torch.Tensor) and name in entries:
+                raise SlidewiseError(f"{path} holds some tensors twice, such as {name}.")
+            entries.setdefault(name, value)
+    if not any(name and isinstance(value, torch.Tensor) for name, value in entries.items()):
+        raise SlidewiseError(f"{paths[0]} holds no named tensors.")
+    return entries
+
+
+def _flatten(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict) or not value or not depth:
+        yield name, value
+        return
+    for key, inner in value.items():
+        yield from _flatten(inner, f"{name}.{key}" if name else str(key), depth - 1)
 
 
 def _read(path: Path) -> Any:
@@ -57,15 +71,24 @@ def _read(path: Path) -> Any:
         raise SlidewiseError(f"Cannot read the weights {path}: {error.strerror}.") from error
     if not start:
         raise SlidewiseError(f"{path} is empty.")
-    try:
-        if start[8:] == b"{":  # A safetensors file starts with its header's length, then that JSON.
-            return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        refused = re.search(r"GLOBAL (\S+)", str(error))
-        if refused:
-            raise SlidewiseError(
-                f"{path} holds more than tensors and plain values ({refused[1]}), and loading it could run code. "
-                "Save the tensors alone, with safetensors or torch.save(model.state_dict(), ...)."
-            ) from error
-        raise SlidewiseError(f"{path} is truncated, damaged, or not a safetensors or torch.save file.") from error
+    stand_ins: list[Any] = []
+    while True:
+        try:
+            if start[8:] == b"{":  # A safetensors file starts with its header's length, then that JSON.
+                return load_file(path)
+            with torch.serialization.safe_globals(stand_ins):
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            refused = re.search(r"GLOBAL (\S+)", str(error))
+            if not refused:
+                raise SlidewiseError(
+                    f"{path} is truncated, damaged, or not a safetensors or torch.save file."
+                ) from error
+            name = refused[1]
+            if not NOTES.fullmatch(name) or len(stand_ins) == MAX_STAND_INS:
+                raise SlidewiseError(
+                    f"{path} holds more than tensors and plain values ({name}), and loading it could run code. "
+                    "Save the tensors alone, with safetensors or torch.save(model.state_dict(), ...)."
+                ) from error
+            stand_in = _IgnoredTable if name.lower().endswith("dict") else _Ignored
+            stand_ins.append((stand_in, name if "." in name else f"builtins.{name}"))

@@ -1,7 +1,7 @@
 """From a spec to a ready encoder."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,97 +9,50 @@ import torch
 from torch import nn
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.encoders import custom, libraries
 from slidewise.engine.encoders.checkpoints import read_tensors
-from slidewise.engine.encoders.hub import fetch_weights
+from slidewise.engine.encoders.encoder import Encoder
+from slidewise.engine.encoders.hub import OPEN_CLIP_FILES, USUAL_FILES, Repository
 from slidewise.engine.encoders.networks import add_pooling, build_backbone, randomise
-from slidewise.engine.encoders.presets import RGB, Preset
-from slidewise.engine.encoders.resolve import resolve
+from slidewise.engine.encoders.presets import Preset
+from slidewise.engine.encoders.resolve import Resolved, open_weights, resolve
 from slidewise.engine.encoders.snapshots import Seen, follow_snapshot
-from slidewise.engine.encoders.spec import TIMM, HubWeights, parse_spec
+from slidewise.engine.encoders.spec import TIMM, parse_spec, split_part
+from slidewise.engine.encoders.user_code import OBJECT, PY
 from slidewise.engine.encoders.weights import convert_as_timm, hash_weights, load_strictly
-from slidewise.kernels.filters import InputFormat
+
+__all__ = ["Encoder", "load_encoder", "load_encoders"]
+
+Amend = Callable[[Preset], Preset]
 
 
-@dataclass(frozen=True)
-class Encoder:
-    """A frozen network, and how to prepare tiles for it."""
-
-    name: str  # its folder in a store
-    spec: str
-    architecture: str  # the network and its pooling, whatever the weights
-    module: nn.Module = field(repr=False)  # float32, in eval mode: normalised (B, 3, size, size) -> (B, width)
-    size: int
-    interpolation: str  # "bicubic" or "bilinear"
-    mean: RGB
-    std: RGB
-    width: int
-    weights_hash: str
-    preset: Preset = field(repr=False)
-    seen: Seen = Seen()  # what it was trained on, which only Slidewise's own snapshots record
-
-    @property
-    def input_format(self) -> InputFormat:
-        """How a tile is resized and normalised for this encoder."""
-        return InputFormat(self.size, self.interpolation, self.mean, self.std)
-
-    def identity(self) -> dict[str, Any]:
-        """All of the encoder that decides its features, as a store records it."""
-        return {
-            "architecture": self.architecture,
-            "weights_hash": self.weights_hash,
-            "input_size": self.size,
-            "interpolation": self.interpolation,
-            "mean": list(self.mean),
-            "std": list(self.std),
-        }
-
-
-def load_encoder(spec: str, amend: Callable[[Preset], Preset] = lambda preset: preset) -> Encoder:
+def load_encoder(spec: str, amend: Amend = lambda preset: preset) -> Encoder:
     """Load an encoder on the CPU, downloading its weights if they are not in the hub's cache.
 
     Args:
-        spec: What `--encoder` takes: `NAME`, `NAME@FILE`, `NAME@hf:OWNER/REPO` or `NAME@random`.
+        spec: What `--encoder` takes: a preset, `timm:NAME`, `hf:OWNER/REPO` or `py:MODULE:FUNCTION`. It may be
+            followed by `@FILE`, `@hf:OWNER/REPO` or `@random`.
         amend: Changes the preset before the network is built, such as to give it another input size.
 
     Raises:
         SlidewiseError: The name is unknown, or the weights are out of reach or do not fit the network.
     """
     parsed = parse_spec(spec)
-    preset, default_weights = resolve(parsed)
-    source = parsed.weights or HubWeights(preset.repo)
-    seen = Seen()
-
-    if isinstance(source, Path | HubWeights):
-        path = source if isinstance(source, Path) else fetch_weights(source)
-        tensors = read_tensors(path)
-        preset, seen = follow_snapshot(path, preset)
-        preset = amend(preset)
-        backbone = build_backbone(preset)
-        if default_weights and parsed.name.startswith(TIMM):
-            tensors = convert_as_timm(tensors, backbone)
-        load_strictly(backbone, tensors, spec)
-    else:
-        preset = amend(preset)
-        backbone = build_backbone(preset)
-        randomise(backbone)
-
-    weights_hash = hash_weights(backbone)
-    label = f"{preset.name}-random" if source == "random" else preset.name
-    module = add_pooling(backbone, preset).eval().requires_grad_(False)
-    return Encoder(
-        name=label if default_weights else f"{label}-{weights_hash[:8]}",
-        spec=spec,
-        architecture=preset.network,
-        module=module,
-        size=preset.size,
-        interpolation=preset.interpolation,
-        mean=preset.mean,
-        std=preset.std,
-        width=preset.width or _measure_width(module, preset),
-        weights_hash=weights_hash,
-        preset=preset,
-        seen=seen,
-    )
+    if parsed.name.startswith((PY, OBJECT)):
+        given, preset = custom.users_encoder(parsed.name if parsed.weights else spec)
+        weights = parsed.weights and open_weights(parsed.weights)
+        if isinstance(weights, Repository) and weights.config("config.json"):
+            raise SlidewiseError(f"{weights.name} has a configuration of its own. Give it alone, or name its file.")
+        return _assemble(spec, Resolved(preset, weights), amend, given.module, given.seen)
+    resolved = resolve(parsed)
+    if resolved.preset.library == "timm":
+        return _assemble(spec, resolved, amend)
+    assert resolved.home
+    with custom.seeded():
+        if resolved.preset.library == "open_clip":
+            return _assemble(spec, resolved, amend, libraries.build_open_clip(resolved.preset))
+        backbone = libraries.load_with_transformers(resolved.home, resolved.preset.library == "repository")
+    return _assemble(spec, resolved if parsed.weights else replace(resolved, weights=None), amend, backbone)
 
 
 def load_encoders(specs: Iterable[str]) -> dict[str, Encoder]:
@@ -110,13 +63,91 @@ def load_encoders(specs: Iterable[str]) -> dict[str, Encoder]:
     encoders: dict[str, Encoder] = {}
     for new in map(load_encoder, specs):
         old = encoders.setdefault(new.name, new)
-        for fact in ("size", "interpolation", "mean", "std"):
+        for fact in ("size", "interpolation", "mean", "std", "architecture"):
             if getattr(old, fact) != getattr(new, fact):
+                kind = fact if fact == "architecture" else f"input {fact}"
                 raise SlidewiseError(
-                    f"{old.spec} and {new.spec} are the same weights with another input {fact} ({getattr(old, fact)} "
+                    f"{old.spec} and {new.spec} are the same weights with another {kind} ({getattr(old, fact)} "
                     f"and {getattr(new, fact)}), and a store has one folder for both, {new.name}: leave one out."
                 )
     return encoders
+
+
+def _assemble(
+    spec: str, resolved: Resolved, amend: Amend, backbone: nn.Module | None = None, seen: Seen = Seen()
+) -> Encoder:
+    """Build the network unless `backbone` is it, fill it with the weights, and describe the result."""
+    preset = resolved.preset
+    weights = resolved.weights
+    tensors = None
+    if isinstance(weights, Path | Repository):
+        paths, part = _files(weights, preset)
+        tensors = read_tensors(paths)
+        preset, seen_by_snapshot = follow_snapshot(paths[0], preset)
+        seen |= seen_by_snapshot
+        preset = _with_grid_of(tensors, preset)
+    preset = amend(preset)
+    if backbone is None:
+        backbone = build_backbone(preset)
+    if tensors:
+        if resolved.own_weights and spec.startswith(TIMM):
+            tensors = convert_as_timm(tensors, backbone)
+        load_strictly(backbone, preset, tensors, spec, part)
+    elif weights == "random":
+        randomise(backbone)
+
+    backbone.eval()
+    backbone.requires_grad_(False)
+    architecture = preset.network
+    if preset.library == "timm":
+        module = add_pooling(backbone, preset).eval()
+        width = preset.width or _measure_width(module, preset)
+    else:
+        module, features = custom.examine(backbone, preset.size, spec)
+        width = len(features)
+        architecture = f"{preset.architecture} output={custom.fingerprint_output(features)}"
+
+    weights_hash = hash_weights(backbone)
+    label = f"{preset.name}-random" if weights == "random" else preset.name
+    read = [each for each in (resolved.home, weights) if isinstance(each, Repository) and each.commit]
+    return Encoder(
+        module.eval(),
+        name=label if resolved.own_weights else f"{label}-{weights_hash[:8]}",
+        spec=spec,
+        architecture=architecture,
+        size=preset.size,
+        interpolation=preset.interpolation,
+        mean=preset.mean,
+        std=preset.std,
+        mpp=preset.mpp,
+        tile=preset.tile,
+        width=width,
+        weights_hash=weights_hash,
+        preset=replace(preset, revision=read[-1].commit if read else ""),
+        seen=seen,
+        commits={each.name: each.commit for each in read},
+    )
+
+
+def _files(weights: Path | Repository, preset: Preset) -> tuple[list[Path], str]:
+    """The files that hold the weights, and which of the networks in them the user has chosen."""
+    if isinstance(weights, Path):
+        path, part = split_part(weights)
+        return [path], part
+    usual = OPEN_CLIP_FILES if preset.library == "open_clip" else USUAL_FILES
+    return weights.weights((preset.file, *usual) if preset.file else usual), weights.part
+
+
+def _with_grid_of(tensors: dict[str, Any], preset: Preset) -> Preset:
+    """timm's DINOv2 has positions for 518 px. One that was trained at the tiles' own size has just those it needs."""
+    if "dinov2" not in preset.architecture or "img_size" in preset.options:
+        return preset
+    patches = (preset.size // 14) ** 2
+    for name, value in tensors.items():
+        is_positions = name.endswith("pos_embed") and isinstance(value, torch.Tensor)
+        if is_positions and preset.size != 518 and value.shape[1:2] in ((patches,), (patches + 1,)):
+            return replace(preset, options=preset.options | {"img_size": preset.size})
+    return preset
 
 
 def _measure_width(module: nn.Module, preset: Preset) -> int:

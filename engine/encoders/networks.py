@@ -1,6 +1,7 @@
 """Build a preset's network, and fill it with seeded random weights on request."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import timm
@@ -10,15 +11,20 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.encoders import heads
 from slidewise.engine.encoders.presets import Preset
 
 
-class ClassAndMean(nn.Module):
-    """A vision transformer's class token beside the mean of its patch tokens, registers left out."""
+class Wrapper(nn.Module):
+    """Turns a backbone's output into one vector a tile. It has no weights of its own, so snapshots leave it out."""
 
     def __init__(self, backbone: Any) -> None:
         super().__init__()
         self.backbone = backbone
+
+
+class ClassAndMean(Wrapper):
+    """A vision transformer's class token beside the mean of its patch tokens, registers left out."""
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, 3, S, S) -> (B, 2 × token width)."""
@@ -42,6 +48,9 @@ class _SkipInitialisation(TorchFunctionMode):
 def build_backbone(preset: Preset) -> Any:
     """The timm model without a classifier. Its weights are arbitrary memory until they are loaded or randomised."""
     options = dict(preset.options)
+    projection = options.pop("projection", None)
+    if "norm_eps" in options:
+        options["norm_layer"] = partial(nn.LayerNorm, eps=options.pop("norm_eps"))
     if preset.variant == "swiglu":
         options.update(mlp_layer=SwiGLUPacked, act_layer=nn.SiLU)
     with torch.random.fork_rng(devices=[]), _SkipInitialisation():
@@ -51,10 +60,28 @@ def build_backbone(preset: Preset) -> Any:
             backbone: Any = timm.create_model(
                 preset.architecture, pretrained=False, checkpoint_path=None, num_classes=0, **options
             )
-        except (AssertionError, TypeError, ValueError) as error:
+        except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise SlidewiseError(f"timm cannot build {preset.network}: {error}") from error
-        if preset.variant == "conv-stem":
+        if projection:
+            backbone.head = nn.Linear(backbone.embed_dim, projection, bias=False)
+        return _as_variant(backbone, preset.variant)
+
+
+def _as_variant(backbone: Any, variant: str) -> nn.Module:
+    match variant:
+        case "conv-stem":
             backbone.patch_embed.proj = _conv_stem(backbone.embed_dim)
+        case "three-stages":
+            backbone.layer4 = nn.Sequential()
+            backbone.feature_info.pop()
+        case "conch":
+            return heads.Conch(backbone, 512, bias=True)
+        case "conch-1.5":
+            return heads.Conch(backbone, 768, bias=False)
+        case "keep":
+            return heads.Keep(backbone)
+        case "mettle":
+            return heads.Mettle(backbone)
     return backbone
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.settings import Settings
 from slidewise.engine.core.validation import is_given
 from slidewise.engine.encoders.presets import PRESETS, Preset
-from slidewise.engine.encoders.spec import parse_spec
+from slidewise.engine.encoders.spec import parse_spec, weights_file
+from slidewise.engine.encoders.user_code import OBJECT, PY
 
 SCALE_KEYS = ("mpp", "tile")
 SAME_SCALE_RATIO = 1.15  # tiles of 224 px in place of 256 are still at an encoder's scale
@@ -20,12 +20,14 @@ def preset_of(spec: str) -> Preset:
     parsed = parse_spec(spec)
     if parsed.name in PRESETS and parsed.weights in (None, "random"):
         return PRESETS[parsed.name]
+    from slidewise.engine.encoders.custom import users_encoder
     from slidewise.engine.encoders.resolve import resolve
     from slidewise.engine.encoders.snapshots import follow_snapshot
 
-    preset, _ = resolve(parsed)
-    if isinstance(parsed.weights, Path) and parsed.weights.is_file():
-        preset, _ = follow_snapshot(parsed.weights, preset)
+    preset = users_encoder(parsed.name)[1] if parsed.name.startswith((PY, OBJECT)) else resolve(parsed).preset
+    file = weights_file(spec)
+    if file and file.is_file():
+        preset, _ = follow_snapshot(file, preset)
     return preset
 
 

@@ -90,7 +90,10 @@ def follow_snapshot(path: Path, preset: Preset) -> tuple[Preset, Seen]:
         stored = about["preset"]
         text = about["seen"]
         untagged = {name.partition(".")[0] for name in (stored["architecture"], preset.architecture)}
-        if len(untagged) > 1 or stored["variant"] != preset.variant:
+        if stored.get("layout") == preset.layout == "transformers" and stored["name"] == preset.name:
+            # It was built as its repository's configuration says, which the preset's row only mirrors.
+            preset = replace(preset, architecture=stored["architecture"], variant=stored["variant"])
+        elif len(untagged) > 1 or stored["variant"] != preset.variant:
             raise SlidewiseError(f"{path} is a snapshot of {stored['name']}, another network than {preset.name}.")
         facts: dict[str, Any] = {key: stored[key] for key in OVERRIDDEN}
         facts.update(mean=tuple(stored["mean"]), std=tuple(stored["std"]))
@@ -99,7 +102,7 @@ def follow_snapshot(path: Path, preset: Preset) -> tuple[Preset, Seen]:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise SlidewiseError(f"The header of the snapshot {path} is damaged.") from error
     patients = frozenset(_patient_lists(path).get(_digest(text), ()))
-    return replace(preset, **facts, width=0), Seen(marks_in(text), patients)
+    return replace(preset, **facts, width=0, positions=""), Seen(marks_in(text), patients)
 
 
 def patients_seen(path: Path) -> frozenset[str]:

@@ -1,8 +1,10 @@
-"""Put a checkpoint's tensors into a backbone, all of them or none, and fingerprint the result."""
+"""Find a backbone among a checkpoint's tensors, load all of them or none, and fingerprint the result."""
 
 import hashlib
 import re
 import sys
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import timm
@@ -10,10 +12,29 @@ import torch
 from torch import Tensor, nn
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.encoders.presets import Preset
+from slidewise.engine.encoders.renaming import Tensors, to_timm
 
 SHOWN = 3  # names of each kind in an error
-DERIVED = ("relative_position_index", "attn_mask")  # buffers that timm once stored and now computes
-OLD_SWIN = "layers.0.downsample.reduction.weight"
+MAX_PREFIX_PARTS = 12
+DERIVED = ("relative_position_index", "attn_mask", "position_ids")  # buffers that are now computed, not stored
+# What may lie beside a backbone's own layers without changing its output: the parts that only training uses.
+TRAINING_PARTS = re.compile(
+    r"head|proj|predict|prototypes|classifier|pooler|decoder|caption|queue|criterion|loss|"
+    r"^(fc\d*|AuxLogits|text|text_model|mask_token|masked_embed|logit_scale|logit_bias)$"
+)
+# Where a training program keeps its result. Its momentum copy, which fits as well, then raises no question.
+RESULTS = ("state_dict.module.encoder_q", "model", "state_dict.module", "state_dict")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The tensors whose names start with one prefix, and what keeps them from being the backbone."""
+
+    prefix: str
+    tensors: Tensors
+    problems: dict[str, list[str]]
+    named: int  # how many of the backbone's names it has
 
 
 def convert_as_timm(tensors: dict[str, Any], backbone: Any) -> dict[str, Any]:
@@ -22,23 +43,28 @@ def convert_as_timm(tensors: dict[str, Any], backbone: Any) -> dict[str, Any]:
     return family.checkpoint_filter_fn(tensors, backbone) if hasattr(family, "checkpoint_filter_fn") else tensors
 
 
-def load_strictly(backbone: Any, tensors: dict[str, Any], source: str) -> None:
-    """Fill every weight of the backbone, or raise an error that names `source` and lists what is wrong."""
-    wanted = backbone.state_dict()
-    found = _convert(tensors, wanted, backbone.pretrained_cfg.get("classifier") or ())
-    problems = {
-        "missing": [name for name in wanted if name not in found],
-        "unexpected": [name for name in found if name not in wanted],
-        "misshapen": [
-            f"{name} is {_form(found[name])}, not {_form(tensor)}"
-            for name, tensor in wanted.items()
-            if name in found and _form(found[name]) != _form(tensor)
-        ],
-    }
-    if not any(problems.values()):
-        backbone.load_state_dict(found)
+def load_strictly(backbone: nn.Module, preset: Preset, tensors: Tensors, source: str, part: str = "") -> None:
+    """Find the one network in a checkpoint whose names and shapes are the backbone's, and fill every weight from it.
+
+    Args:
+        backbone: The network to fill.
+        preset: Its description.
+        tensors: All that the checkpoint holds, from `read_tensors`.
+        source: What to call the checkpoint in an error, which lists all that is wrong.
+        part: Where several networks fit, the user's choice: a part of the prefix of its names.
+    """
+    wanted = {name: value for name, value in backbone.state_dict().items() if isinstance(value, Tensor)}
+    groups = _by_prefix(tensors, len(wanted), part)
+    if not groups:
+        raise SlidewiseError(f"Cannot use the weights of {source}: it has no network under the name '{part}'.")
+    candidates = [_examine(prefix, group, backbone, preset, wanted) for prefix, group in groups.items()]
+    fitting = [each for each in candidates if not any(each.problems.values())]
+    if fitting:
+        backbone.load_state_dict(backbone.state_dict() | _choose(fitting, source, part).tensors)
         # Checked after the copy, where float64 may have overflowed.
         problems = {"with NaN or infinity": [name for name, tensor in wanted.items() if not _finite(tensor)]}
+    else:
+        problems = max(candidates, key=lambda each: each.named).problems
     if any(problems.values()):
         lines = [f"Cannot use the weights of {source}:"]
         lines += [_listing(kind, names) for kind, names in problems.items() if names]
@@ -49,24 +75,65 @@ def hash_weights(backbone: nn.Module) -> str:
     """SHA-256 of the names, shapes and little-endian float32 values, in the order of the names."""
     digest = hashlib.sha256()
     for name, tensor in sorted(backbone.state_dict().items()):
-        if tensor.is_floating_point():
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
             digest.update(f"{name} {list(tensor.shape)}\n".encode())
             digest.update(tensor.flatten().numpy().astype("<f4", copy=False).data)
     return digest.hexdigest()
 
 
-def _convert(tensors: dict[str, Any], wanted: dict[str, Tensor], classifier: str | tuple[str, ...]) -> dict[str, Any]:
-    """Bring older names up to date, drop the classifier, and supply batch norm's unused counters."""
-    if OLD_SWIN in tensors and OLD_SWIN not in wanted:  # timm 0.5.4 merged patches at a stage's end, not its start.
-        tensors = {
-            re.sub(r"(?<=^layers\.)\d+(?=\.downsample\.)", lambda stage: str(int(stage[0]) + 1), name): tensor
-            for name, tensor in tensors.items()
-        }
+def _by_prefix(tensors: Tensors, count: int, part: str) -> dict[str, Tensors]:
+    """Each prefix with about `count` entries or more below it, and those entries. The empty prefix has them all."""
+    groups: dict[str, Tensors] = defaultdict(dict)
+    for name, value in tensors.items():
+        words = name.split(".", MAX_PREFIX_PARTS)
+        for length in range(len(words)):
+            groups[".".join(words[:length])][".".join(words[length:])] = value
+    large = {prefix: group for prefix, group in groups.items() if not prefix or 2 * len(group) >= count}
+    return {prefix: group for prefix, group in large.items() if not part or f".{part}." in f".{prefix}."}
+
+
+def _examine(prefix: str, group: Tensors, backbone: nn.Module, preset: Preset, wanted: Tensors) -> Candidate:
+    found = to_timm(group, backbone, preset, wanted)
+    needed = {name: tensor for name, tensor in wanted.items() if not name.endswith("num_batches_tracked")}
+    extra = [name for name, value in found.items() if name not in wanted and isinstance(value, Tensor)]
+    problems = {
+        "missing": [name for name in needed if name not in found],
+        "unexpected": [name for name in extra if not _is_unused(name, backbone)],
+        "misshapen": [
+            f"{name} is {_form(found[name])}, not {_form(tensor)}"
+            for name, tensor in needed.items()
+            if name in found and _form(found[name]) != _form(tensor)
+        ],
+    }
+    tensors = {name: found[name] for name in needed if name in found}
+    return Candidate(prefix, tensors, problems, len(tensors))
+
+
+def _is_unused(name: str, backbone: nn.Module) -> bool:
+    """Whether a tensor that the backbone has no place for is known to leave its features as they are."""
+    layer = name.partition(".")[0]
+    classifier = getattr(backbone, "pretrained_cfg", {}).get("classifier") or ()
     classifiers = (classifier,) if isinstance(classifier, str) else classifier
-    heads = ("AuxLogits.", *(name.partition(".")[0] + "." for name in classifiers))
-    counters = {name: tensor for name, tensor in wanted.items() if name.endswith("num_batches_tracked")}
-    kept = (name for name in tensors if name in wanted or not (name.startswith(heads) or name.endswith(DERIVED)))
-    return {name: tensors[name] for name in kept} | counters
+    if name.endswith(DERIVED) or any(layer == each.partition(".")[0] for each in classifiers):
+        return True
+    own = getattr(backbone, layer, None)
+    has_weights = isinstance(own, nn.Module) and bool(own.state_dict())
+    return not has_weights and bool(TRAINING_PARTS.search(layer))
+
+
+def _choose(fitting: list[Candidate], source: str, part: str) -> Candidate:
+    """The one network that is meant. Several that hold the same values are one."""
+    by_prefix = {each.prefix: each for each in fitting}
+    for prefix in (part,) if part else RESULTS:
+        if prefix in by_prefix:
+            return by_prefix[prefix]
+    first = fitting[0]
+    if all(torch.equal(each.tensors[name], value) for each in fitting[1:] for name, value in first.tensors.items()):
+        return first
+    raise SlidewiseError(
+        f"{source} holds {len(fitting)} networks that fit: {', '.join(by_prefix)}. Choose one by adding #NAME to the "
+        f"file's name, as in #{fitting[-1].prefix}."
+    )
 
 
 def _form(value: Any) -> str:

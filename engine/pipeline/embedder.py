@@ -14,12 +14,13 @@ from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.settings import DEFAULT_ENCODER, FAITHFUL, InputKind, Runtime, Settings
 from slidewise.engine.core.text import counted, some
 from slidewise.engine.encoders.own_scale import choose_scale, off_scale
-from slidewise.engine.encoders.spec import parse_spec, stored_spec
+from slidewise.engine.encoders.spec import CodeNotAskedForError, commits_in, stored_spec
 from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.shards import parse_shard, take_shard
 from slidewise.engine.pipeline.plan import Plan
 from slidewise.engine.pipeline.progress import Progress
 from slidewise.engine.pipeline.report import Report
+from slidewise.engine.pipeline.specs import EncoderChoices, as_specs, at_stored_commits, unread_configs
 from slidewise.engine.pipeline.task import Loaded, Request
 from slidewise.engine.pipeline.workers import WorkerPool
 from slidewise.engine.store.foreign import refuse_foreign_files
@@ -48,22 +49,20 @@ class Embedder:
     """Keeps its encoders loaded between calls of `embed`. Use it in a `with` block.
 
     Args:
-        encoders: One or more of `NAME` or `NAME@WEIGHTS`. Several share one decode of each slide.
+        encoders: One or more of what `--encoder` takes, or of your own `torch.nn.Module` or `Encoder`. Several share
+            one decode of each slide.
         runtime: The device, the number of cores and the other choices that change only the speed.
         ray: The address of a running Ray cluster to do the work on.
     """
 
     def __init__(
-        self, encoders: str | Sequence[str] = DEFAULT_ENCODER, runtime: Runtime | None = None, ray: str | None = None
+        self, encoders: EncoderChoices = DEFAULT_ENCODER, runtime: Runtime | None = None, ray: str | None = None
     ) -> None:
-        self.specs = [encoders] if isinstance(encoders, str) else list(dict.fromkeys(encoders))
-        if not self.specs:
-            raise SlidewiseError("No encoder was given.")
-        for spec in self.specs:
-            parse_spec(spec)
+        self.specs = as_specs(encoders)
         self.runtime = runtime or Runtime()
         self.expected_folder: str | None = None  # where the one encoder was taken from a store, not from the user
         self._pool = WorkerPool(self.specs, self.runtime, ray)
+        self._commits: set[str] = set()  # on the hub, of the weights that the workers hold
 
     def __enter__(self) -> Self:
         return self
@@ -78,7 +77,7 @@ class Embedder:
     def identities(self) -> dict[str, dict[str, Any]]:
         """Load the encoders. By the name of its folder, what identifies each: its weights' hash and preprocessing."""
         self._pool.launch()
-        return self._pool.load().encoders
+        return self._loaded().encoders
 
     def embed(
         self,
@@ -119,12 +118,11 @@ class Embedder:
         request = Request(settings or Settings(), slide_mpp, masks is not None, overwrite, region_classes=classes)
         share = None if shard is None else parse_shard(shard)
         out = user_path(out)
+        self._use(at_stored_commits(self.specs, existing_store(out)))
         self._launch(request.settings)  # the encoders load while the inputs are listed
         found = collect(inputs, kind, masks, skip=[out, *skip], regions=regions, region_classes=classes, urls=True)
         for note in found.notes:
             observer.note(note)
-        if self.specs == [DEFAULT_ENCODER]:
-            observer.note(BETTER_ENCODERS)
 
         loaded = self.load(request.settings)
         if self.expected_folder:
@@ -143,6 +141,8 @@ class Embedder:
         if any(not source.patches for source in sources):
             observer.note(f"Tiles are {request.settings.tile} px at {request.settings.mpp:g} µm/px.")
             report.run_warnings = off_scale(request.settings, loaded.presets)
+        has_own_scale = all(preset.mpp for preset in loaded.presets.values())
+        report.run_warnings += unread_configs(self.specs, loaded.encoders, has_own_scale)
         for warning in report.run_warnings:
             observer.warn(warning)
         if plan.shrunk and not overwrite:
@@ -156,7 +156,7 @@ class Embedder:
     def load(self, settings: Settings) -> Loaded:
         """Wait until the encoders are loaded, on a device that can work with these settings."""
         self._launch(settings)
-        return self._pool.load()
+        return self._loaded()
 
     def carry_out(self, plan: Plan, loaded: Loaded, report: Report, observer: Observer, began: float) -> None:
         """Do the plan's tasks and add the results to `report`. Start-up counts from the `perf_counter` time `began`."""
@@ -179,6 +179,20 @@ class Embedder:
         report.records = list(records.values())
         report.device = loaded.device
         report.start_up_s += started - began
+
+    def _loaded(self) -> Loaded:
+        loaded = self._pool.load()
+        self._commits = {preset.revision for preset in loaded.presets.values()}
+        return loaded
+
+    def _use(self, specs: list[str]) -> None:
+        """Have the workers load these specs. They start again unless they hold the same commits already."""
+        for wanted, held in zip(specs, self._pool.specs, strict=True):
+            commits = set(commits_in(wanted).values())
+            if wanted != held and not (commits and commits <= self._commits and self._pool.workers):
+                self._pool.close()
+                self._pool.specs = specs
+                return
 
     def _launch(self, settings: Settings) -> None:
         """A lossy precision takes the CPU even where there is a GPU, so that a store's setting works everywhere."""
@@ -214,7 +228,7 @@ class Embedder:
 def embed(
     inputs: Inputs,
     out: str | Path,
-    encoders: str | Sequence[str] | None = None,
+    encoders: "EncoderChoices | None" = None,
     settings: Settings | None = None,
     runtime: Runtime | None = None,
     *,
@@ -226,8 +240,8 @@ def embed(
     Args:
         inputs: One or more slides, folders of slides or of patches, or manifest tables, as paths or URLs.
         out: The store: a folder, new or from an earlier run.
-        encoders: One or more of `NAME` or `NAME@WEIGHTS`. By default, the store's encoder if it has just one, and
-            otherwise `resnet50`.
+        encoders: One or more of what `--encoder` takes, or of your own `torch.nn.Module` or `Encoder`. By default,
+            the store's encoder if it has just one, and otherwise `resnet50`.
         settings: The tiles' scale and size, and the other choices that decide the stored values.
         runtime: The device, the number of cores and the other choices that change only the speed.
         ray: The address of a running Ray cluster to do the work on.
@@ -244,6 +258,8 @@ def embed(
             as_observer(options.get("observer")).note(f"Using the store's encoder, {folder}.")
     with Embedder(encoders, runtime, ray) as embedder:
         embedder.expected_folder = folder
+        if embedder.specs == [DEFAULT_ENCODER]:
+            as_observer(options.get("observer")).note(BETTER_ENCODERS)
         return embedder.embed(inputs, out, settings, **options)
 
 
@@ -261,9 +277,12 @@ def spec_of_folder(store: Store, folder: str, advice: str, weights: str | Path |
     try:
         return stored_spec(folder, weights_hash, recorded, None)
     except SlidewiseError as error:
+        if weights is None and isinstance(error, CodeNotAskedForError):
+            raise
         if weights is None:
             raise SlidewiseError(f"The weights that made {store.root / folder} cannot be found. {advice}") from error
-        return stored_spec(folder, weights_hash, [], weights)
+        recorded = (file.provenance.get("spec") for file in store.readable_files(folder))
+        return stored_spec(folder, weights_hash, recorded, weights)
 
 
 def check_loaded(folders: Iterable[str], loaded: Loaded) -> None:

@@ -13,7 +13,7 @@ from slidewise.engine.core.progress import Notice
 from slidewise.engine.encoders.agreement import DOUBTFUL_COSINE, Agreement
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.encoders.snapshots import Seen
-from slidewise.engine.encoders.spec import absolute_spec
+from slidewise.engine.encoders.spec import absolute_spec, with_commits
 from slidewise.engine.inputs.patients import patient_of
 from slidewise.engine.pipeline.runner import Runner
 from slidewise.engine.pipeline.task import Task
@@ -26,6 +26,7 @@ from slidewise.engine.tissue.tiling import Tiling
 MAX_DROPPED_SHARE = 0.1
 ONE_CHUNK_TILES = 9  # so many tiles can touch one broken chunk, which alone does not fail a small slide
 LIBRARIES = ("slidewise", "torch", "timm", "tifffile", "imagecodecs", "simplejpeg", "openslide-bin")
+BUILDERS = {"transformers": ["transformers"], "repository": ["transformers"], "open_clip": ["open_clip_torch"]}
 
 
 @dataclass
@@ -106,13 +107,13 @@ def provenance_of(
         **contents.facts,
         **doubts_to_store(contents.doubts),
         "encoder": encoder.name,
-        "spec": absolute_spec(encoder.spec),
+        "spec": with_commits(absolute_spec(encoder.spec), encoder.commits),
         "weights_hash": encoder.weights_hash,
         "settings": identity | {"tissue": contents.tissue or identity["tissue"]},
         "precision": " and ".join(sorted(tally.precisions[encoder.name])),
         "device": runner.device.type,
         "batch": runner.batch,
-        "versions": _versions(),
+        "versions": _versions(encoder.preset.library),
     }
     seen = _trained_on(task, encoder.seen, contents)
     if seen:
@@ -140,5 +141,5 @@ def _trained_on(task: Task, seen: Seen, contents: Contents) -> bool | list[int]:
 
 
 @cache
-def _versions() -> dict[str, str]:
-    return {name: version(name) for name in LIBRARIES}
+def _versions(builder: str) -> dict[str, str]:
+    return {name: version(name) for name in (*LIBRARIES, *BUILDERS.get(builder, ()))}

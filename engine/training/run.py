@@ -14,7 +14,7 @@ from slidewise.engine.core.errors import SlidewiseError, StoppedError
 from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.settings import InputKind, Settings
 from slidewise.engine.encoders.load import Encoder
-from slidewise.engine.encoders.networks import ClassAndMean
+from slidewise.engine.encoders.networks import Wrapper
 from slidewise.engine.encoders.own_scale import choose_scale
 from slidewise.engine.encoders.snapshots import MARK_DIGITS, MAX_MARKS, Seen, write_snapshot
 from slidewise.engine.encoders.spec import parse_spec
@@ -26,7 +26,7 @@ from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.data.recipes import View
 from slidewise.engine.training.folder import TILES, TrainingFolder, TrainingState
 from slidewise.engine.training.loop import TrainingLoop
-from slidewise.engine.training.methods import METHODS
+from slidewise.engine.training.methods import method_class
 from slidewise.engine.training.methods.base import Schedule
 from slidewise.engine.training.monitor import collapse
 from slidewise.engine.training.report import Run
@@ -60,7 +60,7 @@ def train(
     Args:
         inputs: Slides, folders of slides or of patches, or manifests; or a corpus from `open_corpus`.
         out: The run's folder: a new one, or one whose run is to be resumed.
-        encoder: The encoder to start from, as `NAME`, `NAME@WEIGHTS` or `NAME@random`.
+        encoder: The encoder to start from, as `--encoder` takes it. `NAME@random` trains from scratch.
         training: The method, and all that decides the trained weights.
         settings: The scale and size of the tiles. Where they are not given, a run that is resumed keeps its own, and
             a new one takes its encoder's.
@@ -111,7 +111,7 @@ def train(
                 _run_loop(trainer, feed, folder, state, start, identity, observer)
     name = parse_spec(encoder).name
     snapshots = {epoch: f"{name}@{folder.snapshot(epoch)}" for epoch in training.snapshots}
-    collapsed = collapse(state.history, training.epochs, METHODS[training.method].chance(schedule))
+    collapsed = collapse(state.history, training.epochs, method_class(training).chance(schedule))
     failed = corpus.failed | state.failed
     return Run(folder.root, snapshots, state.history, len(corpus), failed, state.damaged, collapsed)
 
@@ -126,10 +126,11 @@ def check_run(
             f"--batch {training.batch} must give each of the {ranks.world()} processes the same number of tiles, "
             f"and at least {MIN_LOCAL_BATCH}."
         )
-    if training.method == "srcl" and hardware.search == "faiss" and (problem := faiss_problem(device)):
+    if training.published.mines and hardware.search == "faiss" and (problem := faiss_problem(device)):
         raise SlidewiseError(f"FAISS cannot be used: {problem}. It comes with the `cpu` or the `gpu` extra.")
     start, views = load_start(encoder, training)
-    identity = training.identity() | {"encoder": start.preset.network, "weights": start.weights_hash}
+    network = start.preset.network if start.preset.library == "timm" else start.architecture
+    identity = training.identity() | {"encoder": network, "weights": start.weights_hash}
     identity |= {"size": start.size, "mean": list(start.mean), "std": list(start.std)}
     TrainingFolder(out).check(identity)
     return start, views, identity
@@ -208,13 +209,13 @@ class _SnapshotWriter:
 
     def write(self, epoch: int) -> None:
         module = self.trainer.method.encoder
-        backbone = module.backbone if isinstance(module, ClassAndMean) else module
+        backbone = module.backbone if isinstance(module, Wrapper) else module
         write_snapshot(
             self.folder.snapshot(epoch),
             backbone,
             self.start.preset,
             self.seen if epoch else self.start.seen,
-            method=self.trainer.schedule.training.method,
+            method=self.trainer.schedule.training.method_name,
             epoch=epoch,
             trained_at=self.scale,
         )
@@ -239,6 +240,6 @@ def _opening(start: Encoder, trainer: Trainer, feed: Feed, done: int) -> str:
     verb = "Resuming" if done else "Training"
     where = f"{ranks.world()} x {feed.device.type}" if ranks.world() > 1 else feed.device.type
     return (
-        f"{verb} {schedule.training.method} from {start.name} on {schedule.tiles:,} tiles at {start.size} px: "
+        f"{verb} {schedule.training.method_name} from {start.name} on {schedule.tiles:,} tiles at {start.size} px: "
         f"{schedule.steps - done:,} steps of {schedule.training.batch:,} on {where}."
     )

@@ -8,6 +8,7 @@ from slidewise.engine.core.identity import stored_settings
 from slidewise.engine.core.settings import SPEED, TRAINING, DecoderName, Device, SearchName
 from slidewise.engine.core.validation import REQUIRED, check_choice, check_range, setting, settings_class
 from slidewise.engine.training.data.recipes import Augment, RecipeName, View, plain, recipe
+from slidewise.engine.training.fingerprint import fingerprint_class
 
 MethodName = Literal[
     "simclr", "moco-v2", "swav", "barlow-twins", "srcl", "moco-v3", "byol", "simsiam", "moby", "dino"
@@ -23,18 +24,33 @@ Area = tuple[float, float]
 
 @dataclass(frozen=True)
 class MethodDefaults:
-    """A method as its authors ran it. Periods are in epochs of a run of `length`, and shrink with a shorter one."""
+    """A method as its authors ran it. Periods are in epochs of a run of `length`, and shrink with a shorter one.
+
+    Args:
+        optimiser: `lars`, `sgd` or `adamw`.
+        lr: The peak learning rate for a batch of 256.
+        decay: The weight decay.
+        recipe: The augmentations, named as for `--recipe`.
+        length: The number of epochs in the published run.
+        warm_up: The number of epochs over which the learning rate rises.
+        final_lr: The last learning rate, as a share of the peak.
+        final_decay: The last weight decay, if it changes.
+        milestones: The epochs at which the rate falls tenfold. With them, it is not scaled to the batch.
+        crops: For multi-crop views: the global crops' area, the local crops' area, and the number of local crops.
+        mines: Whether it takes extra positives as SRCL does, and so has SRCL's settings and third view.
+    """
 
     optimiser: Literal["lars", "sgd", "adamw"]
-    lr: float  # for a batch of 256
+    lr: float
     decay: float
     recipe: RecipeName
     length: int = 100
     warm_up: float = 10
-    final_lr: float = 0.0  # as a share of the peak
+    final_lr: float = 0.0
     final_decay: float | None = None
-    milestones: tuple[float, ...] = ()  # the rate is not scaled to the batch, and falls tenfold at each
-    crops: tuple[Area, Area, int] | None = None  # global crops' area, local crops' area, and their number
+    milestones: tuple[float, ...] = ()
+    crops: tuple[Area, Area, int] | None = None
+    mines: bool = False
 
 
 PUBLISHED: dict[str, MethodDefaults] = {
@@ -42,7 +58,7 @@ PUBLISHED: dict[str, MethodDefaults] = {
     "moco-v2": MethodDefaults("sgd", 0.03, 1e-4, "M", 500, warm_up=0, milestones=(120, 160)),
     "swav": MethodDefaults("lars", 0.3, 1e-6, "A", 500, final_lr=0.001, crops=((0.14, 1), (0.05, 0.14), 6)),
     "barlow-twins": MethodDefaults("lars", 0.2, 1e-6, "Y", 500, final_lr=0.01),
-    "srcl": MethodDefaults("adamw", 1.5e-4, 0.1, "H", warm_up=40),
+    "srcl": MethodDefaults("adamw", 1.5e-4, 0.1, "H", warm_up=40, mines=True),
     "moco-v3": MethodDefaults("adamw", 1.5e-4, 0.1, "Y", warm_up=40),
     "byol": MethodDefaults("lars", 0.2, 1.5e-6, "Y"),
     "simsiam": MethodDefaults("sgd", 0.05, 1e-4, "M", warm_up=0),
@@ -60,7 +76,9 @@ STORED_SETTINGS = (
 class Training:
     """What decides the trained weights. One run's folder holds one `Training`."""
 
-    method: MethodName = setting(REQUIRED, "The self-supervised method.", positional=True)
+    method: MethodName | type = setting(
+        REQUIRED, "The self-supervised method: its name or, from Python, a subclass of Method.", positional=True
+    )
     epochs: int = setting(100, "Number of passes over the tiles.", low=1, high=100_000, panel=TRAINING)
     batch: int = setting(64, "Number of tiles in a step, over all processes.", low=4, high=65_536, panel=TRAINING)
     size: int | None = setting(
@@ -103,27 +121,37 @@ class Training:
     seed: int = setting(0, "Seed of every random choice.", low=0, high=2**31, panel=TRAINING)
 
     def __post_init__(self) -> None:
+        if isinstance(self.method, type) and not isinstance(getattr(self.method, "defaults", None), MethodDefaults):
+            raise SlidewiseError(f"{self.method_name} must be a subclass of Method, with MethodDefaults as `defaults`.")
         check_range("warm_up", self.warm_up, 0, self.epochs)
         check_range("mining_warm_up", self.mining_warm_up, 0, self.epochs)
         if self.positives_from == "spatial":
             check_range("positives", self.positives, 0, 8)
         for name in ("positives", "positives_from", "mining_warm_up"):
-            if self.method != "srcl" and getattr(self, name) != getattr(Training, name):
-                raise SlidewiseError(f"{name} is a setting of srcl, not of {self.method}.")
+            if not self.published.mines and getattr(self, name) != getattr(Training, name):
+                raise SlidewiseError(f"{name} is a setting of srcl, not of {self.method_name}.")
 
     def views(self, size: int) -> list[View]:
         """The views of each tile. SRCL's unaugmented third view is made only if it is used to mine positives."""
-        views = views_of(self.method, size, self.stain, self.recipe)
+        views = _views(self.published, size, self.stain, self.recipe)
         mines = self.positives > 0 and self.positives_from == "mined"
-        return views[:2] if self.method == "srcl" and not mines else views
+        return views[:2] if self.published.mines and not mines else views
 
     def identity(self) -> dict[str, Any]:
         """These settings as `run.json` stores them."""
-        return stored_settings(self, STORED_SETTINGS)
+        stored = stored_settings(self, STORED_SETTINGS)
+        if isinstance(self.method, type):
+            stored["method"] = f"{self.method_name} {fingerprint_class(self.method)}"
+        return stored
+
+    @property
+    def method_name(self) -> str:
+        """The method's name, or that of its class."""
+        return self.method if isinstance(self.method, str) else self.method.__name__
 
     @property
     def published(self) -> MethodDefaults:
-        return PUBLISHED[self.method]
+        return PUBLISHED[self.method] if isinstance(self.method, str) else self.method.defaults  # type: ignore[attr-defined]
 
     @property
     def peak_lr(self) -> float:
@@ -166,10 +194,13 @@ class Hardware:
 def views_of(method: str, size: int, stain: float = 0.0, recipe_name: RecipeName | None = None) -> list[View]:
     """The two global views, then any local ones, or SRCL's unaugmented query."""
     check_choice("method", method, MethodName)
-    published = PUBLISHED[method]
+    return _views(PUBLISHED[method], size, stain, recipe_name)
+
+
+def _views(published: MethodDefaults, size: int, stain: float, recipe_name: RecipeName | None) -> list[View]:
     views = [replace(view, stain=stain) for view in recipe(recipe_name or published.recipe, size)]
     if published.crops:
         global_area, local_area, count = published.crops
         local = replace(views[0], size=max(32, 8 * round(size * LOCAL_SHARE / 8)), area=local_area, blur_p=0.5)
         return [*(replace(view, area=global_area) for view in views), *([local] * count)]
-    return [*views, plain(size)] if method == "srcl" else views
+    return [*views, plain(size)] if published.mines else views

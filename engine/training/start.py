@@ -6,10 +6,11 @@ import timm
 import torch
 
 from slidewise.engine.core.errors import SlidewiseError, cause
+from slidewise.engine.encoders.custom import OneCallAtATime
 from slidewise.engine.encoders.load import Encoder, load_encoder
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.training.data.recipes import View
-from slidewise.engine.training.methods import METHODS
+from slidewise.engine.training.methods import method_class
 from slidewise.engine.training.settings import Training
 
 INTERPOLATED = {"dynamic_img_size": True, "dynamic_img_pad": True}
@@ -27,18 +28,26 @@ def load_start(spec: str, training: Training) -> tuple[Encoder, list[View]]:
     def amend(preset: Preset) -> Preset:
         nonlocal for_snapshots
         size = training.size or preset.size
+        if preset.library != "timm":  # it takes whichever sizes it takes, and they are tried below
+            return replace(preset, size=size)
         family = timm.models.model_entrypoint(preset.architecture.partition(".")[0]).__module__.rpartition(".")[2]
         resized = replace(preset, size=size, options=preset.options | ANY_SIZE.get(family, {}), width=0)
         for_snapshots = preset if size == preset.size else resized
         built = preset if all(view.size == preset.size for view in training.views(size)) else resized
-        rate = family in ANY_SIZE and METHODS[training.method].drop_path
+        rate = family in ANY_SIZE and method_class(training).drop_path
         return replace(built, options=built.options | {"drop_path_rate": rate}) if rate else built
 
     encoder = load_encoder(spec, amend)
+    if isinstance(encoder.module, OneCallAtATime):
+        raise SlidewiseError(
+            f"{spec} cannot be trained: it keeps results in hooks or attributes, and training copies it."
+        )
     encoder = replace(encoder, preset=for_snapshots or encoder.preset)
     for size in {view.size for view in training.views(encoder.size)} - {encoder.size}:
         try:
             encoder.module(torch.zeros(1, 3, size, size))
-        except (AssertionError, RuntimeError) as error:
-            raise SlidewiseError(f"{spec} cannot take {training.method}'s {size} px crops: {cause(error)}") from error
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise SlidewiseError(
+                f"{spec} cannot take {training.method_name}'s {size} px crops: {cause(error)}"
+            ) from error
     return encoder, training.views(encoder.size)

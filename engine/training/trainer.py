@@ -13,7 +13,7 @@ from slidewise.engine.training import ranks
 from slidewise.engine.training.branches import Branch
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.fast import accelerate
-from slidewise.engine.training.methods import METHODS
+from slidewise.engine.training.methods import method_class
 from slidewise.engine.training.methods.base import Method, Schedule
 from slidewise.engine.training.optimisers import apply_schedule, make_optimiser
 from slidewise.engine.training.settings import Hardware, TrainingPrecision
@@ -35,7 +35,7 @@ def build_method(encoder: Encoder, schedule: Schedule) -> Method:
     """On the CPU, with the same heads in every process."""
     torch.default_generator.manual_seed(schedule.training.seed)
     backbone = copy.deepcopy(encoder.module).requires_grad_(True)
-    return METHODS[schedule.training.method](backbone, encoder.width, schedule).train()
+    return method_class(schedule.training)(backbone, encoder.width, schedule).train()
 
 
 class Trainer:

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
 from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.text import some
 from slidewise.engine.encoders.snapshots import patients_seen
+from slidewise.engine.encoders.spec import weights_file
 from slidewise.engine.inputs.patients import patient_key
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.probes.cohort.dataset import Dataset
@@ -26,8 +26,8 @@ def trained_rows(file: SlideFeatures) -> np.ndarray:
 
 def with_trained_patients(cohort: Cohort, trained: np.ndarray, files: Iterable[SlideFeatures]) -> np.ndarray:
     """(N,) bool: the `trained` rows, and every row of a patient whom the encoder of these files saw."""
-    weights = {(file.provenance.get("spec") or "").partition("@")[2] for file in files}
-    patients = {patient_key(name) for path in weights if path for name in patients_seen(Path(path))}
+    specs = {file.provenance.get("spec") or "" for file in files}
+    patients = {patient_key(name) for path in map(weights_file, specs) if path for name in patients_seen(path)}
     return with_their_groups(cohort, trained | cohort.has_patient_among(patients))
 
 

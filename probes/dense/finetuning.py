@@ -107,6 +107,8 @@ def _finetune(
     found = find_examples(data, folder.path, settings)
     split = divide(found, settings)
     start = load_encoder(encoder)
+    if start.preset.library != "timm":
+        raise SlidewiseError(f"{encoder} cannot be fine-tuned: a saved model is built again by timm, which lacks it.")
     preset = replace(start.preset, width=start.width)
     found.warnings += _overlap(found, start.seen, start.name)
     task = _prepare(found, settings, preset, reader)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from timm.models.resnet import ResNet
 from torch import Tensor, nn
 
 from slidewise.engine.core.errors import SlidewiseError, cause
@@ -27,6 +26,7 @@ from slidewise.engine.encoders.cpu.rewrite import (
     max_pool,
     pack_layers,
 )
+from slidewise.engine.encoders.custom import OneCallAtATime
 from slidewise.engine.encoders.folding import fold_batch_norms
 from slidewise.engine.encoders.load import Encoder, load_encoder
 from slidewise.kernels import onednn
@@ -103,9 +103,11 @@ class LossyResNet(nn.Module):
 
 def rewrite_lossily(net: nn.Module, precision: Precision, inputs: Tensor, batch: int) -> nn.Module:
     """A lossy form of `net`, calibrated on `inputs`, for batches of `batch` tiles. `net` cannot be used afterwards."""
+    if isinstance(net, OneCallAtATime):
+        raise TypeError("it keeps results in hooks or attributes, which new layers would lack")
     shapes = input_shapes(fold_batch_norms(net), inputs[:1], batch)
     grouped = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in shapes)
-    if type(net) is ResNet and is_plain_resnet(net) and not grouped:
+    if is_plain_resnet(net) and not grouped:
         return LossyResNet(net, shapes, precision, inputs)
     if not any(type(layer) is nn.Linear for layer in shapes):
         raise TypeError("it is neither a plain ResNet nor built of linear layers")

@@ -12,8 +12,10 @@ from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from timm.models.swin_transformer import WindowAttention
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, scaled_dot_product_attention
+from torchvision.models import resnet
 
 from slidewise.engine.encoders.cpu.layers import FusingLinear, PackedConv, PackedLinear, conv_with_relu
+from slidewise.engine.encoders.custom import OneCallAtATime
 from slidewise.engine.encoders.folding import fold_batch_norms
 from slidewise.engine.encoders.load import Encoder, load_encoder
 from slidewise.kernels import onednn
@@ -47,7 +49,7 @@ class FusedBlock(nn.Module):
 class FusedResNet(nn.Module):
     """Early stages, whose activations are large, run tile by tile; late ones, whose weights are, on the batch."""
 
-    def __init__(self, net: ResNet, shapes: Shapes) -> None:
+    def __init__(self, net: nn.Module, shapes: Shapes) -> None:
         super().__init__()
         assert isinstance(net.conv1, nn.Conv2d)
         self.stem = PackedConv(net.conv1, shapes[net.conv1], relu=True)
@@ -91,10 +93,15 @@ def max_pool(x: Tensor) -> Tensor:
     return x
 
 
-def is_plain_resnet(net: ResNet) -> bool:
-    """Whether a folded `net` has nothing but the original paper's layers."""
-    layers = {nn.Conv2d, nn.ReLU, nn.Identity, nn.Sequential, BasicBlock, Bottleneck}
-    stages = map(net.get_submodule, ("bn1", "act1", *STAGES))
+def is_plain_resnet(net: nn.Module) -> bool:
+    """Whether a folded `net` is timm's or torchvision's ResNet, with the original paper's layers and no classifier."""
+    if type(net) not in (ResNet, resnet.ResNet):
+        return False
+    blocks = (BasicBlock, Bottleneck, resnet.BasicBlock, resnet.Bottleneck)
+    layers = {nn.Conv2d, nn.ReLU, nn.Identity, nn.Sequential, *blocks}
+    stages = map(net.get_submodule, ("bn1", "act1" if type(net) is ResNet else "relu", *STAGES))
+    if type(net.fc) is not nn.Identity:
+        return False
     plain_stem = type(net.conv1) is nn.Conv2d and type(net.maxpool) is nn.MaxPool2d
     return plain_stem and all(type(part) in layers for stage in stages for part in stage.modules())
 
@@ -132,7 +139,7 @@ def input_shapes(net: nn.Module, example: Tensor, batch: int) -> Shapes:
 def rewrite(net: nn.Module, example: Tensor, batch: int) -> nn.Module:
     """A faster `net` for batches of `batch` tiles like `example`, (1, 3, S, S). `net` cannot be used afterwards."""
     shapes = input_shapes(fold_batch_norms(net), example, batch)
-    if type(net) is ResNet and is_plain_resnet(net):
+    if is_plain_resnet(net):
         return FusedResNet(net, shapes)
     pack_layers(net, shapes)
     return net
@@ -144,12 +151,12 @@ def tune_for_cpu(encoder: Encoder, batch: int) -> nn.Module:
 
     The plain network is returned if oneDNN cannot be used, or if the rewritten one does not compute the same.
     """
-    if not onednn.is_usable():
+    if not onednn.is_usable() or isinstance(encoder.module, OneCallAtATime):  # new layers would lack its hooks
         return encoder.module
     example = torch.randn(1, 3, encoder.size, encoder.size, generator=torch.Generator().manual_seed(0))
-    expected = encoder.module(example)
-    with suppress(AttributeError, RuntimeError, TypeError):  # some of timm's networks reach into their layers
-        tuned = rewrite(encoder.module, example, batch)
+    expected = encoder.module(example.clone())  # a user's network may write over its input
+    with suppress(Exception):  # some networks reach into their layers, and a user's can raise anything
+        tuned = rewrite(encoder.module, example.clone(), batch)
         if cosine_similarity(tuned(example).double(), expected.double()) >= MIN_COSINE:
             return tuned
     return load_encoder(encoder.spec).module

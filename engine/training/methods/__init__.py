@@ -1,7 +1,8 @@
-"""The self-supervised methods: one file each."""
+"""The self-supervised methods: one file each. The names here are the parts for writing your own."""
 
+from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.methods.barlow_twins import BarlowTwins
-from slidewise.engine.training.methods.base import Method
+from slidewise.engine.training.methods.base import Method, MomentumMethod
 from slidewise.engine.training.methods.byol import Byol
 from slidewise.engine.training.methods.dino import Dino
 from slidewise.engine.training.methods.moby import Moby
@@ -11,6 +12,9 @@ from slidewise.engine.training.methods.simclr import SimClr
 from slidewise.engine.training.methods.simsiam import SimSiam
 from slidewise.engine.training.methods.srcl import Srcl
 from slidewise.engine.training.methods.swav import Swav
+from slidewise.engine.training.settings import MethodDefaults, Training
+
+__all__ = ["Branch", "Method", "MethodDefaults", "MomentumMethod", "mlp"]
 
 METHODS: dict[str, type[Method]] = {
     "simclr": SimClr,
@@ -24,3 +28,8 @@ METHODS: dict[str, type[Method]] = {
     "moby": Moby,
     "dino": Dino,
 }
+
+
+def method_class(training: Training) -> type[Method]:
+    """The class of a run's method, whether it was given by name or as itself."""
+    return METHODS[training.method] if isinstance(training.method, str) else training.method

@@ -6,6 +6,7 @@ from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods.base import Method
+from slidewise.engine.training.settings import PUBLISHED
 
 OFF_DIAGONAL = 0.0051
 WIDTH = 8192
@@ -13,6 +14,8 @@ SCALE = 0.024  # VISSL's form, in place of a lower rate for biases and norms
 
 
 class BarlowTwins(Method):
+    defaults = PUBLISHED["barlow-twins"]
+
     def build(self, backbone: nn.Module, width: int) -> None:
         self.online = Branch(backbone, mlp(width, WIDTH, WIDTH, WIDTH, bias=False))
 

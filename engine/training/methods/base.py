@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import SearchName
 from slidewise.engine.training.branches import Branch, ema_update, target_of
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.optimisers import cosine
-from slidewise.engine.training.settings import Training
+from slidewise.engine.training.settings import MethodDefaults, Training
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,17 @@ class Schedule:
 
 
 class Method(nn.Module):
-    """All that lasts from step to step is in its `state_dict`, so that a run resumes exactly."""
+    """A self-supervised method. For your own, write `build` and `forward`, and pass the class to `Training`.
 
+    All that lasts from step to step must be in its `state_dict`, so that a run resumes exactly.
+
+    Args:
+        backbone: The encoder to train.
+        width: The length of its features.
+        schedule: The run's settings, and its length in steps.
+    """
+
+    defaults = MethodDefaults("adamw", lr=5e-4, decay=0.05, recipe="Y")  # its optimiser, schedule and views
     online: Branch
     drop_path: float | None = None  # in a transformer's last block; None: the architecture's own
     sync_batch_norm = True  # batch norm's statistics, among GPUs
@@ -47,13 +57,16 @@ class Method(nn.Module):
         self.schedule = schedule
         self.metrics: dict[str, Tensor] = {}  # of the latest step, for the log
         self.build(backbone, width)
+        online = getattr(self, "online", None)
+        if not isinstance(online, Branch) or online.backbone is not backbone:
+            raise SlidewiseError(f"{type(self).__name__}.build must set self.online = Branch(backbone, projector).")
 
     def build(self, backbone: nn.Module, width: int) -> None:
         """Make the branches and heads around a backbone whose features have `width` values."""
         raise NotImplementedError
 
     def forward(self, batch: ViewBatch, step: int) -> Tensor:
-        """The loss."""
+        """The loss, from `batch.views`: a (B, 3, S, S) tensor for each view of the tiles."""
         raise NotImplementedError
 
     @staticmethod

@@ -6,12 +6,14 @@ from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods.base import MomentumMethod
+from slidewise.engine.training.settings import PUBLISHED
 
 HIDDEN = 4096
 WIDTH = 256
 
 
 class Byol(MomentumMethod):
+    defaults = PUBLISHED["byol"]
     momentum = (0.996, 1.0)
 
     def build(self, backbone: nn.Module, width: int) -> None:

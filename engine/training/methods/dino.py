@@ -10,6 +10,7 @@ from slidewise.engine.training import losses, ranks
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods.base import MomentumMethod, Schedule
+from slidewise.engine.training.settings import PUBLISHED
 
 STUDENT_TEMPERATURE = 0.1
 TEACHER_TEMPERATURE = 0.04
@@ -33,6 +34,7 @@ class Cosines(nn.Module):
 
 
 class Dino(MomentumMethod):
+    defaults = PUBLISHED["dino"]
     momentum = (0.996, 1.0)
     drop_path = 0.1
     centre: Tensor

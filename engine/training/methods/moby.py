@@ -7,12 +7,14 @@ from slidewise.engine.training import losses
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.memory_bank import MemoryBank
 from slidewise.engine.training.methods.byol import WIDTH, Byol
+from slidewise.engine.training.settings import PUBLISHED
 
 TEMPERATURE = 0.2
 QUEUE = 4096
 
 
 class Moby(Byol):
+    defaults = PUBLISHED["moby"]
     momentum = (0.99, 1.0)
     drop_path = 0.2
 

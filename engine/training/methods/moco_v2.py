@@ -11,6 +11,7 @@ from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.memory_bank import MemoryBank
 from slidewise.engine.training.methods.base import MomentumMethod, Schedule
+from slidewise.engine.training.settings import PUBLISHED
 
 TEMPERATURE = 0.2
 QUEUE = 65_536
@@ -19,6 +20,7 @@ KEY_BATCH = 32
 
 
 class MocoV2(MomentumMethod):
+    defaults = PUBLISHED["moco-v2"]
     momentum = (0.999, 0.999)
     sync_batch_norm = False
 

@@ -6,6 +6,7 @@ from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods.base import MomentumMethod
+from slidewise.engine.training.settings import PUBLISHED
 
 TEMPERATURE = 0.2
 HIDDEN = 4096
@@ -13,6 +14,7 @@ WIDTH = 256
 
 
 class MocoV3(MomentumMethod):
+    defaults = PUBLISHED["moco-v3"]
     momentum = (0.99, 1.0)
 
     def build(self, backbone: nn.Module, width: int) -> None:

@@ -7,11 +7,14 @@ from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods.base import Method
+from slidewise.engine.training.settings import PUBLISHED
 
 TEMPERATURE = 0.1
 
 
 class SimClr(Method):
+    defaults = PUBLISHED["simclr"]
+
     def build(self, backbone: nn.Module, width: int) -> None:
         self.online = Branch(backbone, mlp(width, 2048, 128, norm=False))
 

@@ -9,9 +9,12 @@ from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods.base import Method
+from slidewise.engine.training.settings import PUBLISHED
 
 
 class SimSiam(Method):
+    defaults = PUBLISHED["simsiam"]
+
     def build(self, backbone: nn.Module, width: int) -> None:
         projector = mlp(width, width, width, 2048, bias=False, last_norm=True)
         self.online = Branch(backbone, projector, mlp(2048, 512, 2048))

@@ -7,13 +7,15 @@ from slidewise.engine.training import losses
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.memory_bank import MemoryBank
 from slidewise.engine.training.methods.moco_v3 import TEMPERATURE, WIDTH, MocoV3
-from slidewise.engine.training.settings import MINING_WARM_UP
+from slidewise.engine.training.settings import MINING_WARM_UP, PUBLISHED
 from slidewise.kernels.topk import choose_search
 
 BANK = 65_536
 
 
 class Srcl(MocoV3):
+    defaults = PUBLISHED["srcl"]
+
     def build(self, backbone: nn.Module, width: int) -> None:
         super().build(backbone, width)
         training = self.schedule.training

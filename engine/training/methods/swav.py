@@ -11,6 +11,7 @@ from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.memory_bank import MemoryBank
 from slidewise.engine.training.methods.base import Method, Schedule
+from slidewise.engine.training.settings import PUBLISHED
 
 TEMPERATURE = 0.1
 PROTOTYPES = 3000
@@ -22,6 +23,8 @@ QUEUE_BATCH = 256  # larger batches need none
 
 
 class Swav(Method):
+    defaults = PUBLISHED["swav"]
+
     @staticmethod
     def chance(schedule: Schedule) -> float:
         return math.log(PROTOTYPES)

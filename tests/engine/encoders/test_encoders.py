@@ -10,6 +10,8 @@ import timm
 import torch
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.encoders.cpu.lossy import approximate
+from slidewise.engine.encoders.cpu.rewrite import FusedResNet, tune_for_cpu
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.networks import add_pooling, build_backbone, randomise
 from slidewise.engine.encoders.presets import PRESETS
@@ -31,6 +33,22 @@ PUBLISHED = {
     "uni2-h": (1536, "681.4"),
     "virchow virchow2": (2560, "631.2"),
     "prov-gigapath h-optimus-0 h-optimus-1": (1536, "1135"),
+    "virchow2-cls": (1280, "631.2"),
+    "dinov3-b": (768, "86"),
+    "clam-resnet50": (1024, "8.5"),
+    "h0-mini": (1536, "85.7"),
+    "h0-mini-cls hibou-b": (768, "85.7"),
+    "hibou-l": (1024, "303.7"),
+    "phikon": (768, "85.8"),
+    "phikon-v2 mstar": (1024, "303.4"),
+    "midnight": (3072, "1135"),
+    "midnight-cls openmidnight": (1536, "1135"),
+    "gpfm": (1024, "303"),
+    "plip": (512, "87.8"),
+    # No count is published for these image towers alone.
+    "conch": (512, None),
+    "conch-v1.5 keep": (768, None),
+    "mettle": (3072, None),
 }
 
 
@@ -55,6 +73,9 @@ def test_presets_and_specs_need_no_torch():
         ("resnet50@~old weights.pt", Spec("resnet50", Path("~old weights.pt"))),
         ("timm:resnet34.tv_in1k@hf:lab/net.v2", Spec("timm:resnet34.tv_in1k", HubWeights("lab/net.v2"))),
         ("ctranspath@hf:lab/net/runs/last.pth", Spec("ctranspath", HubWeights("lab/net", "runs/last.pth"))),
+        ("uni@hf:lab/net:v2/a.pt", Spec("uni", HubWeights("lab/net", "a.pt", "v2"))),
+        ("hf:lab/net:v2@last.pt", Spec("hf:lab/net:v2", Path("last.pt"))),
+        ("py:/home/me@lab/nets.py:build@random", Spec("py:/home/me@lab/nets.py:build", "random")),
     ],
 )
 def test_parse_spec(text, expected):
@@ -69,6 +90,11 @@ def test_parse_spec(text, expected):
         ("timm:../outside", "Unknown encoder"),
         ("resnet50@", "names no weights"),
         ("resnet50@hf:net", "hf:OWNER/REPO"),
+        ("hf:net", "hf:OWNER/REPO"),
+        ("owkin/phikon", "Did you mean hf:owkin/phikon"),
+        ("py:nets", "py:MODULE:FUNCTION"),
+        ("phaet", "--encoder hf-code:wearewaiv/phaet"),
+        ("hf:genbio-ai/genbio-pathfm", "--encoder hf-code:genbio-ai/genbio-pathfm"),
         ("timm:resnt34", "Did you mean resnet34"),
         ("timm:resnet34.a1_in1", "Did you mean resnet34.a1_in1k"),
         ("timm:resnet50t", "no pretrained weights"),
@@ -81,7 +107,7 @@ def test_bad_spec_is_explained(spec, message):
         load_encoder(spec)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", [name for name, row in PRESETS.items() if row.library == "timm"])
 def test_architecture_has_its_published_width_and_size(name):
     preset = PRESETS[name]
     [(width, millions)] = [row for names, row in PUBLISHED.items() if name in names.split()]
@@ -89,10 +115,12 @@ def test_architecture_has_its_published_width_and_size(name):
         backbone = build_backbone(preset)
     parameters = sum(parameter.numel() for parameter in backbone.parameters())
     assert parameters == preset.parameters
-    assert round(parameters / 1e6, len(millions.partition(".")[2])) == float(millions)
+    if millions:
+        assert round(parameters / 1e6, len(millions.partition(".")[2])) == float(millions)
 
-    if hasattr(backbone, "blocks"):
-        backbone.blocks = backbone.blocks[:1]  # All have one shape, and meta operations are slow.
+    for trunk in (backbone, *backbone.children()):
+        if hasattr(trunk, "blocks"):
+            trunk.blocks = trunk.blocks[:1]  # All have one shape, and meta operations are slow.
     output = add_pooling(backbone, preset).eval()(torch.empty(1, 3, preset.size, preset.size, device="meta"))
     assert output.shape == (1, width) == (1, preset.width)
 
@@ -121,6 +149,16 @@ def test_default_weights_match_timm(spec, name, tagged, tiles):
         config["mean"],
         config["std"],
     )
+
+
+@pytest.mark.slow
+def test_clams_resnet_matches_timms_third_stage(tiles):
+    reference = timm.create_model("resnet50.tv_in1k", pretrained=True, features_only=True, out_indices=(3,)).eval()
+    expected = reference(tiles)[0].mean((2, 3))
+    encoder = load_encoder("clam-resnet50")
+    torch.testing.assert_close(encoder.module(tiles), expected)
+    assert isinstance(tune_for_cpu(encoder, 2), FusedResNet)
+    assert torch.cosine_similarity(approximate(encoder, "int8", 2).module(tiles), expected).min() > 0.9
 
 
 def test_dinov2_matches_timm_built_for_224_pixels(tiles):

@@ -1,25 +1,23 @@
-"""Checkpoints in their publishers' layouts, broken checkpoints, and the hub."""
+"""Checkpoints in their publishers' layouts, and broken checkpoints."""
 
-import hashlib
-import json
+import argparse
 import re
-import socket
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import timm
 import torch
 import torchvision
-from huggingface_hub import constants
 from safetensors.torch import save, save_file
 from torch import nn
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.encoders.load import load_encoder
+from slidewise.engine.encoders.spec import stored_spec
+from slidewise.engine.encoders.weights import hash_weights
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 LUNIT_MEAN = (0.70322989, 0.53606487, 0.66096631)
@@ -176,7 +174,10 @@ def test_lunit_file_brings_its_normalisation(resnet50, tmp_path):
         ({"bn1.bias": [0.0] * 64}, "bn1.bias is list"),
         ({"bn1.bias": torch.arange(-1.0, 63).sqrt()}, "1 with NaN or infinity: bn1.bias"),
         ({"bn1.bias": torch.full((64,), -1e300, dtype=torch.float64)}, "1 with NaN or infinity: bn1.bias"),
-        ({"module.bn1.bias": torch.ones(64)}, "some tensors twice"),
+        ({"module.bn1.bias": torch.ones(64)}, "1 unexpected: module.bn1.bias"),
+        ({"_orig_mod.bn1.bias": torch.ones(64)}, "some tensors twice"),
+        ({"layer4.2.conv1.weight": EXTRA}, "1 unexpected: layer4.2.conv1.weight"),
+        ({"attention.weight": EXTRA}, "1 unexpected: attention.weight"),
     ],
 )
 def test_wrong_tensors_are_listed(change, message, resnet18, path):
@@ -220,7 +221,7 @@ def test_truncated_file(container, kept, path):
     ("prepare", "message"),
     [
         (lambda path: None, "No such file"),
-        (Path.mkdir, "Is a directory"),
+        (Path.mkdir, "has no model.safetensors or pytorch_model.bin"),
         (Path.touch, "is empty"),
         (lambda path: path.write_text("<html>Sign in</html>"), "not a safetensors or torch.save file"),
         (lambda path: torch.save(EXTRA, path), "no named tensors"),
@@ -232,118 +233,105 @@ def test_file_that_holds_no_weights(prepare, message, tmp_path):
         load_encoder(f"resnet18@{tmp_path}/weights")
 
 
-class HubHandler(BaseHTTPRequestHandler):
-    """The hub's file protocol, over the server's `repos`: each a dict of files, or a refusal."""
-
-    def do_HEAD(self):
-        self.server.requests.append((self.path, self.headers["User-Agent"]))
-        repo, _, name = self.path[1:].partition("/resolve/main/")
-        files = self.server.repos.get(repo, (401, "RepoNotFound"))
-        status, code = files if isinstance(files, tuple) else (200, "") if name in files else (404, "EntryNotFound")
-        content = files[name] if status == 200 else b""
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", "1" * 40)
-        self.send_header("ETag", hashlib.sha256(content).hexdigest())
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        return content
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+@pytest.fixture(scope="module")
+def small():
+    """Two sets of weights for timm's smallest ResNet, and the hash of each."""
+    networks = [timm.create_model("test_resnet", num_classes=0) for _ in range(2)]
+    return SimpleNamespace(networks=networks, hashes=[hash_weights(network) for network in networks])
 
 
-def use_hub(monkeypatch, port, cache):
-    """What HF_ENDPOINT and HF_HUB_CACHE would have set, had they been there at import."""
-    endpoint = f"http://127.0.0.1:{port}"
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+def numbered(network):
+    return nn.Sequential(*list(network.children())[:-1]).state_dict()
 
 
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
-        server.repos, server.requests = {}, []
-        use_hub(monkeypatch, server.server_port, tmp_path / "cache")
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+def lightning(network):
+    from lightning_fabric.utilities.data import AttributeDict
+    from omegaconf import OmegaConf
+
+    return {
+        "state_dict": prefixed("model.resnet.", network.state_dict() | {"fc.1.weight": EXTRA}),
+        "hyper_parameters": AttributeDict(lr=np.float64(0.1), data=Path("data"), net=OmegaConf.create({"a": [1]})),
+    }
 
 
-def timm_config(architecture="resnet18", model_args=None, **preprocessing):
-    return json.dumps(
-        {"architecture": architecture, "model_args": model_args, "pretrained_cfg": preprocessing}
-    ).encode()
+TRAINING_LAYOUTS = {
+    "lightning": lightning,
+    "lightly": lambda net: prefixed("backbone.", numbered(net)) | {"projection_head.layers.0.weight": EXTRA},
+    "lightly, whole": lambda net: {"state_dict": prefixed("backbone.0.", net.state_dict())},
+    "compiled": lambda net: prefixed("_orig_mod.", net.state_dict()),
+    "compiled within": lambda net: prefixed("module.encoder._orig_mod.", net.state_dict()),
+    "tutorial": lambda net: {
+        "epoch": 3,
+        "model_state_dict": net.state_dict(),
+        "optimizer": {"state": {0: {"m": EXTRA}}},
+    },
+    "with arguments": lambda net: {"net": net.state_dict(), "args": argparse.Namespace(a=1), "best": np.zeros(3)},
+    "two the same": lambda net: {"student": net.state_dict(), "teacher": net.state_dict()},
+}
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=[pytest.mark.slow] * (name == "lightning")) for name in TRAINING_LAYOUTS]
+)
+def test_the_backbone_is_found_by_names_and_shapes(layout, zipped, small, path):
+    torch.save(TRAINING_LAYOUTS[layout](small.networks[0]), path, _use_new_zipfile_serialization=zipped)
+    assert load_encoder(f"timm:test_resnet@{path}").weights_hash == small.hashes[0]
+
+
+def test_where_two_networks_fit_the_user_chooses(small, tmp_path):
+    student, teacher = (network.state_dict() for network in small.networks)
+    path = tmp_path / "run#2.pth"
+    torch.save({"student": prefixed("module.backbone.", student), "teacher": prefixed("backbone.", teacher)}, path)
+    spec = f"timm:test_resnet@{path}"
+    with pytest.raises(SlidewiseError, match=r"2 networks that fit: student\.module\.backbone, teacher\.backbone"):
+        load_encoder(spec)
+    assert [load_encoder(f"{spec}#{part}").weights_hash for part in ("student", "teacher")] == small.hashes
+    with pytest.raises(SlidewiseError, match="2 networks that fit"):
+        load_encoder(f"{spec}#backbone")
+    with pytest.raises(SlidewiseError, match="no network under the name 'pupil'"):
+        load_encoder(f"{spec}#pupil")
+    assert stored_spec("any", "0" * 64, [f"{spec}#teacher"], None) == f"{spec}#teacher"
 
 
 @pytest.mark.parametrize(
-    ("spec", "file"), [("lab/net", "model.safetensors"), ("lab/net", "pytorch_model.bin"), ("lab/net/a/b.pt", "a/b.pt")]
+    ("result", "copy"), [("state_dict.module.encoder_q.", "state_dict.module.encoder_k."), ("model.", "model_ema.")]
 )
-def test_hub_is_asked_once_and_told_nothing(spec, file, hub, resnet18, path):
-    torch.save(resnet18, path)
-    hub.repos["lab/net"] = {file: save(resnet18) if file == "model.safetensors" else path.read_bytes()}
-    first = load_encoder(f"resnet18@hf:{spec}")
-    assert torch.equal(first.module.conv1.weight, resnet18["conv1.weight"])
-    assert all(url.startswith("/lab/net/resolve/") and "torch" not in agent for url, agent in hub.requests)
-    hub.requests.clear()
-    assert load_encoder(f"resnet18@hf:{spec}").name == first.name == f"resnet18-{first.weights_hash[:8]}"
-    assert hub.requests == []
+def test_a_momentum_copy_is_taken_only_by_name(result, copy, small, path):
+    first, second = (network.state_dict() for network in small.networks)
+    torch.save(prefixed(copy, second) | prefixed(result, first), path)
+    assert load_encoder(f"timm:test_resnet@{path}").weights_hash == small.hashes[0]
+    assert load_encoder(f"timm:test_resnet@{path}#{copy[:-1]}").weights_hash == small.hashes[1]
 
 
-def test_hub_configuration_is_followed(hub, resnet18):
-    pixels = {"input_size": [3, 128, 128], "interpolation": "bilinear", "mean": [0.1, 0.2, 0.3], "std": [1, 2, 3]}
-    config = timm_config(model_args={"global_pool": "catavgmax", "num_classes": 9}, **pixels)
-    hub.repos["lab/net"] = {"model.safetensors": save(resnet18), "config.json": config}
-    encoder = load_encoder("resnet18@hf:lab/net")
-    assert (encoder.size, encoder.interpolation) == (128, "bilinear")
-    assert (encoder.mean, encoder.std) == ((0.1, 0.2, 0.3), (1, 2, 3))
-    assert (encoder.architecture, encoder.width) == ("resnet18 global_pool=catavgmax", 1024)
+@pytest.mark.parametrize("registers", [False, True])
+def test_dinov2s_own_training_checkpoint(registers, tile, path):
+    """The reference is timm's own conversion of the same tensors."""
+    name = "vit_small_patch14_reg4_dinov2" if registers else "vit_small_patch14_dinov2"
+    shape = {"depth": 2, "embed_dim": 24, "num_heads": 2, "mlp_ratio": 4}
+    reference = timm.create_model(name, img_size=224, mlp_layer=timm.layers.SwiGLUPacked, act_layer=nn.SiLU, **shape)
+    drawn = {key: torch.randn_like(value) / 4 for key, value in reference.state_dict().items() if key != "reg_token"}
+    own = {key.replace("mlp.fc1", "mlp.w12").replace("mlp.fc2", "mlp.w3"): value for key, value in drawn.items()}
+    own |= {"mask_token": torch.ones(1, 24), "pos_embed": torch.randn(1, 257, 24)}
+    if registers:
+        own["register_tokens"] = torch.randn(1, 4, 24)
+    chunked = {re.sub(r"^blocks\.(\d)", r"blocks.\1.\1", key): value for key, value in own.items()}
+    torch.save({"teacher": prefixed("backbone.", chunked) | {"dino_head.mlp.0.weight": EXTRA}}, path)
+    reference.load_state_dict(timm.models.vision_transformer.checkpoint_filter_fn(own, reference))
+
+    def shrink(preset):
+        return replace(preset, options=preset.options | shape, variant="swiglu", width=0)
+
+    encoder = load_encoder(f"{'kaiko-l14' if registers else 'dinov2-s'}@{path}", shrink)
+    torch.testing.assert_close(encoder.module(tile), reference.eval()(tile))
+    if registers:
+        with pytest.raises(SlidewiseError, match="unexpected: register_tokens"):
+            load_encoder(f"dinov2-s@{path}", shrink)
 
 
-def test_presets_repository_brings_its_normalisation(hub, resnet50):
-    files = {"model.safetensors": resnet50.path.read_bytes(), "config.json": timm_config("resnet50", mean=[0, 0, 0])}
-    hub.repos["1aurent/resnet50.lunit_bt"] = files
-    assert load_encoder("resnet50@hf:1aurent/resnet50.lunit_bt").mean == LUNIT_MEAN
-
-
-@pytest.mark.parametrize(
-    ("repo", "message"),
-    [
-        ((401, "GatedRepo"), "gated. Ask for access at https://huggingface.co/lab/net"),
-        ((403, "GatedRepo"), "hf auth login"),
-        ((401, "RepoNotFound"), "no repository lab/net"),
-        ((503, ""), "the hub answered 503"),
-        ({}, "has no model.safetensors or pytorch_model.bin"),
-        ({"config.json": b"{"}, "not valid JSON"),
-        ({"config.json": timm_config("resnet34")}, "Use timm:resnet34@hf:lab/net"),
-        ({"config.json": timm_config(interpolation="lanczos")}, "want lanczos resizing"),
-        ({"config.json": timm_config(input_size=[1, 224, 224])}, "tiles are square RGB"),
-        ({"config.json": timm_config(mean=[0.5])}, "not a usable timm configuration"),
-        (
-            {"config.json": timm_config(model_args={"pretrained": True}), "model.safetensors": save({"bias": EXTRA})},
-            "timm cannot build",
-        ),
-    ],
-)
-def test_hub_problem_is_explained_at_once(repo, message, hub):
-    hub.repos["lab/net"] = repo
-    start = time.monotonic()
-    with pytest.raises(SlidewiseError, match=re.escape(message)):
-        load_encoder("resnet18@hf:lab/net")
-    assert time.monotonic() - start < 5
-
-
-@pytest.mark.parametrize(("listening", "cause"), [(False, "refused"), (True, "timed out")])
-def test_unreachable_hub_is_explained_at_once(listening, cause, monkeypatch, tmp_path):
-    with socket.socket() as silent:
-        silent.bind(("127.0.0.1", 0))
-        if listening:
-            silent.listen()
-        use_hub(monkeypatch, silent.getsockname()[1], tmp_path)
-        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
-        start = time.monotonic()
-        with pytest.raises(SlidewiseError, match=f"Cannot download timm/resnet50.a1_in1k: .*{cause}.*NAME@FILE"):
-            load_encoder("resnet50")
-    assert time.monotonic() - start < 5
+def test_a_checkpoint_that_holds_itself_is_refused(path):
+    endless = {"weight": EXTRA}
+    endless |= dict.fromkeys("abcdefgh", endless)
+    torch.save(endless, path)
+    with pytest.raises(SlidewiseError, match="over 200,000 entries"):
+        load_encoder(f"timm:test_resnet@{path}")

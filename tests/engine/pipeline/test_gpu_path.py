@@ -22,9 +22,7 @@ from slidewise.engine.store.store import create_store
 def pixel_encoders():
     """Their features are their inputs, so that a tile in the wrong row or place cannot pass."""
     return {
-        name: Encoder(
-            name, "resnet18", "flatten", torch.nn.Flatten(), size, mode, (0.5,) * 3, (0.25,) * 3, 3 * size**2, "0", None
-        )
+        name: Encoder(torch.nn.Flatten(), name=name, spec="resnet18", size=size, interpolation=mode, width=3 * size**2)
         for name, size, mode in (("small", 16, "bicubic"), ("large", 32, "bilinear"))
     }
 

@@ -265,7 +265,7 @@ def test_weights_that_have_moved_are_named_again_and_checked_by_their_hash(embed
     assert saved.fitted_on.spec == QUICK_ENCODER
     fitted_on = FittedOn(saved.fitted_on.settings, f"timm:test_resnet@{tmp_path / 'old.safetensors'}")
     run = save_model(tmp_path / "run", SavedModel("linear", saved.encoder, saved.classes, saved.tensors, {}, fitted_on))
-    randomise(backbone := build_backbone(resolve(parse_spec(QUICK_ENCODER))[0]))
+    randomise(backbone := build_backbone(resolve(parse_spec(QUICK_ENCODER)).preset))
     save_file(backbone.state_dict(), right := tmp_path / "right.safetensors")
     save_file({name: 2 * each for name, each in backbone.state_dict().items()}, wrong := tmp_path / "wrong.safetensors")
     new, out = embedded / "in/0.svs", tmp_path / "out"
