@@ -87,7 +87,7 @@ class LossyResNet(nn.Module):
         super().__init__()
         stages = [list(net.get_submodule(name)) for name in STAGES]
         early = stages[:FLOAT_STAGES]
-        late = stages[FLOAT_STAGES:]
+        late = [stage for stage in stages[FLOAT_STAGES:] if stage]  # CLAM's ResNet has no fourth
         if precision == "int8":
             calibration = calibrate(net, inputs, outputs_of=[block for stage in late for block in stage])
             self.late: nn.Module = Int8Stages(late, shapes, calibration)

@@ -23,6 +23,7 @@ PIXELS = {"size": SIZE, "resample": 3, "image_mean": [0.6, 0.5, 0.4], "image_std
 VIT = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "patch_size": 8, "image_size": SIZE}
 PLAIN = VIT | {"intermediate_size": 50}
 TEXT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+SMALL_STAGES = {"depths": [1] * 4, "hidden_sizes": [8] * 4}
 RESNET = {"layer_type": "basic", "depths": [2, 1, 1, 1], "hidden_sizes": [64, 128, 256, 512]}
 # The class, its configuration, and where its embedding is.
 MODELS = {
@@ -36,10 +37,12 @@ MODELS = {
     "clip projected": ("CLIPVisionModelWithProjection", PLAIN | {"projection_dim": 10}, "embeds"),
     "resnet": ("ResNetModel", RESNET, "pooled"),
     "siglip": ("SiglipModel", {"vision_config": PLAIN, "text_config": TEXT}, "image"),
-    "convnext": ("ConvNextForImageClassification", {"depths": [1] * 4, "hidden_sizes": [8] * 4}, "pooled"),
-    "convnextv2": ("ConvNextV2Model", {"depths": [1] * 4, "hidden_sizes": [8] * 4}, "pooled"),
+    "convnext": ("ConvNextForImageClassification", SMALL_STAGES, "pooled"),
+    "convnextv2": ("ConvNextV2Model", SMALL_STAGES, "pooled"),
     "swin": ("SwinModel", {"depths": [1], "num_heads": [2], "embed_dim": 8, "window_size": 4}, "pooled"),
     "swinv2": ("Swinv2Model", {"depths": [1], "num_heads": [2], "embed_dim": 8, "window_size": 4}, "pooled"),
+    "bit": ("BitModel", SMALL_STAGES | {"hidden_sizes": [32] * 4, "embedding_size": 8, "num_groups": 2}, "pooled"),
+    "regnet": ("RegNetModel", SMALL_STAGES | {"groups_width": 4}, "pooled"),
     "dinov3": ("DINOv3ViTModel", PLAIN, "pooled"),
 }  # fmt: skip
 CODE = """
@@ -101,7 +104,7 @@ def embedding(model, where, inputs):
         return model.get_image_features(inputs).pooler_output
     if where == "embeds":
         return model(inputs).image_embeds
-    output = model.base_model(inputs)
+    output = (model.base_model if hasattr(model, "classifier") else model)(inputs)
     return output.last_hidden_state[:, 0] if where == "class token" else output.pooler_output.flatten(1)
 
 
