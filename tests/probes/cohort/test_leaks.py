@@ -92,6 +92,8 @@ def probe_sets(data, tables, seed):
     plan = splits.design(dataset, Protocol(seed=seed))
     labels = dataset.labels.codes
     drawn = splits.draw(labels, plan, (0.1, 0.7), (seed, 0)) + splits.folds(labels, plan, 4, seed)
+    # Retrieval and robustness draw no test set: each query leaves out its own group.
+    drawn.append([np.flatnonzero(plan.blocks == group) for group in np.unique(plan.blocks)])
     return [[dataset.slides.take(rows).names for rows in split] for split in drawn]
 
 
