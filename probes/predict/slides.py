@@ -14,6 +14,7 @@ from slidewise.engine.pipeline.provenance import check_dropped
 from slidewise.engine.slides.base import Slide
 from slidewise.engine.slides.images import MAX_PATCH_PX
 from slidewise.engine.tissue.overview import read_overview
+from slidewise.engine.tissue.quality import sampled_focus_warning
 from slidewise.engine.tissue.scale import Scale, choose_level, resolve_scale
 from slidewise.engine.tissue.tiling import Tiling, tile_slide
 from slidewise.probes.dense.classifying import classify_patches
@@ -106,6 +107,8 @@ class SlideJob:
         self.tissue = TissueMask(tiling, widen=not (source.mask or source.regions))
         self.grid = tiling.grid
         self.warnings = list(tiling.doubts)
+        if blur := sampled_focus_warning(self.slide, tiling, settings.tile * settings.mpp):
+            self.warnings.append(blur)
 
     def _classify(self, outputs: SlideOutputs, overlay: Overlay) -> dict[str, Any]:
         spec = self.model.spec

@@ -295,6 +295,15 @@ def test_a_damaged_stored_tile_is_told(segmenter, tmp_path):
     assert any("stored tiles could not be read" in text for text in found.warnings)
 
 
+def test_a_blurred_slide_is_told(segmenter, tmp_path):
+    sharp = np.pad(discs(512, 512, 1)[0], ((64,), (64,), (0,)), constant_values=GLASS)
+    write_tiff(tmp_path / "sharp.tif", sharp, 1.0)
+    write_tiff(tmp_path / "blurred.tif", ndimage.gaussian_filter(sharp, (5, 5, 0)), 1.0)
+    found = predict(segmenter.model, [tmp_path / "sharp.tif", tmp_path / "blurred.tif"], tmp_path / "out")
+    [warning] = [text for text in found.warnings if "out of focus" in text]
+    assert warning.startswith("blurred: ")
+
+
 def test_the_command_detects_on_a_slide(detector, slide, tmp_path):
     path, _, centres = slide
     finished = run_command("predict", detector.report.parent, path, "--out", tmp_path)
