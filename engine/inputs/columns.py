@@ -14,19 +14,23 @@ SLIDE_ID = ("slide_id", "slide")
 SLIDE = (*SLIDE_ID, "filename", *PATH, "slide_name", "slide_barcode", "slide_submitter_id", "wsi_id", "image_id")
 PATCH = ("path", "filename", "patch", "image")
 PERSONS = ("patient", "subject", "participant", "donor")
-ID_WORDS = ("id", "number", "no", "nr", "num", "code", "barcode", "identifier", "key", "ref", "uuid")
+ID_WORDS = ("id", "number", "no", "nr", "num", "code", "barcode", "identifier", "key", "ref", "uuid", "uid", "ids")
 PATIENT = (
     *("patient_id", "patient", "bcr_patient_barcode", "tcga_participant_barcode", "case_submitter_id"),
     *(f"{person}_{word}" for person in PERSONS for word in ID_WORDS),
     *PERSONS,
-    *("pat_id", "pt_id", "person_id", "usubjid", "mrn"),
+    *(f"{person}_{word}" for person in ("pat", "pt", "person", "individual") for word in ("id", "number", "no", "nr")),
+    *("pid", "usubjid", "subjid", "mrn", "medical_record_number", "nhs_number"),
 )
 CASE = ("case_id", "case", "case_number", "case_no")  # may be an accession, of which a patient can have several
 SITE = ("site", "site_id", "center", "centre", "hospital", "institution", "laboratory", "tissue_source_site")
 LABEL = ("label", "class")
 SPLIT = ("split",)
-OTHER_SPLIT = ("set", "subset", "partition", "fold")
-SPLIT_FLAGS = ("is_train", "is_val", "is_valid", "is_test")
+OTHER_SPLIT = ("set", "subset", "partition", "fold", "data_split")
+SPLIT_FLAGS = (
+    *("is_train", "is_training", "is_val", "is_valid", "is_validation", "is_test", "is_testing"),
+    *("train", "train_set", "training_set", "test_set", "holdout", "is_holdout", "held_out"),
+)
 X = ("x", "tile_x", "coord_x", "x_coord")
 Y = ("y", "tile_y", "coord_y", "y_coord")
 MPP = ("mpp",)
@@ -90,6 +94,8 @@ def split_columns(table: Table, used: Collection[Column | None]) -> list[Column]
     found = []
     for column in table.columns:
         splits = set(map(split_named, set(table.values(column)))) - {None}
-        if column not in used and len(splits) >= (1 if column_key(column.header) in usual_names else 2):
+        # Alone, `valid` or `test` may mean something else. Beside `train`, any word may name a set that is held out.
+        is_plain = len(splits) > 1 or ("train" in splits and len(set(filter(id_in, table.values(column)))) > 1)
+        if column not in used and (is_plain or (splits and column_key(column.header) in usual_names)):
             found.append(column)
     return found or list(filter(None, [table.find(*SPLIT_FLAGS)]))

@@ -10,11 +10,13 @@ from slidewise.engine.core.tables import is_spreadsheet_error
 
 MISSING = {
     *("", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "--", "'--"),
+    *("n.a", "[na]", "(null)", "<null>", "\\n"),
     *("not available", "not applicable", "not evaluated", "not reported"),
     *("[not available]", "[not applicable]", "[not evaluated]", "[not reported]"),
-    *("[unknown]", "[discrepancy]", "[pending]", "[completed]"),
+    *("[unknown]", "[discrepancy]", "[pending]", "[completed]", "[undefined]", "[not performed]"),
 }
-PLACEHOLDERS = {"none", "unknown", "missing", "-", "?", "."}  # no id and no number, though each can be a class
+# These are no id and no number, though each can be a class.
+PLACEHOLDERS = {"none", "unknown", "not known", "missing", "tbd", "n/d", "n.d.", "-", "?", "."}
 
 # R writes a barcode with dots. The participant has a digit or starts with A, which a folder TCGA-OV-data does not.
 BARCODE = re.compile(
@@ -110,7 +112,7 @@ def patient_key(patient: str) -> str:
         text = re.sub("[, ]", "", text)
     text = re.sub(r"(?<=\d)[\s_.-]+(?=\d)", "/", text)  # 1-11 is not 11-1
     text = re.sub(r"[\s_.-]+", "", text) or text
-    return re.sub(r"^(\D*)0+(?=\d+$)", r"\1", text)
+    return re.sub(r"(^\D*|/)0+(?=\d+(/|$))", r"\1", text)  # S19-0042 is S19-42
 
 
 def _as_typed(text: str) -> str:

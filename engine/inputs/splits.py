@@ -13,10 +13,13 @@ SPLIT_WORDS = {
 # The word, then perhaps one capital letter and digits: train, testA, val2017. Not testis, tests or valve.
 SPLIT_NAME = re.compile(rf"((?i:{'|'.join(SPLIT_WORDS)}))[A-Z]?(?![A-Za-z])\d*")
 
+SET_ENDING = re.compile(r"[ _.-]*((sub)?set|data(set)?|cohort|split)$", re.IGNORECASE)  # test_set, Training cohort
+
 
 def split_named(text: str) -> str | None:
-    """The split that a cell or a folder's name stands for: `Training`, `testA` and `val2017` each name one."""
-    found = SPLIT_NAME.fullmatch(unicodedata.normalize("NFKC", text).strip(" ."))
+    """The split that a cell or a folder's name stands for: `Training set`, `testA` and `val2017` each name one."""
+    plain = unicodedata.normalize("NFKC", text).strip(" .")
+    found = SPLIT_NAME.fullmatch(SET_ENDING.sub("", plain))
     return SPLIT_WORDS.get(found[1].lower()) if found else None
 
 

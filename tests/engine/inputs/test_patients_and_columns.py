@@ -25,7 +25,9 @@ def test_spellings_of_one_patient_share_a_key_and_other_patients_do_not():
         ["1234", "1,234", "1234.00"],
         ["P1", "p1", "P-01", "p_001", "P 1", "P\u20131"],
         ["P10"],
-        ["1-11", "1_11"],
+        ["1-11", "1_11", "01-011"],
+        ["S19-0042", "s19_42"],
+        ["S19-420"],
         ["11-1"],
         ["111"],
         ["0A01"],
@@ -46,7 +48,10 @@ def test_names_that_tell_of_a_patient():
     assert {name: numbered_patient_in(name) for name in names} == names
 
 
-@pytest.mark.parametrize("header", ["Patient Number", "subject_id", "PatientID", "Patient ID (anonymised)", "MRN"])
+@pytest.mark.parametrize(
+    "header",
+    ["Patient Number", "subject_id", "PatientID", "Patient ID (anonymised)", "MRN", "PID", "Pat. Nr", "SUBJID"],
+)
 def test_the_patients_column_wins_over_an_accession(tmp_path, header):
     sources = manifest(tmp_path, f"path,SlideID,case_id,{header}\na.svs,1,S-1,P\nb.svs,2,S-2,P\nc.svs,3,S-3,NA")
     assert [(source.id, source.patient) for source in sources] == [("1", "P"), ("2", "P"), ("3", None)]
@@ -67,6 +72,7 @@ def test_patients_that_cannot_be_trusted_are_refused(tmp_path, text, message):
 def test_train_leaves_out_what_a_folder_a_name_or_a_manifest_holds_out(tmp_path):
     patches = ("train/a/1.png", "testA/a/2.png", "val2017/a/3.png", "a/testB_4.png", "testis/5.png")
     assert [split_of(patch) for patch in patches] == ["train", "test", "val", "test", None]
+    assert [split_of(f"{name}/a/1.png") for name in ("training_set", "TestSet", "dataset")] == ["train", "test", None]
     assert class_of("testA/1.png") is None
     sources = [Source("p", Path("p"), patches=patches), Source("testA/s", Path("s")), Source("test3", Path("t"))]
     sources += manifest(tmp_path, "path,subset\nlearn.svs,Train\nheld.svs,TEST\nfar.svs,external")

@@ -124,7 +124,20 @@ def test_a_split_is_honoured_under_any_header(read, header):
     assert not read(table, slides="abc", split_column="none").splits.names
 
 
-@pytest.mark.parametrize("cell", ["[Not Available]", "[Not Evaluated]", "[Discrepancy]", "'--", "#REF!", "<NA>", "n/a"])
+@pytest.mark.parametrize("cells", [("Training set", "Test set"), ("train_data", "Testing cohort")])
+def test_a_split_is_honoured_where_its_cells_say_set(read, cells):
+    assert read("slide_id,set\na,{}\nb,{}".format(*cells), slides="ab").splits.tolist() == ["train", "test"]
+
+
+@pytest.mark.parametrize("column", ["Cohort Training External", "use train holdout", "is_training 1 0", "holdout 0 1"])
+def test_a_split_in_other_words_is_asked_about(read, column):
+    with pytest.raises(SlidewiseError, match="seems to give a split"):
+        read("slide_id,{}\na,{}\nb,{}".format(*column.split()), slides="ab")
+
+
+@pytest.mark.parametrize(
+    "cell", ["[Not Available]", "[Not Evaluated]", "[Discrepancy]", "[Undefined]", "'--", "#REF!", "<NA>", "n/a", "\\N"]
+)
 def test_missing_values_are_neither_classes_nor_patients(read, cell):
     cohort = read(f"slide_id,patient_id,label\na,{cell},{cell}\nb,P,x", slides="ab")
     assert (cohort.labels.tolist(), cohort.patients.tolist()) == ([None, "x"], [None, "P"])
