@@ -9,7 +9,7 @@ import os
 import resource
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from benchmarks import plain_clam
 from slidewise import engine
 from slidewise.engine.store.store import Store, create_store
 from slidewise.engine.store.writer import FeatureWriter
-from slidewise.probes import from_store
+from slidewise.probes import Dataset, from_store
 from slidewise.probes.mil import Mil, classify_slides
 from slidewise.probes.mil.labelled import gather, make_folds
 from slidewise.probes.mil.settings import ModelName
@@ -44,16 +44,16 @@ class Job:
     models: list[ModelName] | None
     colon_store: Path | None
 
-    def store(self, name: str, bags: Iterable[tuple[np.ndarray, int, object, str]]) -> Path:
-        """A store and its labels.csv, from each bag's features, class, patient and split."""
-        store, lines = create_store(self.folder / name), ["slide_id,label,patient_id,split"]
+    def store(self, name: str, bags: Iterable[tuple[np.ndarray, object, object, str]], header: str = "label") -> Path:
+        """A store and its labels.csv, from each bag's features, label (under `header`), patient and split."""
+        store, lines = create_store(self.folder / name), [f"slide_id,{header},patient_id,split"]
         for number, (rows, label, patient, split) in enumerate(bags):
             slide, side = f"{number:05d}", int(len(rows) ** 0.5) + 1
             lines.append(f"{slide},{label},{patient},{split}")
             places = {"patch_size_level0": 256, "patch_height_level0": 256}
             places |= {"level0_width": 256 * side, "level0_height": 256 * side}
             provenance = json.dumps(
-                {"tiles": len(rows), "fingerprint": slide, "settings": {}, "dropped": 0, "doubts": []}
+                {"tiles": len(rows), "fingerprint": f"{name}-{slide}", "settings": {}, "dropped": 0, "doubts": []}
             )
             with closing(FeatureWriter(store.features_path(ENCODER, slide), rows.shape[1], "float32")) as writer:
                 writer.append(rows)
@@ -96,10 +96,16 @@ def elephant(job: Job) -> None:
     classic(job, "elephant")
 
 
+def colon_patches(job: Job) -> tuple[Dataset, np.ndarray]:
+    """The colon patches, and their features."""
+    patches = from_store(job.colon_store or engine.embed(real_data() / "colon", job.folder / "patches").store)
+    return patches, patches.matrix(next(iter(patches.features)), torch.device("cpu")).numpy()
+
+
 def colon(job: Job, tiles: int = 30) -> None:
     """Bags of healthy patches; in every other one a tenth are adenocarcinoma. The three sets share no patch."""
-    patches = from_store(job.colon_store or engine.embed(real_data() / "colon", job.folder / "patches").store)
-    features, rng = patches.matrix(next(iter(patches.features)), torch.device("cpu")).numpy(), np.random.default_rng(0)
+    patches, features = colon_patches(job)
+    rng = np.random.default_rng(0)
     pools = {}
     for kind, name in (("healthy", "H"), ("cancer", "AC")):
         train, test = (
@@ -181,6 +187,28 @@ def memory(job: Job) -> None:
             print(f"{name}: {pool.submit(_peak_gb, job, store, and_predict).result():.3f} GB")
 
 
+def _peak_of_model(job: Job, store: Path, model: ModelName) -> float:
+    settings = Mil(model=model, target="value", epochs=1)
+    classify_slides(store, store / "labels.csv", store / model, settings, examples=0, device=job.device)
+    TileModel.load(store / model, device=torch.device(job.device)).score(Store(store)["00000"])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def _write_large(job: Job, tiles: int) -> Path:
+    parts = ("train", "train", "val", "test", "test")
+    bags = zip(synthetic([tiles, 50, 50, 50, 50], 2048), parts, strict=True)
+    return job.store("large", ((rows, number, number, part) for (rows, _, number, _), part in bags))
+
+
+def large(job: Job) -> None:
+    """The peak resident memory of a fresh process that takes a training step on one large bag, and then scores it."""
+    tiles = job.scaled(100_000)
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        store = pool.submit(_write_large, job, tiles).result()
+        for model in job.models or ("mil-rnn", "c2c", "kernel-att"):
+            print(f"{tiles:,} x 2,048, {model}: {pool.submit(_peak_of_model, job, store, model).result():.2f} GB")
+
+
 def _write(job: Job, name: str, sizes: Iterable[int], width: int) -> Path:
     """In a process of its own, since a child inherits its parent's peak."""
     return job.store(name, synthetic(sizes, width))
@@ -208,23 +236,23 @@ def speed(job: Job) -> None:
     )
 
 
-CASES = {case.__name__: case for case in (musk1, elephant, colon, chance, memory, speed)}
+CASES = {case.__name__: case for case in (musk1, elephant, colon, chance, memory, large, speed)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.mil", description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; by default all")
+def main(cases: Mapping[str, Callable[[Job], None]], module: str, description: str | None) -> None:
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(cases)}; by default all")
     parser.add_argument("--scale", type=float, default=1, help="of the sizes and epochs, to rehearse")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--models", nargs="+", choices=get_args(ModelName), help="for the cases that measure accuracy")
     parser.add_argument("--colon-store", type=Path, help="the colon patches, already embedded")
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
+    if unknown := set(options.cases) - set(cases):
         parser.error(f"there is no case {unknown.pop()}")
-    for name in options.cases or CASES:
+    for name in options.cases or cases:
         with tempfile.TemporaryDirectory() as folder:
-            CASES[name](Job(Path(folder), options.device, options.scale, options.models, options.colon_store))
+            cases[name](Job(Path(folder), options.device, options.scale, options.models, options.colon_store))
 
 
 if __name__ == "__main__":
-    main()
+    main(CASES, "mil", __doc__)

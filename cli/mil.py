@@ -1,4 +1,4 @@
-"""The command that classifies slides from their tiles' features."""
+"""The command that learns a class, a value or survival of slides from their tiles' features."""
 
 from pathlib import Path
 from typing import Annotated
@@ -44,10 +44,10 @@ def mil(
     examples: Heatmaps = HEATMAPS,
     split_files: SplitFiles = None,
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Allow the earlier run's models of other encoders in --out to be deleted.")
+        bool, Option("--overwrite", help="Allow the earlier run's other saved models in --out to be deleted.")
     ] = False,
 ) -> None:
-    """Learn to classify slides from one label each, cross-validate it, and show where the model looks.
+    """Learn a class, a value or survival from one label a slide, cross-validate it, and show where the model looks.
 
     Run it again to resume.
 

@@ -1,4 +1,4 @@
-"""The label tables of the commands that only need each slide's patient: predict, search and view."""
+"""The label tables of the commands that only need each slide's patient: search and view."""
 
 from pathlib import Path
 from typing import Annotated

@@ -137,7 +137,8 @@ def _saved(model: LinearModel, encoder: str, dataset: Dataset, rows: np.ndarray,
     seen = sorted(o.record.fingerprint for o in origins if o.patches is None and o.record and o.record.fingerprint)
     tensors = {"centre": model.centre, "weights": model.weights, "bias": model.bias}
     details = {"c": settings.c, "tiles": len(rows), "seen": seen}
-    return SavedModel("linear", encoder, dataset.labels.names, tensors, details, dataset.made_by[encoder])
+    patients = frozenset(key for name in dataset.patients.take(rows).names for key in dataset.keys_of(name))
+    return SavedModel("linear", encoder, dataset.labels.names, tensors, details, dataset.made_by[encoder], patients)
 
 
 def draw_splits(labels: np.ndarray, plan: Design, settings: Linear, seed: int) -> dict[float, list[Split]]:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.tables import Row
 from slidewise.engine.core.text import some
@@ -18,8 +20,10 @@ from slidewise.probes.cohort.names import Names
 from slidewise.probes.cohort.settings import TableOptions, is_switched_off
 from slidewise.probes.cohort.split_files import read_split_file
 from slidewise.probes.cohort.table import Categorical, Cohort
+from slidewise.probes.cohort.targets import Target
 
 NO_LABEL_COLUMN = "No table has a column named label or class: name the one to use with --label-column."
+TARGET_ROLES = ("label", "value", "time", "event")
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Joined:
     """A cohort with one row for each item, and what the tables say besides."""
 
     cohort: Cohort
-    has_label_column: bool
+    has_label_column: bool  # or the columns of a value or of survival
     tile_labels: Mapping[str, Mapping[tuple[int, int], str | None]]  # by slide, then by a tile's top-left corner
     scales: Mapping[str, float | None]  # microns per pixel, by patch
     supplied: Mapping[str, Categorical]  # every supplied split, by name. The cohort holds the first
@@ -42,6 +46,7 @@ def read_cohort(
     holder: str = "the store",
     with_labels: bool = True,
     must_match: bool = True,
+    target: Target = Target(),
 ) -> Joined:
     """Give each slide or patch its class, patient, site and split.
 
@@ -53,9 +58,10 @@ def read_cohort(
         holder: What messages call the place where the items are.
         with_labels: False where the classes come from elsewhere, or are not needed.
         must_match: False where a table need not name any of the items.
+        target: Whether the tables give classes, values or survival.
     """
     has_patches = any(item.patch for item in items)
-    opened, notes = open_tables(tables, options, has_patches, bool(split_files))
+    opened, notes = open_tables(tables, options, has_patches, bool(split_files), target)
     if not with_labels:
         for table in opened:
             table.columns.pop("label", None)
@@ -109,7 +115,7 @@ class _Join:
             for item in found[text]:
                 if "/" in text and item != text and paths.setdefault(item, text) != text:
                     raise SlidewiseError(f"{row.place}: both {paths[item]!r} and {text!r} would be {item}.")
-                facts = table.facts(row, self.classes)
+                facts = table.facts(row, self.classes) | table.outcomes.facts(row, self.classes)
                 if "x" in table.columns and not self.items[item].patch:
                     self._add_tile(item, _corner(table, row), facts.pop("label", None), row.place)
                 if "mpp" in facts:
@@ -127,7 +133,9 @@ class _Join:
             key = patient_key(facts[role]) if role in facts else None
             if key not in items_of:
                 unmatched.append(row[table.columns[role]])
+                self._meet_class(table, row)
                 continue
+            facts |= table.outcomes.facts(row, self.classes)
             facts.pop("case", None)
             facts.pop(role, None)
             self._add(said[key], facts, row[table.columns[role]], row.place)
@@ -199,7 +207,11 @@ class _Join:
         self._note_disagreements()
         self._note_normal_tissue()
         patients, patient_keys = self._patients(facts, names)
-        headers = list(dict.fromkeys(table.columns["label"].header for table in tables if "label" in table.columns))
+        read = [
+            (role, table.columns[role].header) for role in TARGET_ROLES for table in tables if role in table.columns
+        ]
+        headers = list(dict.fromkeys(header for _, header in read))
+        values, events = _outcomes(facts, {role for role, _ in read})
         if headers:
             labels = [self._kept(own.get("label")) for own in facts]
         else:
@@ -234,6 +246,8 @@ class _Join:
         ]
         cohort = Cohort(
             labels=Categorical.of(labels),
+            values=values,
+            events=events,
             patients=patients,
             slides=Categorical.of(slides),
             sites=Categorical.of([None] * len(sites) if is_switched_off(self.options.site_column) else sites),
@@ -290,7 +304,7 @@ class _Join:
 
     def _note_disagreements(self) -> None:
         """A cancer patient may have a normal slide, but two tables that disagree may as well be a mistake."""
-        for role in ("label", "split"):
+        for role in (*TARGET_ROLES, "split"):
             differing = [
                 item
                 for item, own in self.own.items()
@@ -302,7 +316,9 @@ class _Join:
     def _note_normal_tissue(self) -> None:
         """A download from TCGA holds slides of normal tissue too, and a patient's class is seldom meant for those."""
         inheriting = [
-            item for item, facts in self.inherited.items() if "label" in facts.keys() - self.own.get(item, {})
+            item
+            for item, facts in self.inherited.items()
+            if (facts.keys() - self.own.get(item, {})).intersection(TARGET_ROLES)
         ]
         normal = [item for item in inheriting if (barcode := barcode_in(item)) and barcode.is_normal]
         if normal:
@@ -317,6 +333,7 @@ class _Join:
         """`--map` may name a class that only the rows of absent slides have."""
         if "label" in table.columns and row[table.columns["label"]]:
             self.classes.rename(row[table.columns["label"]])
+        table.outcomes.meet(row, self.classes)
 
     def _add_tile(self, slide: str, corner: tuple[int, int], label: str | None, place: str) -> None:
         if label and self.tile_labels[slide].setdefault(corner, label) != label:
@@ -344,6 +361,16 @@ class _Join:
         if unmatched:
             count = f"{len(unmatched):,} of the {entries:,} entries"
             self.notes.append(f"{count} of {Path(table).name} match nothing: {listed}.")
+
+
+def _outcomes(facts: list[Facts], roles: set[str]) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """`Cohort.values` and `Cohort.events`. A time without its event says nothing, and counts as missing."""
+    if "value" in roles:
+        return np.array([float(own.get("value", "nan")) for own in facts]), None
+    if "time" in roles:
+        times = [float(own.get("time", "nan")) if "event" in own else np.nan for own in facts]
+        return np.array(times), np.array([own.get("event") == "1" for own in facts], bool)
+    return None, None
 
 
 def _has_one_row_a_patient(table: LabelTable) -> bool:

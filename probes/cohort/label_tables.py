@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from slidewise.engine.core.errors import SlidewiseError
@@ -14,7 +15,9 @@ from slidewise.engine.inputs.patients import id_in, is_missing, patient_in
 from slidewise.engine.inputs.splits import split_named
 from slidewise.probes.cohort.classes import ClassMap
 from slidewise.probes.cohort.names import plain
+from slidewise.probes.cohort.outcomes import OutcomeReader
 from slidewise.probes.cohort.settings import TableOptions, is_switched_off
+from slidewise.probes.cohort.targets import Target
 
 Tables = TableSource | Sequence[TableSource]
 Facts = dict[str, str]  # what is said of a slide, a patch or a patient, by role
@@ -27,6 +30,9 @@ ROLES = {
     "case": "cases",
     "site": "sites",
     "label": "classes",
+    "value": "values",
+    "time": "times",
+    "event": "events",
     "split": "split",
     "x": "x",
     "y": "y",
@@ -51,6 +57,11 @@ class LabelTable:
     def names_paths(self) -> bool:
         """Whether its rows name files, whose paths may begin above the folder that was embedded."""
         return column_key(self.columns["item"].header) not in map(column_key, columns.SLIDE_ID)
+
+    @cached_property
+    def outcomes(self) -> OutcomeReader:
+        """Reads a row's value, or its time and event."""
+        return OutcomeReader(self.table, self.columns)
 
     def statement(self) -> str:
         """The columns that are read, in a sentence."""
@@ -103,7 +114,7 @@ def table_sources(given: Tables | None) -> list[TableSource]:
 
 
 def open_tables(
-    given: Tables | None, options: TableOptions, has_patches: bool, has_split_file: bool
+    given: Tables | None, options: TableOptions, has_patches: bool, has_split_file: bool, target: Target = Target()
 ) -> tuple[list[LabelTable], list[str]]:
     """The tables with their columns, and warnings on columns that look useful and are not read.
 
@@ -112,8 +123,9 @@ def open_tables(
         options: The columns that the user named. Each must be in at least one of the tables.
         has_patches: Whether a row may name a patch.
         has_split_file: Whether a split file is given too. Only a column called `split` then gives a split.
+        target: Whether the tables give classes, values or survival.
     """
-    named = {role: getattr(options, f"{word}_column") for role, word in OPTIONS.items()}
+    named = {role: getattr(options, f"{word}_column") for role, word in OPTIONS.items()} | target.columns()
     item_names = (*columns.PATCH, *columns.SLIDE) if has_patches else columns.SLIDE
     keys = [*filter(None, (named["item"], named["patient"])), "slide_id", "patient_id"]
     keys = list(dict.fromkeys([*keys, *item_names, *columns.CASE, *columns.PATIENT]))
@@ -128,6 +140,8 @@ def open_tables(
         chosen = _choose_columns(table, named, item_names, has_split_file)
         if not {"item", "patient", "case"} & chosen.keys():
             raise SlidewiseError(f"{table.name} names neither slides nor patients: use --slide-column.")
+        if target.kind == "value" and "label" in chosen:
+            chosen["value"] = chosen.pop("label")
         tables.append(LabelTable(table, chosen))
         notes += _unread_columns(tables[-1], named)
 
@@ -136,7 +150,7 @@ def open_tables(
             headers = [repr(column.header) for each in tables for column in each.table.columns if column.header]
             headers.sort(key=lambda header: column_key(name)[:3] not in column_key(header))  # likely ones first
             raise SlidewiseError(
-                f"No table has a column {name}, which --{OPTIONS[role]}-column names. "
+                f"No table has a column {name}, which --{OPTIONS.get(role, role)}-column names. "
                 f"Their columns: {some(headers, 20) or 'none, since no --labels are given'}."
             )
     return tables, notes

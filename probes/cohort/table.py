@@ -8,12 +8,15 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.text import some
+from slidewise.engine.core.text import counted, some
 from slidewise.engine.inputs.patients import patient_key
+from slidewise.probes.cohort.classes import class_key
+from slidewise.probes.cohort.targets import TargetKind
 
 Unit = Literal["patient", "slide", "tile"]
 
 MAX_CLASSES = 200
+MAX_GRADES = 10  # more numbers than this are more likely measurements than classes
 COLUMNS = ("labels", "patients", "slides", "sites", "splits", "copies")
 
 
@@ -79,8 +82,12 @@ class Cohort:
     sites: Categorical  # the hospital or laboratory
     splits: Categorical  # train, val or test, where a split was supplied
     copies: Categorical  # rows with one name hold the same slide under different ids
+    values: np.ndarray | None = (
+        None  # in place of labels: a measurement, or a time of follow-up. NaN where none is known
+    )
+    events: np.ndarray | None = None  # for survival, whether the time ended in the event; if not, it is censored
     patient_keys: Mapping[str, frozenset[str]] = field(default_factory=dict)  # of all the ids that a patient goes by
-    target: str | None = None  # what the classes are of: their column's header, "annotations" or "folders"
+    target: str | None = None  # what the labels are of: their column's header, "annotations" or "folders"
     split_in_paths: bool = False  # the split comes from folders and names, and from no table
     sites_named: bool = False  # the user named the column of sites, so splits keep each site whole
     sources: tuple[str, ...] = ()  # sentences that say which columns and names were read
@@ -96,9 +103,30 @@ class Cohort:
             return "patient"
         return "slide" if self.slides.names else "tile"
 
+    @property
+    def target_kind(self) -> TargetKind:
+        """Whether the rows have classes, values or survival times."""
+        if self.values is None:
+            return "class"
+        return "value" if self.events is None else "survival"
+
+    @property
+    def is_labelled(self) -> np.ndarray:
+        """(N,) bool: the rows whose class, value or survival is known."""
+        return self.labels.codes >= 0 if self.values is None else ~np.isnan(self.values)
+
+    def truth_codes(self) -> np.ndarray:
+        """(N,): a number that is equal for the rows that have the same class, the same value or the same survival."""
+        if self.values is None:
+            return self.labels.codes
+        codes = np.unique(self.values, return_inverse=True)[1]
+        return codes if self.events is None else 2 * codes + self.events
+
     def take(self, rows: np.ndarray) -> Self:
         """These rows, in this order."""
         columns: dict[str, Any] = {name: getattr(self, name).take(rows) for name in COLUMNS}
+        columns["values"] = None if self.values is None else self.values[rows]
+        columns["events"] = None if self.events is None else self.events[rows]
         return replace(self, **columns)
 
     def noting(self, *notes: str) -> Self:
@@ -133,7 +161,19 @@ class Cohort:
         classes = self.labels.names
         if not 2 <= len(classes) <= MAX_CLASSES:
             found = "1 class" if len(classes) == 1 else f"{len(classes):,} classes"
-            raise SlidewiseError(f"The labels name {found} ({some(classes)}), and 2 to {MAX_CLASSES} are needed.")
+            problem = f"The labels name {found} ({some(classes)}), and 2 to {MAX_CLASSES} are needed."
+            raise SlidewiseError(" ".join(filter(None, [problem, self.measurement_hint()])))
+
+    def measurement_hint(self) -> str | None:
+        """Advice, if the classes look like the values of a measurement."""
+        keys = [class_key(name) for name in self.labels.names]
+        numbers = [key for key in keys if isinstance(key, float)]
+        if len(numbers) <= (MAX_GRADES if all(number.is_integer() for number in numbers) else MAX_GRADES // 2):
+            return None
+        return (
+            f"The labels are {len(numbers):,} different numbers, and each is taken for a class. If they are "
+            "measurements, `mil` learns them with --target value, or with --target survival if they are times."
+        )
 
     def class_counts(self) -> dict[str, int]:
         """How many patients have each class; how many slides, or else rows, where patients are not known."""
@@ -145,6 +185,8 @@ class Cohort:
 
     def describe(self) -> list[str]:
         """What every run states: the columns that it read, its target, and each class's count of patients."""
+        if self.values is not None:
+            return [*self.sources, f"Target: {self.target}. {self._outcomes_in_words()}"]
         if not self.labels.names:
             return list(self.sources)
         counts = some([f"{name}: {count:,}" for name, count in self.class_counts().items()], 20, "; ")
@@ -154,4 +196,19 @@ class Cohort:
     def summary(self) -> dict[str, Any]:
         """The same, as keys of results.json."""
         about = {"sources": list(self.sources), "counted": self.unit, "class_counts": self.class_counts()}
-        return {"target": self.target, "cohort": about}
+        return {"target": self.target, "target_kind": self.target_kind, "cohort": about}
+
+    def _outcomes_in_words(self) -> str:
+        owners = np.where(self.patients.codes < 0, -1 - np.arange(len(self)), self.patients.codes)
+        known = np.flatnonzero(self.is_labelled)
+        pairs = np.column_stack([owners, self.truth_codes()])[known]
+        once = self.take(known[np.unique(pairs, axis=0, return_index=True)[1]])
+        if once.values is None or not len(once):
+            return "No value is known."
+        low, median, high = np.quantile(once.values, [0, 0.5, 1])
+        spread = f"from {low:,.6g} to {high:,.6g}, with a median of {median:,.6g}"
+        counts = counted(len(np.unique(owners[known])), self.unit)
+        if once.events is None:
+            return f"The values of {counts} run {spread}."
+        events = int(once.events.sum())
+        return f"Of {counts}, {events:,} had the event and {len(once) - events:,} are censored. Times run {spread}."

@@ -1,7 +1,7 @@
-"""Weakly supervised slide classification: `classify_slides`.
+"""Weakly supervised learning of a class, a value or survival: `classify_slides`.
 
-In reading order: `labelled` (bags, labels and folds), `training` (with `bags` and `checkpoints`),
-`evaluation`, `report`. A model is one file on `network` and `layers`, and a row in `models`.
+In reading order: `labelled` (bags, labels and folds), `objectives`, `training` (with `bags` and `checkpoints`),
+`fitting`, `evaluation`, `report`. A model is one file on `network` and `layers`, and a row in `models`.
 """
 
 from typing import TYPE_CHECKING

@@ -4,7 +4,8 @@ from torch import Generator, Tensor, nn
 
 from slidewise.kernels.products import Dense
 from slidewise.probes.mil.layers import dropout, tanh
-from slidewise.probes.mil.network import HIDDEN, Network, Output, cross_entropy, softmax_over_tiles
+from slidewise.probes.mil.network import HIDDEN, Network, Output, softmax_over_tiles
+from slidewise.probes.mil.objectives import Label
 from slidewise.probes.mil.settings import Mil
 
 GATE = 256
@@ -15,25 +16,25 @@ class Abmil(Network):
 
     title = "ABMIL"
 
-    def __init__(self, width: int, classes: int, settings: Mil) -> None:
-        super().__init__(width, classes, settings)
+    def __init__(self, width: int, outputs: int, settings: Mil) -> None:
+        super().__init__(width, outputs, settings)
         self.embed = Dense(width, HIDDEN)
         self.gates = Dense(HIDDEN, 2 * GATE)  # V above U, as one product
-        self.attend = nn.Linear(GATE, classes if self.attends_by_class else 1, bias=False)
-        self.classify = nn.Linear(HIDDEN, classes)
+        self.attend = nn.Linear(GATE, outputs if self.attends_by_class else 1, bias=False)
+        self.classify = nn.Linear(HIDDEN, outputs)
 
-    def forward(self, bag: Tensor, label: int | None = None) -> Output:
+    def forward(self, bag: Tensor, label: Label = None) -> Output:
         _, output = self.pool(bag, label)
         return output
 
-    def pool(self, bag: Tensor, label: int | None) -> tuple[Tensor, Output]:
+    def pool(self, bag: Tensor, label: Label) -> tuple[Tensor, Output]:
         """The tiles' (N, HIDDEN) embeddings, and the bag's output."""
         hidden, scores = self.each_tile(self._score, bag)
         attention = softmax_over_tiles(scores)
         # One pooled vector serves every class's classifier, or each class has its own.
         pooled = attention.T @ hidden
         logits = (pooled * self.classify.weight).sum(1) + self.classify.bias
-        return hidden, Output(logits, attention, cross_entropy(logits, label))
+        return hidden, self.output(logits, attention, label)
 
     def _score(self, rows: Tensor, noise: Generator | None) -> tuple[Tensor, Tensor]:
         hidden = dropout(self.embed(rows).relu_(), noise)

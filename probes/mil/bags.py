@@ -43,6 +43,11 @@ class Bag:
         self.pieces = pieces
         self.shape = (sum(map(len, pieces)), pieces[0].features.shape[1])
 
+    @property
+    def is_patches(self) -> bool:
+        """Whether it is a folder of patch images, which has no fingerprint."""
+        return self.pieces[0].rows is not None
+
     def read(self) -> Tensor:
         """(N, D) float32, on the CPU. One slide's float32 file is not copied."""
         arrays = [piece.read() for piece in self.pieces]

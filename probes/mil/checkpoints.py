@@ -1,10 +1,10 @@
-"""The checkpoints of a cross-validation: one for each encoder and fold, named by all that decides its training."""
+"""A run's checkpoints: one for each encoder, model and fold, named by all that decides its training."""
 
 import hashlib
+import inspect
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,8 @@ from slidewise.engine.core.checkpoint import Checkpoint
 from slidewise.engine.core.progress import Notice, Observer
 from slidewise.probes.cohort.folds import Fold
 from slidewise.probes.mil.bags import Bag
+from slidewise.probes.mil.models import build, network_class
+from slidewise.probes.mil.own import OwnNetwork
 from slidewise.probes.mil.settings import Mil
 
 CHECKPOINTS = "checkpoints"
@@ -20,12 +22,14 @@ SAVE_EVERY_S = 60
 
 
 def fold_checkpoints(
-    folder: Path, bags: Sequence[Bag], labels: np.ndarray, folds: Sequence[Fold], settings: Mil
+    folder: Path, bags: Sequence[Bag], truths: np.ndarray, folds: Sequence[Fold], settings: Mil
 ) -> list[Checkpoint]:
     """One encoder's checkpoints in `folder`. Other features, labels, folds or settings get other files."""
     digest = hashlib.sha256()
     sets = [[fold.train.tolist(), fold.val.tolist()] for fold in folds]
-    digest.update(json.dumps([asdict(settings), labels.tolist(), sets], sort_keys=True).encode())
+    digest.update(json.dumps([settings.as_stored(), truths.tolist(), sets], sort_keys=True).encode())
+    if network_class(settings) is OwnNetwork:
+        digest.update(_own_code(build(bags[0].shape[1], int(truths.max()) + 1, settings).module).encode())
     for bag in bags:
         for piece in bag.pieces:
             # What made the features, and a sample of them: a copy of the store, as on a cluster's node, still resumes.
@@ -57,6 +61,13 @@ def remove_checkpoints(folder: Path) -> None:
         Checkpoint(path).remove()
     with suppress(OSError):
         folder.rmdir()
+
+
+def _own_code(module: object) -> str:
+    """The layers of a user's network and, where Python has it, its source: they may change between two runs."""
+    with suppress(OSError, TypeError):
+        return repr(module) + inspect.getsource(type(module))
+    return repr(module)
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -6,6 +6,7 @@ from torch import Generator, Tensor, nn
 from slidewise.kernels.products import Dense
 from slidewise.probes.mil.layers import tanh
 from slidewise.probes.mil.network import Network, Output, softmax_over_tiles
+from slidewise.probes.mil.objectives import Classes, Label
 from slidewise.probes.mil.settings import Mil
 
 QUERY = 128
@@ -18,25 +19,24 @@ class Dsmil(Network):
     learning_rate = 1e-4
     attends_by_class = True
 
-    def __init__(self, width: int, classes: int, settings: Mil) -> None:
-        super().__init__(width, classes, settings)
-        self.classify_tile = nn.Linear(width, classes)
+    def __init__(self, width: int, outputs: int, settings: Mil) -> None:
+        super().__init__(width, outputs, settings)
+        self.classify_tile = nn.Linear(width, outputs)
         self.query = nn.Sequential(Dense(width, QUERY), nn.ReLU(), Dense(QUERY, QUERY))
-        self.classify = nn.Linear(classes * width, classes)
+        self.classify = nn.Linear(outputs * width, outputs)
 
-    def forward(self, bag: Tensor, label: int | None = None) -> Output:
+    def forward(self, bag: Tensor, label: Label = None) -> Output:
         scores, queries = self.each_tile(self._score, bag)
         highest, critical = scores.max(0)
         attention = softmax_over_tiles(queries @ queries[critical].T / QUERY**0.5)
         # Attention sums to 1, so standardising the pooled tiles equals pooling the standardised ones.
         pooled = self.standardised(attention.T @ bag)
         bag_scores = self.classify(pooled.flatten())
-        logits = nn.functional.logsigmoid(bag_scores)  # the classes' sigmoids, as shares of their sum
+        # The classes' probabilities are their sigmoids, as shares of their sum.
+        logits = nn.functional.logsigmoid(bag_scores) if isinstance(self.objective, Classes) else bag_scores
         if label is None:
             return Output(logits, attention)
-        both = torch.stack([bag_scores, highest])
-        truth = (torch.arange(len(bag_scores), device=bag.device) == label).float().expand_as(both)
-        return Output(logits, attention, nn.functional.binary_cross_entropy_with_logits(both, truth))
+        return Output(logits, attention, self.loss_of_each_output(torch.stack([bag_scores, highest]), label))
 
     def _score(self, rows: Tensor, _: Generator | None) -> tuple[Tensor, Tensor]:
         return self.classify_tile(rows), tanh(self.query(rows))

@@ -1,8 +1,7 @@
-"""Cross-validate a MIL model on each encoder of a store, and write the report."""
+"""Cross-validate MIL models on each encoder of a store, and write the report."""
 
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from slidewise.engine.core.progress import Notice, Observer, as_observer
 from slidewise.engine.core.run_folder import RunFolder
 from slidewise.engine.core.settings import Device
 from slidewise.engine.core.validation import check_range
+from slidewise.engine.inputs.patients import patient_key
 from slidewise.engine.store.store import Store, as_store
 from slidewise.probes.cohort.folds import Fold
 from slidewise.probes.cohort.label_tables import Tables
@@ -25,27 +25,34 @@ from slidewise.probes.cohort.split_files import find_split_files
 from slidewise.probes.cohort.stored import choose_encoders
 from slidewise.probes.mil.bags import BagLoader
 from slidewise.probes.mil.checkpoints import CHECKPOINTS, announce_checkpoints, fold_checkpoints, remove_checkpoints
+from slidewise.probes.mil.fitting import fit_model
 from slidewise.probes.mil.labelled import LabelledBags, gather, make_folds
-from slidewise.probes.mil.models import MODELS, Ensemble
-from slidewise.probes.mil.outcome import CrossValidation, EncoderFit, log_odds
+from slidewise.probes.mil.models import build
+from slidewise.probes.mil.outcome import CrossValidation, Fit
 from slidewise.probes.mil.report import FILES, write_report
 from slidewise.probes.mil.settings import HEATMAPS, MAX_HEATMAPS, Mil
-from slidewise.probes.mil.training import FoldTrainer, train_folds
+from slidewise.probes.mil.training import check_memory
 from slidewise.probes.report.folder import ReportFolder
-from slidewise.probes.scoring.results import Result, Row
-from slidewise.probes.scoring.rows import add_outcomes, outcome
+from slidewise.probes.scoring.measured import add_answers
+from slidewise.probes.scoring.results import Result, Row, name_of
+from slidewise.probes.scoring.rows import add_outcomes
 from slidewise.probes.scoring.saved import SavedModel, model_file
 from slidewise.probes.solvers import backends
 
-NOTE_EVERY_S = 30
 KEEP_THE_MODEL = "Choose another --out, or replace the whole run with --overwrite."
+LEARNT_BY = {
+    "class": "The classes are drawn equally often.",
+    "value": "The loss is the squared error of the value, standardised on each fold's training bags.",
+    "survival": "The loss is the censored likelihood of hazards in four bins of time, which are cut at the quartiles "
+    "of each fold's training events. The risk is minus the sum of the probabilities of surviving the bins.",
+}
 
 
 @dataclass(frozen=True)
 class Classification:
     """What `classify_slides` found, and where its page is."""
 
-    result: Result  # scores, paired differences between encoders, and warnings
+    result: Result  # scores, paired differences between encoders and models, and warnings
     report: Path
 
     @property
@@ -68,21 +75,21 @@ def classify_slides(
     observer: Observer | Callable[[str], None] | None = None,
     **table_options: Any,
 ) -> Classification:
-    """Cross-validate a MIL model on a store's slides, and write its report and its saved model.
+    """Cross-validate MIL models of a class, a value or survival, and write the report and the saved models.
 
-    Every encoder is trained and tested on the same folds. The same call resumes an interrupted run. A finished run in
-    `out` is replaced, with a warning.
+    Every encoder and model is trained and tested on the same folds. The same call resumes an interrupted run. A
+    finished run in `out` is replaced, with a warning.
 
     Args:
         store: The store of features, or its folder.
-        labels: One or more tables that give each slide or patient a class.
+        labels: One or more tables that give each slide or patient a class, a value, or a time and an event.
         out: The folder for report.html, results.json, results.csv, predictions.csv, splits.csv, figures/ and models/.
-        settings: The model, the folds and the training.
+        settings: The models, the target, the folds and the training.
         encoders: The encoders of the store to compare. None takes all of them.
         split_files: Split files in CLAM's form, each of which is one fold, or folders of such files.
-        examples: How many bags are pictured with their attention, for each encoder. 0 keeps tissue out of the page.
+        examples: How many bags are pictured with their attention, for each encoder and model. 0 keeps tissue out.
         device: "auto", "cpu" or "cuda".
-        overwrite: Also delete an earlier run's models of encoders that this run leaves out, instead of refusing.
+        overwrite: Also delete an earlier run's saved models that this run does not train again, instead of refusing.
         observer: Hears of the progress and of warnings.
         **table_options: The fields of `TableOptions`, such as `label_column`.
     """
@@ -94,8 +101,10 @@ def classify_slides(
     with ReportFolder(out, "mil", (*FILES, CHECKPOINTS)) as folder:
         splits = find_split_files(user_paths(split_files))
         names = choose_encoders(store, encoders)
-        folder.expect_models([model_file(name) for name in names], observer, KEEP_THE_MODEL, overwrite)
-        cohort = gather(store, labels, names, settings.bag, options, splits)
+        variants = [_variant(model, settings) for model in settings.for_each_model()]
+        files = [model_file(name, variant) for name in names for variant in variants]
+        folder.expect_models(files, observer, KEEP_THE_MODEL, overwrite)
+        cohort = gather(store, labels, names, settings.bag, options, splits, settings.table_target)
         validation = cross_validate(cohort, settings, chosen_device, observer, folder)
         report = write_report(validation, folder, examples)
         remove_checkpoints(folder.path / CHECKPOINTS)
@@ -109,89 +118,111 @@ def cross_validate(
     observer: Observer = Observer(),
     folder: RunFolder | None = None,
 ) -> CrossValidation:
-    """Train and score a network for each encoder and fold. With a `folder`, the training keeps checkpoints in it."""
+    """Train and score a network for each encoder, model and fold. With a `folder`, checkpoints are kept in it."""
     plan, folds = make_folds(cohort, settings)
-    labels = cohort.dataset.labels.codes
     for text in (*cohort.dataset.describe(), plan.statement):
         observer.note(text)
     for warning in (*cohort.dataset.notes, *plan.warnings):  # before the hours of training
         observer.warn(warning)
-    checkpoints: dict[str, list[Checkpoint]] = {encoder: [] for encoder in cohort.bags}
-    if folder:
-        folder.begin()
-        for encoder, bags in cohort.bags.items():
-            checkpoints[encoder] = fold_checkpoints(folder.path / CHECKPOINTS, bags, labels, folds, settings)
-        announce_checkpoints(folder.path / CHECKPOINTS, list(chain.from_iterable(checkpoints.values())), observer)
+    models = settings.for_each_model()
+    titles = _check_models(cohort, models, device)
+    checkpoints = _checkpoints(cohort, folds, models, folder, observer)
 
     fits = {}
-    outcomes = {}
     for encoder, bags in cohort.bags.items():
-        observer.note(f"Training {MODELS[settings.model].title} on {encoder}.")
-        fit = _fit(BagLoader(bags, device), labels, folds, settings, checkpoints[encoder], observer)
-        fits[encoder] = fit
-        outcomes[encoder] = [
-            outcome(labels[fold.test], tested.argmax(1), log_odds(tested))
-            for fold, tested in zip(folds, fit.tested, strict=True)
-        ]
+        loader = BagLoader(bags, device)
+        for model, own in models.items():
+            observer.note(f"Training {titles[model]} on {encoder}.")
+            entry = (encoder, _variant(model, settings))
+            kept = checkpoints.get((encoder, model), [])
+            fits[name_of(entry)] = fit_model(entry, loader, cohort, plan.groups, folds, own, kept, observer)
 
-    result = Result("mil", cohort.dataset, plan, _method(settings), asdict(settings))
-    add_outcomes(result, plan, [fold.test for fold in folds], outcomes, "folds")
+    method = _method(list(titles.values()), settings)
+    result = Result("mil", cohort.dataset, plan, method, settings.as_stored(), things=f"{cohort.kind}s")
     result.details = {
         "backend": backends.describe(device, "torch"),
         "bags": [{part: len(rows) for part, rows in fold._asdict().items()} for fold in folds],
-        "best_epochs": {encoder: fit.best_epochs for encoder, fit in fits.items()},
-        "losses": {encoder: [np.round(each, 5).tolist() for each in fit.losses] for encoder, fit in fits.items()},
+        "best_epochs": {name: fit.best_epochs for name, fit in fits.items()},
+        "losses": {name: [np.round(each, 5).tolist() for each in fit.losses] for name, fit in fits.items()},
     }
-    result.models = [_saved(cohort, encoder, folds, fit.ensemble) for encoder, fit in fits.items()]
-    improving = ", ".join(encoder for encoder, fit in fits.items() if settings.epochs in fit.best_epochs)
+    if settings.sensitivity or settings.target == "survival":
+        result.details["cutoffs"] = {name: fit.cutoffs for name, fit in fits.items()}
+    validation = CrossValidation(cohort, folds, fits, result)
+    if settings.target == "class":
+        outcomes = {fit.entry: validation.outcomes(name) for name, fit in fits.items()}
+        add_outcomes(result, plan, [fold.test for fold in folds], outcomes, "folds")
+    else:
+        add_answers(result, plan, {fit.entry: validation.answers(name) for name, fit in fits.items()})
+    result.models = [_saved(cohort, folds, fit) for fit in fits.values()]
+    improving = "; ".join(name for name, fit in fits.items() if settings.epochs in fit.best_epochs)
     if improving:
         text = f"With {improving}, a fold's validation loss was lowest in the last epoch: more --epochs may help."
         result.warnings.append(Notice("still-improving", text))
-        observer.warn(result.warnings[-1])
-    return CrossValidation(cohort, folds, fits, result)
+    for warning in result.warnings:
+        observer.warn(warning)
+    return validation
 
 
-def _fit(
-    loader: BagLoader,
-    labels: np.ndarray,
-    folds: list[Fold],
-    settings: Mil,
-    checkpoints: list[Checkpoint],
-    observer: Observer,
-) -> EncoderFit:
-    noted_at = time.monotonic()
-
-    def on_epoch(number: int, trainer: FoldTrainer) -> None:
-        nonlocal noted_at
-        if trainer.finished or time.monotonic() - noted_at > NOTE_EVERY_S:
-            noted_at = time.monotonic()
-            observer.note(
-                f"Fold {number}: {'ended after' if trainer.finished else 'at'} epoch {len(trainer.history)}, "
-                f"lowest validation loss {trainer.best_loss:.3f} in epoch {trainer.best_epoch}."
-            )
-
-    trainers = train_folds(loader, labels, folds, settings, on_epoch, checkpoints)
-    return EncoderFit(
-        Ensemble([trainer.network for trainer in trainers], settings),
-        [trainer.predict(fold.test) for trainer, fold in zip(trainers, folds, strict=True)],
-        [np.array(trainer.history) for trainer in trainers],
-        [trainer.best_epoch for trainer in trainers],
-    )
+def _variant(model: str, settings: Mil) -> str | None:
+    """A model is named in results and paths only where the run has several."""
+    return model if len(settings.models) > 1 else None
 
 
-def _saved(cohort: LabelledBags, encoder: str, folds: list[Fold], ensemble: Ensemble) -> SavedModel:
-    """It lists its slides, so that `predict` can tell them from new ones."""
-    used = np.unique(np.concatenate([rows for fold in folds for rows in (fold.train, fold.val)]))
-    pieces = [piece for number in used for piece in cohort.bags[encoder][number].pieces if piece.rows is None]
-    details = {"settings": asdict(ensemble.settings), "seen": sorted(p.file.provenance["fingerprint"] for p in pieces)}
+def _check_models(cohort: LabelledBags, models: dict[str, Mil], device: torch.device) -> dict[str, str]:
+    """Each model's title. A model that cannot run is refused now, and not after the others have been trained."""
+    titles = {}
+    for bags in cohort.bags.values():
+        for model, settings in models.items():
+            titles[model] = build(bags[0].shape[1], len(cohort.dataset.labels.names), settings).title
+            check_memory(bags, device, settings)
+    return titles
+
+
+def _checkpoints(
+    cohort: LabelledBags, folds: list[Fold], models: dict[str, Mil], folder: RunFolder | None, observer: Observer
+) -> dict[tuple[str, str], list[Checkpoint]]:
+    """The folds' checkpoints, by encoder and model."""
+    if folder is None:
+        return {}
+    folder.begin()
+    found = {
+        (encoder, model): fold_checkpoints(folder.path / CHECKPOINTS, bags, cohort.truths, folds, settings)
+        for encoder, bags in cohort.bags.items()
+        for model, settings in models.items()
+    }
+    announce_checkpoints(folder.path / CHECKPOINTS, list(chain.from_iterable(found.values())), observer)
+    return found
+
+
+def _saved(cohort: LabelledBags, folds: list[Fold], fit: Fit) -> SavedModel:
+    """It lists its slides and patients, so that `predict` can tell them from new ones."""
     data = cohort.dataset
-    return SavedModel("mil", encoder, data.labels.names, ensemble.tensors(), details, data.made_by[encoder])
+    encoder, variant = fit.entry
+    used = np.unique(np.concatenate([rows for fold in folds for rows in (fold.train, fold.val)]))
+    bags = [cohort.bags[encoder][number] for number in used]
+    pieces = [piece for bag in bags for piece in bag.pieces if piece.rows is None]
+    details = fit.ensemble.details() | {"target": data.target, "cutoff": fit.cutoff}
+    details |= {"label_column": cohort.label_column, "seen": sorted(p.file.provenance["fingerprint"] for p in pieces)}
+    # A folder of patches has no fingerprint, so its name stands in for a patient who is not known.
+    folders = [bag.name for row, bag in zip(used, bags, strict=True) if bag.is_patches and not data.patients[row]]
+    patients = frozenset(data.take(used).all_patient_keys()).union(map(patient_key, folders))
+    tensors = fit.ensemble.tensors()
+    return SavedModel("mil", encoder, data.labels.names, tensors, details, data.made_by[encoder], patients, variant)
 
 
-def _method(settings: Mil) -> str:
+def _method(titles: Sequence[str], settings: Mil) -> str:
     scaled = ", standardised on each fold's training bags" if settings.standardise else ""
-    return (
-        f"{MODELS[settings.model].title} on frozen features{scaled}. One {settings.bag} is one bag and one step, with "
-        f"the classes drawn equally often, for at most {settings.epochs} epochs. Each fold's test bags are scored "
-        "once, with the weights of its lowest validation loss."
-    )
+    sentences = [
+        f"{', '.join(titles)} on frozen features{scaled}.",
+        f"One {settings.bag} is one bag and one step, for at most {settings.epochs} epochs.",
+        LEARNT_BY[settings.target],
+        "Each fold's test bags are scored once, with the weights of its lowest validation loss.",
+    ]
+    if settings.sensitivity:
+        sentences.append(
+            f"A bag is called positive from the probability that gives a sensitivity of {settings.sensitivity:g} on "
+            "the fold's validation bags."
+        )
+    elif settings.target == "class":
+        sentences.append("The likeliest class is called.")
+    return " ".join(sentences)

@@ -13,48 +13,84 @@ from slidewise.probes.mil.bags import Bag
 from slidewise.probes.mil.models import Ensemble
 from slidewise.probes.mil.outcome import CrossValidation
 from slidewise.probes.report.gallery import GONE, tile_image
-from slidewise.probes.report.markup import Html, image, tag
+from slidewise.probes.report.markup import Html, image, join, tag
 from slidewise.probes.report.overlays import Overlay, attention_ranks
 from slidewise.probes.report.tiles import tile_pictures
+from slidewise.probes.scoring.classes import together
 
 TOP_TILES = 6
 MAX_SLIDES = 4  # of one patient's bag
 SIDE_PX = 900
 
+Example = tuple[int, int, Html]  # the number of a prediction, the class whose attention is shown, and what is said
 
-def choose(truth: np.ndarray, tested: np.ndarray, count: int) -> list[int]:
-    """The predictions to show, surest first: each class's right ones and the wrong ones take turns."""
-    predicted = tested.argmax(1)
-    surest = np.argsort(-tested.max(1), kind="stable")
+
+def choose(truth: np.ndarray, predicted: np.ndarray, sureness: np.ndarray, count: int) -> tuple[list[int], list[int]]:
+    """The surest right predictions, of each class in turn, and the surest wrong ones, which get a third of `count`."""
+    surest = np.argsort(-sureness, kind="stable")
     is_right = (truth == predicted)[surest]
-    right = [surest[is_right & (truth[surest] == code)] for code in reversed(range(tested.shape[1]))]
-    turns = zip_longest(*right, surest[~is_right])
-    return [int(row) for turn in turns for row in turn if row is not None][:count]
+    by_class = [surest[is_right & (truth[surest] == code)] for code in np.unique(truth)[::-1]]
+    right = [int(row) for turn in zip_longest(*by_class) for row in turn if row is not None]
+    wrong = surest[~is_right][: max((count + 1) // 3, count - len(right))].tolist()
+    return right[: count - len(wrong)], wrong
 
 
-def examples(validation: CrossValidation, encoder: str, count: int, reader: SlideReader) -> Iterator[Html]:
+def examples(validation: CrossValidation, name: str, count: int, reader: SlideReader) -> Iterator[Html]:
     """For `count` tested bags: the prediction, a heatmap of the attention, and the most attended tiles."""
-    fit = validation.fits[encoder]
-    labels = validation.cohort.dataset.labels
-    tests = validation.tests
-    tested = np.concatenate(fit.tested)
-    for row in choose(labels.codes[tests[:, 1]], tested, count):
-        fold, number = tests[row]
-        predicted = int(tested[row].argmax())
+    fit = validation.fits[name]
+    store = validation.cohort.store
+    pick = _of_classes if validation.cohort.dataset.labels.names else _of_values
+    introduction, chosen = pick(validation, name, count)
+    yield tag("p", introduction)
+    for row, column, verdict in chosen:
+        fold, number = validation.tests[row]
         network = fit.ensemble.networks[fold]
-        bag = validation.cohort.bags[encoder][number]
+        bag = validation.cohort.bags[fit.entry[0]][number]
         _, attention = Ensemble([network], fit.ensemble.settings)(bag.read().to(network.centre.device))
-        attention = attention[:, predicted if network.attends_by_class else 0]
-        yield tag(
-            "p",
-            tag("b", bag.name),
-            f" is {labels[number]}. Fold {fold} says {labels.names[predicted]}, "
-            f"with probability {np.exp(tested[row, predicted]):.3f}: ",
-            tag("b", "right" if predicted == labels.codes[number] else "wrong"),
-            ".",
-        )
-        yield from _heatmaps(validation.cohort.store, bag, attention, reader)
-        yield _top_tiles(validation.cohort.store, bag, attention, reader)
+        attention = attention[:, column if attention.shape[1] > 1 else 0]
+        pictures = [*_heatmaps(store, bag, attention, reader), _top_tiles(store, bag, attention, reader)]
+        yield tag("section", tag("p", tag("b", bag.name), verdict), *pictures, style="together")
+
+
+def _of_classes(validation: CrossValidation, name: str, count: int) -> tuple[str, list[Example]]:
+    classes = validation.cohort.dataset.labels.names
+    whole = together(validation.outcomes(name))
+    assert whole.probabilities is not None
+    sureness = whole.probabilities[np.arange(len(whole.truth)), whole.predicted]
+    right, wrong = choose(whole.truth, whole.predicted, sureness, count)
+    chosen = []
+    for row in (*right, *wrong):
+        predicted = int(whole.predicted[row])
+        said = f" is {classes[whole.truth[row]]}. Fold {validation.tests[row, 0]} says {classes[predicted]}, "
+        verdict = [said, f"with probability {sureness[row]:.3f}: ", tag("b", "right" if row in right else "wrong"), "."]
+        chosen.append((row, predicted, join(verdict)))
+    parts = []
+    if right:
+        shown = len(set(whole.truth[right]))
+        which = "each class" if shown == len(classes) else f"{shown} of the {len(classes)} classes"
+        parts.append(f"the surest right answers of {which}")
+    if wrong:
+        parts.append(f"the surest {len(wrong)} of the {(whole.truth != whole.predicted).sum():,} wrong answers")
+    return f"These are {', and '.join(parts)}.", chosen
+
+
+def _of_values(validation: CrossValidation, name: str, count: int) -> tuple[str, list[Example]]:
+    data = validation.cohort.dataset
+    assert data.values is not None
+    predicted = np.concatenate(validation.fits[name].tested)[:, 0]
+    falling = np.argsort(-predicted, kind="stable").tolist()
+    count = min(count, len(falling))
+    chosen = []
+    for row in falling[: count - count // 2] + falling[len(falling) - count // 2 :]:
+        fold, bag = validation.tests[row]
+        if data.events is None:
+            truth = f" measures {data.values[bag]:,.4g}. Fold {fold} predicts"
+        else:
+            ending = "had the event" if data.events[bag] else "was censored"
+            truth = f" {ending} at {data.values[bag]:,.6g}. Fold {fold} gives the risk"
+        chosen.append((row, 0, join([f"{truth} {predicted[row]:,.4g}."])))
+    ends = "highest and the lowest" if count > 1 else "highest"
+    return f"These are the bags with the {ends} {'predictions' if data.events is None else 'risks'}.", chosen
 
 
 def _heatmaps(store: Store, bag: Bag, attention: np.ndarray, reader: SlideReader) -> Iterator[Html]:

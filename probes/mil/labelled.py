@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs.source import part_of
 from slidewise.engine.inputs.splits import split_of
@@ -24,8 +25,13 @@ from slidewise.probes.cohort.overlap import trained_rows, with_trained_patients
 from slidewise.probes.cohort.settings import TableOptions
 from slidewise.probes.cohort.splits import Design
 from slidewise.probes.cohort.table import Categorical, Cohort
+from slidewise.probes.cohort.targets import Target
 from slidewise.probes.mil.bags import Bag, Piece
+from slidewise.probes.mil.checks import check_folds, check_target
 from slidewise.probes.mil.settings import BagKind, Mil
+
+MAX_STRATA = 4  # of values
+STRATUM_BAGS = 10
 
 Pieces = Mapping[str, Mapping[str, list[Piece]]]  # by encoder, then by slide
 
@@ -39,6 +45,15 @@ class LabelledBags:
     bags: Mapping[str, Sequence[Bag]]
     kind: BagKind
     supplied: Mapping[str, Categorical]  # for each supplied split, by name, whether a bag is train, val or test
+    label_column: str | None = None  # as the user named it
+
+    @property
+    def truths(self) -> np.ndarray:
+        """(N,) class numbers, (N,) values, or (N, 2) times and events."""
+        data = self.dataset
+        if data.values is None:
+            return data.labels.codes
+        return data.values if data.events is None else np.column_stack([data.values, data.events])
 
 
 def slides_of(file: SlideFeatures, record: Record | None) -> Iterator[tuple[str, Piece]]:
@@ -61,6 +76,7 @@ def gather(
     kind: BagKind = "slide",
     options: TableOptions = TableOptions(),
     split_files: Sequence[Path] = (),
+    target: Target = Target(),
 ) -> LabelledBags:
     """The labelled slides that every encoder has. The dataset's notes say what was left out, and why.
 
@@ -71,13 +87,14 @@ def gather(
         kind: Whether a bag is a slide, or all of a patient's slides.
         options: Which columns are read, and how classes are renamed.
         split_files: Split files in CLAM's form, each of which becomes one fold.
+        target: Whether the tables give classes, values or survival.
     """
     tables = table_sources(tables)
     if not tables:
         raise SlidewiseError("No slide has a label: give --labels TABLE.")
     records = store.records()
     items, pieces = _slides(store, records, encoders)
-    joined = read_cohort(items, tables, options, split_files)
+    joined = read_cohort(items, tables, options, split_files, target=target)
     if not joined.has_label_column:
         raise SlidewiseError(NO_LABEL_COLUMN)
     if joined.tile_labels:
@@ -92,8 +109,10 @@ def gather(
     members = [[row] for row in range(len(slides))]
     if kind == "patient":
         cohort, members = _by_patient(slides)
-        supplied = {name: _shared(splits, members, cohort, "split") for name, splits in supplied.items()}
-    cohort.check_class_count()
+        supplied = {
+            name: splits.take(_shared(splits.codes, members, cohort, "split")) for name, splits in supplied.items()
+        }
+    check_target(cohort)
 
     bags: dict[str, list[Bag]] = {}
     made_by = {}
@@ -103,27 +122,53 @@ def gather(
         bags[encoder] = [Bag(cohort.slides[number] or "", content) for number, content in enumerate(contents)]
         files = [piece.file for content in contents for piece in content]
         made_by[encoder] = FittedOn.of(*files)
-        trained = np.array([any(map(_was_seen, content)) for content in contents])
+        trained = np.array([any(map(was_seen_by_encoder, content)) for content in contents])
         trained = with_trained_patients(cohort, trained, files)
         if trained.any():
             trained_on[encoder] = trained
     used = {piece.file.id for bag in bags[encoders[0]] for piece in bag.pieces}
     cohort = cohort.noting(*store.warnings(used))
     no_columns = dict.fromkeys(encoders, np.empty((len(cohort), 0)))
-    dataset = Dataset(**vars(cohort), features=no_columns, made_by=made_by, trained_on=trained_on)
-    return LabelledBags(store, dataset, bags, kind, supplied)
+    dataset = Dataset(
+        **vars(cohort), features=no_columns, source=store.root.resolve().name, made_by=made_by, trained_on=trained_on
+    )
+    return LabelledBags(store, dataset, bags, kind, supplied, options.label_column)
 
 
 def make_folds(bags: LabelledBags, settings: Mil) -> tuple[Design, list[Fold]]:
-    """The `nested_folds` that these settings ask for."""
-    return nested_folds(
-        bags.dataset,
-        bags.supplied,
-        kind=bags.kind,
-        count=settings.folds,
-        held_out=settings.held_out,
-        seed=settings.seed,
-    )
+    """The `nested_folds` that these settings ask for, checked for the target."""
+    data = bags.dataset
+    hint = data.measurement_hint()
+    try:
+        plan, folds = nested_folds(
+            data,
+            bags.supplied,
+            kind=bags.kind,
+            count=settings.folds,
+            held_out=settings.held_out,
+            seed=settings.seed,
+            strata=_strata(data),
+        )
+    except SlidewiseError as error:
+        if hint:
+            raise SlidewiseError(f"{hint} As classes, they cannot be split. {error}") from error
+        raise
+    hints = [Notice("numbers-as-classes", hint)] if hint else []
+    return replace(plan, warnings=(*hints, *plan.warnings, *check_folds(data, folds, settings.sensitivity))), folds
+
+
+def _strata(bags: Cohort) -> np.ndarray:
+    """What the folds keep in proportion: the classes, the quartiles of a value, or censored, early and late events."""
+    if bags.values is None:
+        return bags.labels.codes
+    if bags.events is None:
+        count = int(np.clip(len(bags) // STRATUM_BAGS, 1, MAX_STRATA))
+        strata = np.searchsorted(np.quantile(bags.values, np.arange(1, count) / count), bags.values)
+    else:
+        event_times = bags.values[bags.events]
+        is_late = (bags.values > np.median(event_times)) & (len(event_times) >= 2 * STRATUM_BAGS)
+        strata = bags.events * (1 + is_late)
+    return np.unique(strata, return_inverse=True)[1]
 
 
 def _slides(store: Store, records: Mapping[str, Record], encoders: Sequence[str]) -> tuple[list[Item], Pieces]:
@@ -146,19 +191,21 @@ def _slides(store: Store, records: Mapping[str, Record], encoders: Sequence[str]
     return items, pieces
 
 
-def _was_seen(piece: Piece) -> bool:
+def was_seen_by_encoder(piece: Piece) -> bool:
+    """Whether any of these tiles was in the encoder's self-supervised training."""
     return bool(trained_rows(piece.file)[slice(None) if piece.rows is None else piece.rows].any())
 
 
 def _usable(cohort: Cohort, pieces: Pieces, records: Mapping[str, Record]) -> tuple[np.ndarray, list[str]]:
     """The rows that have both a label and tiles, and warnings that name the others."""
     usable = []
+    is_labelled = cohort.is_labelled
     left_out: dict[str, list[str]] = {"no label": [], "no tiles, so an empty bag": [], "no features": []}
     for row in range(len(cohort)):
         name = cohort.slides[row] or ""
         lacking = [encoder for encoder, slides in pieces.items() if not slides.get(name)]
         record = records.get(name) or Record(name, "")
-        if cohort.labels[row] is None:
+        if not is_labelled[row]:
             if not lacking:
                 left_out["no label"].append(name)
         elif not lacking:
@@ -191,12 +238,13 @@ def _by_patient(slides: Cohort) -> tuple[Cohort, list[list[int]]]:
     groups = groups_of(slides)[first_rows]
     copies = Categorical.of(np.where(np.bincount(groups)[groups] > 1, groups, None))
     cohort = replace(cohort, slides=cohort.patients, copies=copies)
-    return replace(cohort, labels=_shared(slides.labels, members, cohort, "label")), members
+    _shared(slides.truth_codes(), members, cohort, "label")
+    return cohort, members
 
 
-def _shared(column: Categorical, members: list[list[int]], bags: Cohort, what: str) -> Categorical:
-    """The value that all the slides of each bag have."""
-    mixed = [bags.slides[number] for number, rows in enumerate(members) if len(set(column.codes[rows])) > 1]
+def _shared(codes: np.ndarray, members: list[list[int]], bags: Cohort, what: str) -> np.ndarray:
+    """A slide of each bag that can speak for all. Refuses a bag whose slides differ in their `codes`."""
+    mixed = [bags.slides[number] for number, rows in enumerate(members) if len(set(codes[rows])) > 1]
     if mixed:
         raise SlidewiseError(f"These patients' slides differ in their {what}, so are not one bag: {some(mixed)}.")
-    return column.take(np.array([rows[0] for rows in members]))
+    return np.array([rows[0] for rows in members])

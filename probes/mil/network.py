@@ -1,13 +1,14 @@
-"""What every MIL model is: a function from a bag of tiles to class scores, attention and a loss."""
+"""What every MIL model is: a function from a bag of tiles to logits, attention and a loss."""
 
 import random
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Generator, Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from slidewise.probes.mil.objectives import OBJECTIVES, Classes, Label
 from slidewise.probes.mil.settings import Mil
 
 HIDDEN = 512
@@ -21,35 +22,47 @@ PerTile = Callable[[Tensor, Generator | None], tuple[Tensor, ...]]
 class Output(NamedTuple):
     """What a network says about one bag."""
 
-    logits: Tensor  # (classes,), whose softmax is the bag's probabilities
-    attention: Tensor  # (N, 1) or (N, classes); each column sums to 1
+    logits: Tensor  # (outputs,), which the objective turns into the bag's answer
+    attention: Tensor  # (N, 1) or (N, outputs); each column sums to 1
     loss: Tensor | None = None  # where a label was given
 
 
 class Network(nn.Module):
-    """The base of every MIL model. Call it with a bag's (N, width) stored features and, to train, the bag's class.
+    """The base of every MIL model. Call it with a bag's (N, width) stored features and, to train, the bag's label.
 
     Args:
         width: The number of features of a tile.
-        classes: The number of classes.
-        settings: The run's settings, whose seed decides the dropout.
+        outputs: One for each class, one for a value, or one for each bin of survival time.
+        settings: The run's settings, whose target decides the loss, and whose seed the dropout.
     """
 
-    title: ClassVar[str]
-    learning_rate: ClassVar[float] = 2e-4
-    lookahead_radam: ClassVar[bool] = False  # else Adam
-    attends: ClassVar[bool] = True
-    attends_by_class: ClassVar[bool] = False
-    training_bytes: ClassVar[int] = 8192  # of working memory for each tile
+    title: str
+    learning_rate: float = 2e-4
+    lookahead_radam: bool = False  # else Adam
+    attends: bool = True
+    attends_by_class: bool = False
+    training_bytes: int = 8192  # of working memory for each tile
 
     centre: Tensor
     scale: Tensor
 
-    def __init__(self, width: int, classes: int, settings: Mil) -> None:
+    def __init__(self, width: int, outputs: int, settings: Mil) -> None:
         super().__init__()
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
+        self.objective = OBJECTIVES[settings.target]()
         self.seeds = random.Random(settings.seed)  # of dropout; each fold has its own, so folds can share a process
+
+    def output(self, logits: Tensor, attention: Tensor, label: Label) -> Output:
+        """With the target's own loss, where there is a label."""
+        return Output(logits, attention, None if label is None else self.objective.loss(logits, label))
+
+    def loss_of_each_output(self, scores: Tensor, label: Label) -> Tensor:
+        """The mean loss of (..., outputs) scores that do not compete, so each class is a yes or a no of its own."""
+        if not isinstance(self.objective, Classes):
+            return self.objective.loss(scores, label).mean()
+        truth = (torch.arange(scores.shape[-1], device=scores.device) == label).float().expand_as(scores)
+        return nn.functional.binary_cross_entropy_with_logits(scores, truth)
 
     def standardised(self, rows: Tensor) -> Tensor:
         """Features with the mean of the training bags subtracted, divided by their standard deviation."""
@@ -91,8 +104,3 @@ class Network(nn.Module):
 def softmax_over_tiles(scores: Tensor) -> Tensor:
     """The softmax of each column of (N, K). Along the last axis it is quicker, and sums more exactly."""
     return scores.T.softmax(1).T
-
-
-def cross_entropy(logits: Tensor, label: int | None) -> Tensor | None:
-    """The loss of one bag. The label stays a Python number, so that no step copies to a GPU or waits for it."""
-    return None if label is None else -logits.log_softmax(0)[label]

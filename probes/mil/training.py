@@ -16,11 +16,12 @@ from slidewise.engine.core.errors import SlidewiseError, StoppedError
 from slidewise.engine.core.settings import usable_cores
 from slidewise.probes.cohort.dataset import MEMORY_SHARE, memory_bytes
 from slidewise.probes.cohort.folds import Fold
-from slidewise.probes.mil.bags import BagLoader
-from slidewise.probes.mil.models import MODELS, build
+from slidewise.probes.mil.bags import Bag, BagLoader
+from slidewise.probes.mil.models import build, network_class
 from slidewise.probes.mil.network import BLOCK_ROWS
+from slidewise.probes.mil.objectives import Label
 from slidewise.probes.mil.optimisers import LookaheadRAdam
-from slidewise.probes.mil.settings import Mil
+from slidewise.probes.mil.settings import Mil, model_name
 
 SHARED_BYTES = 2e9  # folds run side by side only as far as their largest bags fit in this
 VARIANCE_FLOOR = 0.01  # of the mean variance: a feature that barely varies in training must not be blown up
@@ -32,22 +33,23 @@ class FoldTrainer:
 
     Args:
         loader: Reads every bag of the cohort.
-        labels: The class of every bag.
+        truths: Every bag's class, value, or time and event.
         train: The numbers of the bags to learn from.
         val: The numbers of the bags that decide when to stop.
         settings: The run's settings, with this fold's own seed.
     """
 
     def __init__(
-        self, loader: BagLoader, labels: np.ndarray, train: np.ndarray, val: np.ndarray, settings: Mil
+        self, loader: BagLoader, truths: np.ndarray, train: np.ndarray, val: np.ndarray, settings: Mil
     ) -> None:
         self.loader = loader
-        self.labels = labels
+        self.truths = truths
         self.train = train
         self.val = val
         self.settings = settings
         width = loader.bags[0].shape[1]
-        self.network = build(width, int(labels.max()) + 1, settings).to(loader.device)
+        self.network = build(width, int(truths.max()) + 1, settings).to(loader.device)
+        self.labels = self.network.objective.fit(truths, train)
         self.optimiser = self._make_optimiser()
         self.history: list[tuple[float, float]] = []  # each epoch's training loss and validation loss
         self.best_epoch = 0  # counted from 1
@@ -55,8 +57,6 @@ class FoldTrainer:
         self._rng = np.random.default_rng(settings.seed)
         self._remaining: list[int] = []  # the bags that are left of an epoch that was stopped
         self._loss_sum = torch.zeros((), device=loader.device)  # of the current epoch
-        weights = 1 / np.bincount(labels[train])[labels[train]]
-        self._sampling_weights = weights / weights.sum()  # so that every class is drawn equally often
 
     @property
     def finished(self) -> bool:
@@ -75,23 +75,20 @@ class FoldTrainer:
 
         Nothing here waits for a GPU before the epoch's end.
         """
-        order = self._remaining or self._rng.choice(self.train, len(self.train), p=self._sampling_weights).tolist()
+        order = self._remaining or self.network.objective.epoch(self.truths, self.train, self._rng)
         self.network.train()
         for position, bag in enumerate(self.loader(order)):
             if stop.is_set():
                 self._remaining = order[position:]
                 return
-            self._loss_sum += self._step(bag, int(self.labels[order[position]]))
+            self._loss_sum += self._step(bag, self.labels[order[position]])
         del bag  # it would stay mapped during validation
         self._remaining = []
         self._end_epoch()
 
-    @torch.no_grad()
     def predict(self, bags: np.ndarray) -> np.ndarray:
-        """The (bags, classes) log-probabilities of the bags with these numbers."""
-        self.network.eval()
-        logits = torch.stack([self.network(bag).logits for bag in self.loader(bags.tolist())])
-        return logits.double().log_softmax(1).cpu().numpy()
+        """For the bags with these numbers: (bags, classes) log-probabilities, or (bags, 1) values or risks."""
+        return self.network.objective.answers(self._logits(bags)).cpu().numpy()
 
     def state_dict(self) -> dict[str, Any]:
         """All that decides the rest of the training. A finished fold needs only its weights and its history."""
@@ -127,7 +124,12 @@ class FoldTrainer:
             return LookaheadRAdam(self.network.parameters(), lr, self.settings.weight_decay)
         return torch.optim.Adam(self.network.parameters(), lr, weight_decay=self.settings.weight_decay, fused=True)
 
-    def _step(self, bag: Tensor, label: int) -> Tensor:
+    @torch.no_grad()
+    def _logits(self, bags: np.ndarray) -> Tensor:
+        self.network.eval()
+        return torch.stack([self.network(bag).logits for bag in self.loader(bags.tolist())])
+
+    def _step(self, bag: Tensor, label: Label) -> Tensor:
         loss = self.network(bag, label).loss
         loss.backward()
         self.optimiser.step()
@@ -137,8 +139,8 @@ class FoldTrainer:
     def _end_epoch(self) -> None:
         train_loss = float(self._loss_sum) / len(self.train)
         self._loss_sum.zero_()
-        log_probabilities = self.predict(self.val)
-        val_loss = -float(log_probabilities[np.arange(len(self.val)), self.labels[self.val]].mean())
+        scored = zip(self._logits(self.val).double().cpu(), self.val, strict=True)
+        val_loss = float(np.mean([self.network.objective.loss(logits, self.labels[bag]) for logits, bag in scored]))
         if not math.isfinite(train_loss + val_loss):
             raise SlidewiseError("Training diverged: its loss is not a number. Try a lower --lr.")
         self.history.append((train_loss, val_loss))
@@ -149,16 +151,16 @@ class FoldTrainer:
             self.network.load_state_dict(self._best_weights)
 
 
-def check_memory(loader: BagLoader, settings: Mil) -> float:
+def check_memory(bags: Sequence[Bag], device: torch.device, settings: Mil) -> float:
     """The bytes that a step on the largest bag takes. Refuses a bag that the device cannot hold."""
-    largest = max(loader.bags, key=lambda bag: bag.shape[0])
+    largest = max(bags, key=lambda bag: bag.shape[0])
     tiles, width = largest.shape
-    needed = tiles * (4 * width + MODELS[settings.model].training_bytes)
-    limit = MEMORY_SHARE * memory_bytes(loader.device)
+    needed = tiles * (4 * width + network_class(settings).training_bytes)
+    limit = MEMORY_SHARE * memory_bytes(device)
     if needed > limit:
         raise SlidewiseError(
-            f"{largest.name} has {tiles:,} tiles, for which {settings.model} needs {needed / 1e9:,.1f} GB, "
-            f"and the limit on this device is {limit / 1e9:,.1f} GB."
+            f"{largest.name} has {tiles:,} tiles, for which {model_name(settings.models[0])} needs "
+            f"{needed / 1e9:,.1f} GB, and the limit on this device is {limit / 1e9:,.1f} GB."
         )
     return needed
 
@@ -196,7 +198,7 @@ def _mean_and_mean_square(bag: Tensor) -> Tensor:
 
 def train_folds(
     loader: BagLoader,
-    labels: np.ndarray,
+    truths: np.ndarray,
     folds: Sequence[Fold],
     settings: Mil,
     on_epoch: Callable[[int, FoldTrainer], None],
@@ -206,14 +208,14 @@ def train_folds(
 
     Args:
         loader: Reads every bag of the cohort.
-        labels: The class of every bag.
+        truths: Every bag's class, value, or time and event.
         folds: Which bags each network learns from, and which decide when it stops.
-        settings: The run's settings.
+        settings: The run's settings, with one model.
         on_epoch: Called on this thread after each epoch, with the fold's number and its trainer.
         checkpoints: One for each fold, or none. A fold goes on from its checkpoint exactly as if it had not stopped.
     """
-    folds_in_memory = int(SHARED_BYTES // check_memory(loader, settings))
-    trainers = _make_trainers(loader, labels, folds, settings)
+    folds_in_memory = int(SHARED_BYTES // check_memory(loader.bags, loader.device, settings))
+    trainers = _make_trainers(loader, truths, folds, settings)
     for trainer, checkpoint in zip(trainers, checkpoints, strict=False):
         if state := checkpoint.load():
             trainer.load_state_dict(state)
@@ -252,12 +254,12 @@ def train_folds(
     return trainers
 
 
-def _make_trainers(loader: BagLoader, labels: np.ndarray, folds: Sequence[Fold], settings: Mil) -> list[FoldTrainer]:
+def _make_trainers(loader: BagLoader, truths: np.ndarray, folds: Sequence[Fold], settings: Mil) -> list[FoldTrainer]:
     seeds = np.random.default_rng(settings.seed).integers(2**31, size=len(folds)).tolist()
     centres, scales = moments(loader, [fold.train for fold in folds])
     trainers = []
     for fold, seed, centre, scale in zip(folds, seeds, centres, scales, strict=True):
-        trainer = FoldTrainer(loader, labels, fold.train, fold.val, replace(settings, seed=seed))
+        trainer = FoldTrainer(loader, truths, fold.train, fold.val, replace(settings, seed=seed))
         if settings.standardise:
             trainer.network.centre.copy_(centre)
             trainer.network.scale.copy_(scale)

@@ -8,7 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 from slidewise.kernels.products import Dense
 from slidewise.probes.mil.layers import matmul
-from slidewise.probes.mil.network import HIDDEN, Network, Output, cross_entropy
+from slidewise.probes.mil.network import HIDDEN, Network, Output
+from slidewise.probes.mil.objectives import Label
 from slidewise.probes.mil.settings import Mil
 
 HEADS = 8
@@ -72,17 +73,17 @@ class TransMil(Network):
     lookahead_radam = True
     training_bytes = 80_000
 
-    def __init__(self, width: int, classes: int, settings: Mil) -> None:
-        super().__init__(width, classes, settings)
+    def __init__(self, width: int, outputs: int, settings: Mil) -> None:
+        super().__init__(width, outputs, settings)
         self.embed = Dense(width, HIDDEN)
         self.class_token = nn.Parameter(torch.randn(1, HIDDEN))
         self.first = NystromLayer()
         self.second = NystromLayer()
         self.places = nn.ModuleList(nn.Conv2d(HIDDEN, HIDDEN, k, padding=k // 2, groups=HIDDEN) for k in (7, 5, 3))
         self.norm = nn.LayerNorm(HIDDEN)
-        self.classify = nn.Linear(HIDDEN, classes)
+        self.classify = nn.Linear(HIDDEN, outputs)
 
-    def forward(self, bag: Tensor, label: int | None = None) -> Output:
+    def forward(self, bag: Tensor, label: Label = None) -> Output:
         (hidden,) = self.each_tile(lambda rows, _: (self.embed(rows).relu_(),), bag)
         side = math.isqrt(len(bag) - 1) + 1
         repeated = side**2 - len(bag)
@@ -94,4 +95,4 @@ class TransMil(Network):
         logits = self.classify(self.norm(tokens[0].float()))
         attention = class_attention[: len(bag)].float()
         attention[:repeated] += class_attention[len(bag) :]
-        return Output(logits, attention[:, None], cross_entropy(logits, label))
+        return self.output(logits, attention[:, None], label)

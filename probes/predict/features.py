@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -22,9 +21,12 @@ from slidewise.engine.store.records import Record
 from slidewise.engine.store.sources import scanned_bounds
 from slidewise.engine.store.store import Store
 from slidewise.probes.mil.bags import Bag, Piece
-from slidewise.probes.mil.labelled import slides_of
+from slidewise.probes.mil.cutoffs import called
+from slidewise.probes.mil.labelled import slides_of, was_seen_by_encoder
+from slidewise.probes.mil.tables import answer_columns
 from slidewise.probes.predict.embedding import collect_inputs, embed_for
 from slidewise.probes.predict.folder import STORE, PredictionFolder
+from slidewise.probes.predict.labels import Labels
 from slidewise.probes.predict.outputs import (
     GEOJSON,
     OVERLAYS,
@@ -66,17 +68,21 @@ class FeaturePredictor:
         reading: Reading,
         runtime: Runtime,
         observer: Observer,
+        labels: Labels = Labels(),
+        network: str | type | None = None,
     ) -> None:
-        self.model = TileModel(saved, choose_device(runtime.device))
+        self.model = TileModel(saved, choose_device(runtime.device), network)
+        self.labels = labels
         self.inputs = inputs
         self.out = out
         self.reading = reading
         self.runtime = runtime
         self.observer = observer
         self.outputs: Sequence[str] = SLIDE_FILES if isinstance(inputs, Store) else (*SLIDE_FILES, STORE)
-        prefix = "share" if self.model.task == "linear" else "p"
-        of_classes = [f"{prefix}_{name}" for name in self.model.classes]
-        self.columns: Sequence[str] = ["tiles", "seen_in_training", "predicted", *of_classes]
+        answers = answer_columns(self.model.target, self.model.classes)
+        if self.model.task == "linear":
+            answers = ["predicted", *(f"share_{name}" for name in self.model.classes)]
+        self.columns: Sequence[str] = ["tiles", "seen_in_training", *answers]
         self.patches = PatchTable()
         self.warnings: list[str] = []
 
@@ -117,7 +123,11 @@ class FeaturePredictor:
         self.records = {record.id: record for record in store.status(encoder)}
         self.records |= {record.id: record for record in refused}
         self.warnings += summarise(self.records.values())
-        bags, unusable = self._bags(store, encoder)
+        usable, unusable = self._slides(store, encoder)
+        patient_of = self._pooled_patients(usable, unusable)
+        bags: dict[str, Slides] = defaultdict(dict)
+        for slide_id, pieces in usable.items():
+            bags[f"the patient {patient_of[slide_id]}" if slide_id in patient_of else slide_id][slide_id] = pieces
         reported = {record.id for record in refused}
         predictions = [
             self._not_done(record.id, record, record.id in reported or record.status == "empty") for record in unusable
@@ -131,11 +141,11 @@ class FeaturePredictor:
             of_bag = self._score_bag(name, slides, reader)
             predictions += of_bag
             yield from of_bag
-        self._warn_of_incomplete_patients(predictions)
+        self._warn_of_incomplete_patients(predictions, patient_of)
 
-    def _bags(self, store: Store, encoder: str) -> tuple[dict[str, Slides], list[Record]]:
-        """The bags by name, and the records that have no usable features."""
-        bags: dict[str, Slides] = defaultdict(lambda: defaultdict(list))
+    def _slides(self, store: Store, encoder: str) -> tuple[Slides, list[Record]]:
+        """The slides that have usable features, and the records that have none."""
+        slides: Slides = defaultdict(list)
         unusable = []
         for record in self.records.values():
             if record.status != "done":
@@ -148,12 +158,21 @@ class FeaturePredictor:
                 unusable.append(record.failed(str(error)))
                 continue
             self.warnings += self.model.doubts(file)
-            if self.model.pools_patients and not record.patient:
-                self.warnings.append(NO_PATIENT)
             for slide_id, piece in pieces:
-                pooled = self.model.pools_patients and record.patient
-                bags[f"the patient {record.patient}" if pooled else slide_id][slide_id].append(piece)
-        return bags, unusable
+                slides[slide_id].append(piece)
+        return slides, unusable
+
+    def _pooled_patients(self, usable: Slides, unusable: Sequence[Record]) -> dict[str, str]:
+        """The patient of each slide that has one, if the model takes a patient's slides together."""
+        if not self.model.pools_patients:
+            return {}
+        recorded = {slide_id: self.records[pieces[0].file.id].patient for slide_id, pieces in usable.items()}
+        recorded |= {record.id: record.patient for record in unusable}
+        patients = self.labels.patients(recorded)
+        known = {slide_id: patient for slide_id in recorded if (patient := patients.of(slide_id))}
+        if usable.keys() - known.keys():
+            self.warnings.append(NO_PATIENT)
+        return known
 
     def _not_done(self, slide_id: str, record: Record, reported: bool = False) -> Prediction:
         SlideOutputs(self.out, slide_id, SLIDE_FILES).remove()  # an earlier run's files would now be wrong
@@ -167,7 +186,7 @@ class FeaturePredictor:
                 self._not_done(slide_id, self.records[pieces[0].file.id].failed(str(error)))
                 for slide_id, pieces in slides.items()
             ]
-        ranks = _ranks(scores)
+        ranks = _ranks(scores, self.model)
         predictions = []
         stop = 0
         for slide_id, pieces in slides.items():
@@ -177,17 +196,14 @@ class FeaturePredictor:
                 self._write(piece, scores.tiles[rows], None if ranks is None else ranks[rows], reader)
                 stop = rows.stop
             file = pieces[0].file
-            values = self._values(scores.tiles[first:stop], scores.bag)
+            if scores.bag is None:
+                values = class_shares(scores.tiles[first:stop], self.model.classes)
+            else:
+                values = {"tiles": stop - first, **self.model.answer(scores.bag)}
             fingerprints = [] if file.holds_patches else [file.provenance["fingerprint"]]
-            predictions.append(Prediction(slide_id, self.records[file.id].patient, "done", None, values, fingerprints))
+            done = Prediction(slide_id, self.records[file.id].patient, "done", None, values, fingerprints)
+            predictions.append(replace(done, seen_by_encoder=any(map(was_seen_by_encoder, pieces))))
         return predictions
-
-    def _values(self, tiles: np.ndarray, bag: np.ndarray | None) -> dict[str, Any]:
-        classes = self.model.classes
-        if bag is None:
-            return class_shares(tiles, classes)
-        probabilities = {f"p_{name}": value for name, value in zip(classes, bag.tolist(), strict=True)}
-        return {"tiles": len(tiles), "predicted": classes[bag.argmax()], **probabilities}
 
     def _write(self, piece: Piece, tiles: np.ndarray, ranks: np.ndarray | None, reader: SlideReader) -> None:
         file = piece.file
@@ -213,18 +229,18 @@ class FeaturePredictor:
             if not overlay.has_tissue:
                 self.warnings.append(NO_TISSUE)
 
-    def _warn_of_incomplete_patients(self, predictions: Sequence[Prediction]) -> None:
-        answered = {each.patient_id for each in predictions if each.status == "done"}
-        lacking = {each.patient_id for each in predictions if each.status in ("failed", "pending")}
+    def _warn_of_incomplete_patients(self, predictions: Sequence[Prediction], patient_of: dict[str, str]) -> None:
+        answered = {patient_of.get(each.slide_id) for each in predictions if each.status == "done"}
+        lacking = {patient_of.get(each.slide_id) for each in predictions if each.status in ("failed", "pending")}
         patients = sorted(patient for patient in answered & lacking if patient)
-        if self.model.pools_patients and patients:
+        if patients:
             text = f"These patients' answers lack a slide that was not done: {some(patients)}."
             self.warnings.append(Notice("incomplete-patients", text))
 
 
-def _ranks(scores: BagScores) -> np.ndarray | None:
+def _ranks(scores: BagScores, model: TileModel) -> np.ndarray | None:
     """A MIL model's attention as ranks in the bag: that of the predicted class, where each class has its own."""
     if scores.bag is None:
         return None
-    column = int(scores.bag.argmax()) if scores.tiles.shape[1] > 1 else 0
+    column = int(called(scores.bag, model.classes, model.cutoff)) if scores.tiles.shape[1] > 1 else 0
     return attention_ranks(scores.tiles[:, column])

@@ -61,7 +61,7 @@ class PredictionFolder(RunFolder):
             file.write(self._about_bytes(False, []))
 
     def finish(self, tables: Mapping[str, bytes], warnings: Sequence[str]) -> None:
-        """Write the tables that cover all inputs, and mark the folder as finished."""
+        """Write the files that cover all inputs, and mark the folder as finished."""
         self.publish({**tables, ABOUT: self._about_bytes(True, warnings)})
 
     def _about_bytes(self, finished: bool, warnings: Sequence[str]) -> bytes:

@@ -21,6 +21,7 @@ from slidewise.probes.report.overlays import GREEN, Overlay
 
 TABLE = "predictions.csv"
 PATCHES = "patches.csv"
+PATIENTS = "patients.csv"
 TILES = "tiles"
 GEOJSON = "geojson"
 OVERLAYS = "overlays"
@@ -49,6 +50,8 @@ class Prediction:
     fingerprints: Sequence[str] = ()  # of what was read, by which training data is recognised
     warnings: Sequence[str] = ()  # about this input alone
     reported: bool = False  # whether the observer has already heard that it is not done
+    seen: bool | None = None  # whether the model was trained on it or on its patient; None where that cannot be told
+    seen_by_encoder: bool = False  # whether it was in the encoder's self-supervised training
 
 
 @dataclass(frozen=True)

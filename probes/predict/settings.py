@@ -1,9 +1,10 @@
-"""How `predict` reads new inputs. Everything else is decided by the model."""
+"""How `predict` reads new inputs and their labels. Everything else is decided by the model."""
 
 from pathlib import Path
 
-from slidewise.engine.core.settings import MICROSCOPE_MPP, TILES, InputKind
+from slidewise.engine.core.settings import LABELS, MICROSCOPE_MPP, TILES, InputKind
 from slidewise.engine.core.validation import setting, settings_class
+from slidewise.probes.cohort.settings import TableOptions
 
 MIN_MPP, MAX_MPP = MICROSCOPE_MPP
 
@@ -49,3 +50,35 @@ class Reading:
     )
     weights: str | Path | None = setting(None, "The encoder's weights file, if it has moved.", metavar="FILE")
     overwrite: bool = setting(False, "Redo slides whose file, mask or scale has changed.")
+
+
+@settings_class
+class Scoring(TableOptions):
+    """How `predict` reads the tables that it scores a model against. The columns default to the model's own."""
+
+    label_column: str | None = setting(
+        None,
+        "The column that holds the classes or the values. With none, the tables give only the patients.",
+        panel=LABELS,
+        metavar="NAME",
+        default_text="as in training",
+    )
+    time_column: str | None = setting(
+        None,
+        "For survival, the column with the time until the event or the last follow-up.",
+        panel=LABELS,
+        metavar="NAME",
+        default_text="as in training",
+    )
+    event_column: str | None = setting(
+        None,
+        "For survival, the column that says whether the event was seen (1) or the time is censored (0).",
+        panel=LABELS,
+        metavar="NAME",
+        default_text="as in training",
+    )
+    new_patients: bool = setting(
+        False,
+        "These patients are other people than those of training, even where an id is the same.",
+        panel=LABELS,
+    )

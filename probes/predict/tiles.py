@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,8 +15,11 @@ from slidewise.engine.core.progress import Notice
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store, names_below
 from slidewise.probes.cohort.dataset import FittedOn
+from slidewise.probes.cohort.targets import Target
 from slidewise.probes.mil.bags import Bag, Piece
+from slidewise.probes.mil.cutoffs import called
 from slidewise.probes.mil.models import Ensemble
+from slidewise.probes.mil.tables import risk_group
 from slidewise.probes.scoring.saved import SavedModel, load_model
 from slidewise.probes.solvers.logistic import LinearModel, logits
 
@@ -32,7 +35,7 @@ class BagScores:
     """What a model says about one bag."""
 
     tiles: np.ndarray  # (N, columns) float32, a row for each row of the bag
-    bag: np.ndarray | None  # (classes,) probabilities, from a MIL model
+    bag: np.ndarray | None  # from a MIL model: (classes,) probabilities, or the (1,) value or risk
 
 
 def difference(given: dict, fitted: dict, keys: tuple[str, ...]) -> str:
@@ -49,13 +52,17 @@ class TileModel:
     """A linear probe or a MIL model, ready to score stored features.
 
     `task` is "linear" or "mil". `columns` names the columns of `score`: the classes, or just "attention".
+    `target` says whether a bag's answer is a class, a value or survival, and `target_name` names its columns.
 
     Args:
         saved: The model, from `load_model`.
         device: Where it runs.
+        network: The user's own class, or `py:MODULE:CLASS`, if the model was trained with one.
     """
 
-    def __init__(self, saved: SavedModel, device: torch.device = torch.device("cpu")) -> None:
+    def __init__(
+        self, saved: SavedModel, device: torch.device = torch.device("cpu"), network: str | type | None = None
+    ) -> None:
         if saved.task not in ("linear", "mil") or saved.fitted_on is None:
             raise SlidewiseError(f"This is a model of `finetune {saved.task}`, which reads pixels and not a store.")
         self.fitted_on = saved.fitted_on
@@ -65,22 +72,33 @@ class TileModel:
         self.encoder = saved.encoder
         self.seen = frozenset(saved.details.get("seen", ()))  # the fingerprints of the slides that it learnt from
         self.columns = self.classes
+        self.table_target = Target()
+        self.target_name: str = saved.details.get("target") or ""
+        self.cutoff: float | None = saved.details.get("cutoff")  # of a high risk, or of a positive call
         self.pools_patients = False  # whether all of a patient's slides are one bag
         self.uniform = False  # mean pooling, whose attention says nothing
         self._apply: Callable[[Tensor], tuple[np.ndarray | None, np.ndarray]]
         if self.task == "linear":
             self._apply = _linear(saved, device)
         else:
-            ensemble = Ensemble.of(saved, device)
+            ensemble = Ensemble.of(saved, device, network)
             self._apply = ensemble
-            self.columns = self.classes if ensemble.networks[0].attends_by_class else ("attention",)
+            self.table_target = ensemble.settings.table_target
+            self.columns = self.classes if self.classes and ensemble.networks[0].attends_by_class else ("attention",)
             self.pools_patients = ensemble.settings.bag == "patient"
             self.uniform = not ensemble.networks[0].attends
+        self.target = self.table_target.kind
 
     @classmethod
-    def load(cls, run: str | Path, encoder: str | None = None, device: torch.device = torch.device("cpu")) -> Self:
+    def load(
+        cls,
+        run: str | Path,
+        encoder: str | None = None,
+        device: torch.device = torch.device("cpu"),
+        network: str | type | None = None,
+    ) -> Self:
         """Load a model from the --out of `probe linear` or `mil`, or from one model's file."""
-        return cls(load_model(run, encoder), device)
+        return cls(load_model(run, encoder), device, network)
 
     def check(self, store: Store) -> str:
         """The folder of `store` with the features that it was fitted on. Refuses another encoder or scale."""
@@ -131,6 +149,15 @@ class TileModel:
         if not np.isfinite(tiles).all() or (bag_probabilities is not None and not np.isfinite(bag_probabilities).all()):
             raise SlidewiseError(f"The features of {bag.name} hold NaN, infinite or huge values.")
         return BagScores(tiles, bag_probabilities)
+
+    def answer(self, bag: np.ndarray) -> dict[str, Any]:
+        """A MIL model's `BagScores.bag` by the columns of predictions.csv: its class, value or risk."""
+        if self.target == "value":
+            return {"predicted": float(bag[0])}
+        if self.target == "survival":
+            return {"risk": float(bag[0]), "risk_group": risk_group(bag[0] > self.cutoff)}
+        probabilities = {f"p_{name}": value for name, value in zip(self.classes, bag.tolist(), strict=True)}
+        return {"predicted": self.classes[int(called(bag, self.classes, self.cutoff))], **probabilities}
 
     def _difference(self, slide: SlideFeatures) -> str:
         given = FittedOn.of(slide)

@@ -76,6 +76,13 @@ def publish_results(
     **counts: int,
 ) -> Path:
     """Write `files`, of which one is the page, with results.json, results.csv and the results' models."""
+    return folder.publish_report(*results_files(results, files, opening, **counts))
+
+
+def results_files(
+    results: Sequence[Result], files: dict[str, bytes], opening: Opening | None = None, **counts: int
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """What results.json says, and `files` with results.csv and the results' models."""
     rows = [{"probe": result.probe, **row.as_dict()} for result in results for row in result.rows]
     _, warnings = summary.statements(results)
     designs = [result.design for result in results if result.design]
@@ -95,8 +102,8 @@ def publish_results(
         "differences": [{"probe": result.probe, **row.as_dict()} for result in results for row in result.differences],
         "by_site": [{"probe": result.probe, **row.as_dict()} for result in results for row in result.by_site],
     }
-    models = {model.file: model.as_bytes() for result in results for model in result.models}
-    return folder.publish_report(document, {**files, **models, TABLE: rows_csv(rows)})
+    models = {name: data for result in results for model in result.models for name, data in model.files().items()}
+    return document, {**files, **models, TABLE: rows_csv(rows)}
 
 
 def rows_csv(rows: Iterable[dict[str, Any]], columns: Sequence[str] = COLUMNS) -> bytes:

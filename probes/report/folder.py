@@ -13,7 +13,7 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.progress import Notice, Observer, code_of
 from slidewise.engine.core.run_folder import Manifest, RunFolder
 from slidewise.engine.core.text import some
-from slidewise.probes.scoring.saved import MODELS
+from slidewise.probes.scoring.saved import MODELS, SUFFIX
 
 GENERATOR = "Slidewise"
 RESULTS = "results.json"
@@ -72,6 +72,11 @@ class ReportFolder(RunFolder):
     @property
     def earlier_models(self) -> list[str]:
         """The files of the models that an earlier run saved here."""
+        return [name for name in self._earlier_model_files if name.endswith(SUFFIX)]
+
+    @property
+    def _earlier_model_files(self) -> list[str]:
+        """With the list of patients beside each."""
         published = self.earlier.published if self.earlier else []
         return [name for name in published if name.startswith(f"{MODELS}/") and (self.path / name).exists()]
 
@@ -97,12 +102,18 @@ class ReportFolder(RunFolder):
 
     def publish_report(self, document: Mapping[str, Any], files: Mapping[str, bytes]) -> Path:
         """Write `files`, of which one is the page, and then `document` as results.json. Returns the page's path."""
-        whole = {"generator": GENERATOR, "version": version("slidewise"), **document}
-        whole["warning_codes"] = [code_of(warning) for warning in document.get("warnings", ())]
-        whole["files"] = list(files)
-        text = json.dumps(whole, indent=1, allow_nan=False, default=np.generic.item)
-        self.publish({**files, RESULTS: text.encode()}, keep=() if self._may_delete_models else self.earlier_models)
+        keep = () if self._may_delete_models else self._earlier_model_files
+        self.publish(with_results_json(document, files), keep)
         return self.path / PAGE
+
+
+def with_results_json(document: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """`files`, and last of all `document` as results.json."""
+    whole = {"generator": GENERATOR, "version": version("slidewise"), **document}
+    whole["warning_codes"] = [code_of(warning) for warning in document.get("warnings", ())]
+    whole["files"] = list(files)
+    text = json.dumps(whole, indent=1, allow_nan=False, default=np.generic.item)
+    return {**files, RESULTS: text.encode()}
 
 
 def _read_results(path: Path) -> dict[str, Any] | None:

@@ -98,10 +98,15 @@ def site_warning(baseline: dict[str | None, Estimate], sites_apart: bool) -> lis
         text = f"The site alone predicts the class {some(classes)}."
     else:
         return []
+    return [site_notice(text, sites_apart)]
+
+
+def site_notice(text: str, sites_apart: bool) -> Notice:
+    """The warning that begins with `text`, on what the site predicts, and goes on to say what follows from that."""
     if sites_apart:
         text += " No site is in both training and test, which stops a model from learning each site's share of a class."
         text += " A stain or scanner that several sites have in common can still raise the scores."
     else:
         text += " A model can reach that by recognising a laboratory's stain or scanner, so these scores do not show"
         text += " that it has learnt the tissue."
-    return [Notice(SITE_WARNING, text)]
+    return Notice(SITE_WARNING, text)

@@ -54,6 +54,21 @@ def cohort(root, patients=20, classes=2, slides=1, encoder="enc", seed=0):
     return root / "store", root / "labels.csv"
 
 
+def measured_cohort(root, patients=40, slides=1, seed=0, prefix="p"):
+    """As `cohort`, with a `dose` that one feature shows, and a survival time that falls as the dose rises."""
+    rng, lines = np.random.default_rng(seed), ["patient_id,slide_id,dose,time,event,site"]
+    for patient in range(patients):
+        level = rng.uniform(-1, 1)
+        time, event = round(100 * np.exp(-2 * level) * rng.uniform(0.8, 1.2)), int(rng.random() < 0.75)
+        for slide in range(slides):
+            rows = rng.standard_normal((6, WIDTH)) / 4
+            rows[:, :4] += level
+            put_bag(root / "store", name := f"{prefix}{patient:02d}{'abc'[slide]}", rows)
+            lines.append(f"{prefix}{patient},{name},{500 + 100 * level:.2f},{time},{event},{'AB'[patient % 2]}")
+    (root / "labels.csv").write_text("\n".join(lines) + "\n")
+    return root / "store", root / "labels.csv"
+
+
 def invoke(command, *arguments):
     """In this process, which has imported torch already."""
     (app := Typer()).command()(command)

@@ -127,7 +127,7 @@ def test_neither_a_study_nor_a_run_of_fewer_encoders_deletes_a_trained_model(run
     assert snapshot(out, "*") == before
     heard = []
     again(examples=0, overwrite=True, observer=heard.append)
-    assert [path.name for path in (out / "models").iterdir()] == ["enc.safetensors"]
+    assert sorted(path.name for path in (out / "models").iterdir()) == ["enc.patients.json", "enc.safetensors"]
     assert "models/noise.safetensors" in next(text for text in heard if code_of(text) == "model-replaced")
 
 

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from slidewise.kernels.products import Dense
 from slidewise.probes.mil import Mil, network
+from slidewise.probes.mil.c2c import kmeans
 from slidewise.probes.mil.layers import dropout, matmul, tanh
 from slidewise.probes.mil.models import MODELS, build
 from slidewise.probes.mil.optimisers import LookaheadRAdam
@@ -151,7 +152,7 @@ def test_dropout_drops_a_quarter_of_every_column_independently():
     assert (dropped.T.corrcoef() - torch.eye(16)).abs().max() < 0.03
 
 
-@pytest.mark.parametrize("model", ["clam-mb", "dsmil", "mean"])
+@pytest.mark.parametrize("model", ["clam-mb", "dsmil", "mean", "kernel-att"])
 def test_a_bag_too_large_to_keep_its_activations_has_the_same_gradients_with_dropout(model, monkeypatch):
     monkeypatch.setitem(network.BLOCK_ROWS, "cpu", 32)
     found = []
@@ -198,3 +199,64 @@ def test_a_gpu_scores_as_the_cpu_does_and_trains_in_the_same_direction(model, mo
     np.testing.assert_allclose(on_gpu.attention.detach().cpu(), on_cpu.attention.detach(), rtol=2e-2)
     mixed = gradients(net, net.train()(bag.cuda(), 1).loss)
     assert F.cosine_similarity(mixed.cpu(), expected, 0) > 0.95
+
+
+@pytest.mark.parametrize("tiles", [1, 37])
+def test_mil_rnn(tiles):
+    net, bag, rows = made("mil-rnn", tiles)
+    net.classify_tile.weight.data.normal_(std=0.1)
+    scores, rnn, logits = net.classify_tile(rows), net.rnn, []
+    for c in range(3):
+        state = torch.zeros(128)
+        for row in rows[scores[:, c].argsort()[-10:]]:
+            state = (rnn.weight_ih_l0 @ row + rnn.bias_ih_l0 + rnn.weight_hh_l0 @ state + rnn.bias_hh_l0).relu()
+        logits.append(net.classify(state)[c])
+    logits = torch.stack(logits)
+    of_top_tiles = F.binary_cross_entropy(scores.amax(0).sigmoid(), torch.tensor([0.0, 0, 1]))
+    assert_same(net, net(bag, 2), logits, scores.softmax(0), F.cross_entropy(logits, torch.tensor(2)) + of_top_tiles)
+
+
+@pytest.mark.parametrize("tiles", [1, 30, 200])
+def test_c2c(tiles):
+    net, bag, rows = made("c2c", tiles)
+    hidden = linear(net.embed[2], linear(net.embed[0], rows).relu()).relu()
+    scores = net.attend(net.gate(hidden).tanh())[:, 0]
+    torch.testing.assert_close(net(bag).logits, net.classify(scores.softmax(0) @ hidden))
+    net.seeds.seed(1)
+    clusters = [own[kept] for own, kept in zip(*net.sample(hidden.detach()), strict=True)]
+    chosen = torch.cat(clusters)
+    assert len(chosen) == len(chosen.unique()) >= min(tiles, 20) and max(map(len, clusters)) <= 8
+    logits, truth = net.classify(scores[chosen].softmax(0) @ hidden[chosen]), torch.tensor(1)
+    uneven = [
+        F.kl_div(scores[own].log_softmax(0), torch.ones(len(own)) / len(own), reduction="sum")
+        for own in clusters
+        if len(own) > 4
+    ]
+    of_tiles = F.cross_entropy(net.classify_tile(hidden[chosen]), truth.expand(len(chosen)))
+    net.seeds.seed(1)
+    loss = F.cross_entropy(logits, truth) + 0.01 * of_tiles + 0.01 * sum(uneven)
+    assert_same(net, net(bag, 1), logits, scores.softmax(0)[:, None], loss)
+
+
+def test_c2cs_clusters_are_a_fixed_point_of_k_means():
+    torch.manual_seed(0)
+    rows = torch.randn(60, 5) / 10 + torch.eye(5).repeat(12, 1)
+    members = kmeans(rows, 3, torch.Generator().manual_seed(0))
+    centres = torch.stack([rows[own].mean(0) for own in members])
+    assert (members.sum(0) == 1).all() and torch.equal(torch.cdist(rows, centres).argmin(1), members.int().argmax(0))
+
+
+@pytest.mark.parametrize("tiles", [1, 37, 80])
+def test_kernel_att(tiles, monkeypatch):
+    monkeypatch.setattr("slidewise.probes.mil.kernel_att.MAX_KEYS", 40)
+    net, bag, rows = made("kernel-att", tiles)
+    net.attend.weight.data.normal_(std=0.1)
+    net.mix.data.fill_(0.7)
+    net.sharpness.data.fill_(0.02)
+    hidden = linear(net.embed, rows).relu()
+    attended = hidden[::2] if tiles == 80 else hidden
+    distances = (linear(net.query, hidden)[:, None] - linear(net.key, attended)).square().sum(2)
+    hidden = hidden + net.mix * (-net.sharpness * distances).exp().softmax(1) @ linear(net.value, attended)
+    attention = net.attend(linear(net.gate, hidden).tanh()).softmax(0)
+    logits = net.classify(attention[:, 0] @ hidden)
+    assert_same(net, net(bag, 0), logits, attention, F.cross_entropy(logits, torch.tensor(0)))

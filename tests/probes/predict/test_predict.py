@@ -136,7 +136,10 @@ def test_slides_that_the_model_learnt_from_are_marked(made_up, tmp_path, task):
         put_bag(tmp_path / "store", name, np.ones((2, WIDTH)))
     found = predict(made_up / task, tmp_path / "store", tmp_path / "out")
     assert [row["seen_in_training"] for row in read_csv(found.table)] == ["False", "True"]
-    assert "The model learnt from 1 of these inputs, so they are no test of it: s03a." in found.warnings
+    assert (
+        "The model learnt from 1 of these inputs or from their patients, so they are no test of it: s03a."
+        in found.warnings
+    )
     assert "seen-in-training" in json.loads((tmp_path / "out/predictions.json").read_text())["warning_codes"]
 
 
@@ -209,7 +212,7 @@ def test_new_slides_are_embedded_as_the_models_were_and_a_rerun_resumes(embedded
     put(tmp_path / "torn.svs", b"II*\0")
     done = invoke(command.predict, embedded / "run", tmp_path, "--out", out := tmp_path / "out")
     assert done.exit_code == 1 and "1 done, 1 not done" in done.stdout
-    assert done.output.count("torn:") == 1
+    assert done.output.count("torn:") == done.output.count("The model learnt from") == 1
     expected = TileModel.load(embedded / "run").score(Store(embedded / "store")["1"])
     np.testing.assert_allclose(columns(read_csv(out / "tiles/new.csv"), ["p_a", "p_b"]), expected, atol=2e-3)
     before = snapshot(out)
