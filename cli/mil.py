@@ -57,6 +57,7 @@ def mil(
     from slidewise.engine.core.text import printable
     from slidewise.probes.mil import classify_slides
     from slidewise.probes.report import summary
+    from slidewise.probes.report.measured import findings
 
     done = classify_slides(
         store,
@@ -72,7 +73,8 @@ def mil(
         **table.table_options(),
     )
     print_scores(*summary.headline(done.result))
-    print(printable(f"Open {done.report}"))
+    for line in (*findings(done.result), f"Open {done.report}"):
+        print(printable(line))
 
 
 COMMANDS = (mil,)

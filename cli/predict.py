@@ -52,6 +52,7 @@ def predict(
     from slidewise.engine.core.text import printable
     from slidewise.probes.predict import predict as apply
     from slidewise.probes.report import summary
+    from slidewise.probes.report.measured import findings
 
     with Display() as display:
         predictions = apply(
@@ -73,7 +74,8 @@ def predict(
     print(printable(f"{counts}: {predictions.table}"))
     if predictions.result:
         print_scores(*summary.headline(predictions.result))
-        print(printable(f"Open {predictions.report}"))
+        for line in (*findings(predictions.result), f"Open {predictions.report}"):
+            print(printable(line))
     raise Exit(1 if predictions.failed else 0)
 
 

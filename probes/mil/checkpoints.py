@@ -1,7 +1,6 @@
 """A run's checkpoints: one for each encoder, model and fold, named by all that decides its training."""
 
 import hashlib
-import inspect
 import json
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,9 +10,11 @@ import numpy as np
 
 from slidewise.engine.core.checkpoint import Checkpoint
 from slidewise.engine.core.progress import Notice, Observer
+from slidewise.engine.training.fingerprint import fingerprint_class
 from slidewise.probes.cohort.folds import Fold
 from slidewise.probes.mil.bags import Bag
 from slidewise.probes.mil.models import build, network_class
+from slidewise.probes.mil.network import Network
 from slidewise.probes.mil.own import OwnNetwork
 from slidewise.probes.mil.settings import Mil
 
@@ -29,7 +30,7 @@ def fold_checkpoints(
     sets = [[fold.train.tolist(), fold.val.tolist()] for fold in folds]
     digest.update(json.dumps([settings.as_stored(), truths.tolist(), sets], sort_keys=True).encode())
     if network_class(settings) is OwnNetwork:
-        digest.update(_own_code(build(bags[0].shape[1], int(truths.max()) + 1, settings).module).encode())
+        digest.update(_own_code(build(bags[0].shape[1], int(truths.max()) + 1, settings)).encode())
     for bag in bags:
         for piece in bag.pieces:
             # What made the features, and a sample of them: a copy of the store, as on a cluster's node, still resumes.
@@ -63,11 +64,9 @@ def remove_checkpoints(folder: Path) -> None:
         folder.rmdir()
 
 
-def _own_code(module: object) -> str:
-    """The layers of a user's network and, where Python has it, its source: they may change between two runs."""
-    with suppress(OSError, TypeError):
-        return repr(module) + inspect.getsource(type(module))
-    return repr(module)
+def _own_code(network: Network) -> str:
+    """The layers of a user's network and their code, which may change between two runs."""
+    return repr([network, *(fingerprint_class(type(layer)) for layer in network.modules())])
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -38,4 +38,5 @@ class MilRnn(Network):
         return Output(logits, attention, self.objective.loss(logits, label) + self.loss_of_each_output(highest, label))
 
     def _score(self, rows: Tensor, _: Generator | None) -> tuple[Tensor]:
-        return (self.classify_tile(rows),)
+        with torch.autocast(rows.device.type, enabled=False):  # bfloat16 would tie the ranks
+            return (self.classify_tile(rows),)

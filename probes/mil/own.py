@@ -1,6 +1,5 @@
 """A user's own torch module as a MIL model. Its code is imported only when the user names it, never for a file."""
 
-import pkgutil
 import threading
 from typing import Any
 
@@ -8,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from slidewise.engine.core.errors import SlidewiseError, cause
+from slidewise.engine.encoders.user_code import import_function
 from slidewise.probes.mil.network import Network, Output
 from slidewise.probes.mil.objectives import Label
-from slidewise.probes.mil.settings import OWN, Mil, model_name
+from slidewise.probes.mil.settings import OWN_FORM, Mil, model_name
 
 TRIAL_TILES = 37
 RANDOM_STATE = threading.Lock()  # torch has one for all threads, and `nn.Dropout` draws from it
@@ -20,7 +20,9 @@ def module_class(model: str | type) -> type[nn.Module]:
     """The class itself, or the one that `py:MODULE:CLASS` names."""
     found: Any = model
     if isinstance(model, str):
-        found = pkgutil.resolve_name(model.removeprefix(OWN))
+        if not OWN_FORM.fullmatch(model):
+            raise SlidewiseError(f"A network of your own is named as py:MODULE:CLASS, not as {model!r}.")
+        found = import_function(model)
     if not (isinstance(found, type) and issubclass(found, nn.Module)):
         raise SlidewiseError(f"{model_name(model)} is not a subclass of torch.nn.Module.")
     return found

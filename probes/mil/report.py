@@ -15,7 +15,7 @@ from slidewise.probes.report.figures import confusion_matrix
 from slidewise.probes.report.files import publish_results
 from slidewise.probes.report.folder import PAGE, ReportFolder
 from slidewise.probes.report.markup import Html, join, page, table, tag
-from slidewise.probes.report.measured import CAPTIONS, answers_figure, survival_finding
+from slidewise.probes.report.measured import CAPTIONS, answers_figure, findings
 from slidewise.probes.report.opening import opening_of
 from slidewise.probes.report.sections import FOOTER, Figures, calibration, folded, score_tables
 from slidewise.probes.scoring.measured import each_patient_once
@@ -38,7 +38,7 @@ def write_report(validation: CrossValidation, folder: ReportFolder, heatmaps: in
     opening = opening_of(
         [result], f"Can {subject} be predicted from the slides of patients that the model has not seen?"
     )
-    opening = replace(opening, found=[*opening.found, *survival_finding(result)])
+    opening = replace(opening, found=findings(result))
     figures = Figures()
     html = page(
         TITLES[data.target_kind],

@@ -14,7 +14,7 @@ from slidewise.probes.report.figures import confusion_matrix
 from slidewise.probes.report.files import csv_bytes, results_files
 from slidewise.probes.report.folder import PAGE, with_results_json
 from slidewise.probes.report.markup import Html, folding, page, table, tag
-from slidewise.probes.report.measured import CAPTIONS, answers_figure, survival_finding
+from slidewise.probes.report.measured import CAPTIONS, answers_figure, findings
 from slidewise.probes.report.opening import opening_of
 from slidewise.probes.report.sections import FOOTER, Figures, calibration, class_table, score_tables
 
@@ -25,7 +25,7 @@ def report_files(validation: Validation, model: str) -> dict[str, bytes]:
     data = result.dataset
     subject = f"survival ({data.target})" if data.target_kind == "survival" else data.target
     opening = opening_of([result], f"Does the saved model {model} predict {subject} in a cohort that it has not seen?")
-    opening = replace(opening, found=[*opening.found, *survival_finding(result)])
+    opening = replace(opening, found=findings(result))
     header, rows = _patients(validation)
     figures = Figures()
     html = page(

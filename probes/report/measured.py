@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from slidewise.probes.cohort.table import Cohort
+from slidewise.probes.report.conclusions import conclusion
 from slidewise.probes.report.figures import COLOURS, VECTOR_POINTS, legend, short
 from slidewise.probes.report.markup import Html, join, tag
 from slidewise.probes.report.sections import Figures
@@ -33,14 +34,15 @@ def answers_figure(result: Result, name: str, answers: Answers, drawn: Figures) 
     return join([tag("p", risk_groups_text(result.details["risk_groups"][name])), picture])
 
 
-def survival_finding(result: Result) -> list[str]:
-    """For a report's opening: how the risk groups of the model with the highest C-index differ."""
+def findings(result: Result) -> list[str]:
+    """The conclusion and, for survival, how the risk groups of the model with the highest C-index differ."""
+    found = list(filter(None, [conclusion(result)]))
     rows = result.find("c_index")
     if not rows:
-        return []
+        return found
     best = max(rows, key=lambda row: row.value.mean).name
     text = risk_groups_text(result.details["risk_groups"][best])
-    return [f"{best}: {text}" if len(rows) > 1 else text]
+    return [*found, f"{best}: {text}" if len(rows) > 1 else text]
 
 
 def risk_groups_text(groups: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from slidewise.kernels.products import Dense
 from slidewise.probes.mil import Mil, network
-from slidewise.probes.mil.c2c import kmeans
+from slidewise.probes.mil.c2c import C2c, kmeans
 from slidewise.probes.mil.layers import dropout, matmul, tanh
 from slidewise.probes.mil.models import MODELS, build
 from slidewise.probes.mil.optimisers import LookaheadRAdam
@@ -191,6 +191,8 @@ def test_lookahead_radam_follows_torchs_radam():
 def test_a_gpu_scores_as_the_cpu_does_and_trains_in_the_same_direction(model, monkeypatch):
     for module in ("abmil", "mean"):  # the devices' random numbers differ
         monkeypatch.setattr(f"slidewise.probes.mil.{module}.dropout", lambda values, _: values)
+    first_tiles = torch.arange(64).view(8, 8)
+    monkeypatch.setattr(C2c, "sample", lambda _, hidden: ((rows := first_tiles.to(hidden.device)), rows >= 0))
     net, bag, _ = made(model, 700)
     on_cpu = net(bag, 1)
     expected = gradients(net, on_cpu.loss)
