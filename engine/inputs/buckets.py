@@ -28,8 +28,8 @@ DICOM_SUFFIXES = (".dcm", ".dicom")
 DICOM_HEADER_BYTES = (16 << 10, 4 << 20)  # the first nearly always holds the series' id
 SERIES_TAG = 0x0020000E
 NEEDS_FILES = (
-    "this command reads its images again and again, so it needs them as files. Copy them to a disk, or mount the "
-    "bucket. `embed`, `inspect`, and `predict` with a probe or a MIL model, take URLs."
+    "slides are needed as files here. Copy them to a disk, or mount the bucket. Only `embed`, `inspect`, and "
+    "`predict` with a probe or a MIL model, take URLs."
 )
 
 Listing = dict[str, RemoteFile]  # by path below a folder

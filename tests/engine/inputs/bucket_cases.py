@@ -318,7 +318,7 @@ def test_a_host_that_does_not_answer_is_not_asked_for_every_row(relays, tmp_path
 @pytest.mark.parametrize(
     ("url", "options", "message"),
     [
-        ("s3://lab/slides", {"urls": False}, "needs them as files"),
+        ("s3://lab/slides", {"urls": False}, "needed as files"),
         ("s3://lab/slides", {"kind": "patches"}, "Patches cannot be read from URLs"),
         (f"s3://{KEY}:a/{SECRET}@lab/a.svs", {}, "no key before it"),
         (f"s3://lab/a.svs?token={SECRET}", {}, "no query after it"),
