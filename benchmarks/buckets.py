@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("slide", type=Path, help="a slide of one file, such as an SVS, of which copies are made")
     parser.add_argument("--slides", type=int, default=50, help="how many copies")
     parser.add_argument("--delay-ms", type=float, default=50, help="added to every request")
-    parser.add_argument("--encoder", default="resnet50@random", help="one that needs no download")
+    parser.add_argument("--encoder", default="resnet18@random", help="one that needs no download")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:
