@@ -47,7 +47,7 @@ SLIDE_FILES = (TILES, GEOJSON, OVERLAYS)
 NO_PATIENT = Notice(
     "no-patient", "The model takes a patient's slides together, but those without a patient id go alone."
 )
-NO_TISSUE = Notice("source-gone", "Some overlays show no tissue, since their slides have moved, changed or broken.")
+NO_TISSUE = Notice("source-gone", "Some overlays show no tissue: their slides are at URLs, moved, changed or broken.")
 GEOJSON_OFFSET = Notice(
     "geojson-offset",
     "Some MRXS, SCN or BIF slides have moved or changed, and the store does not hold their scanned area. Their GeoJSON "
