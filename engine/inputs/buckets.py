@@ -230,7 +230,7 @@ def _dicom_series(client: Client, url: str, files: Listing, folder: str = "") ->
     for name, uid in zip(names, uids, strict=True):
         if uid:
             series[uid][name] = files[name]
-    found = {}
+    found: dict[str, Source] = {}
     for members in series.values():
         path = whole_folder if len(series) == 1 and len(members) > 1 else prefix + next(iter(members))
         found |= dict.fromkeys(members, _of_files(client, path, members))
