@@ -60,7 +60,8 @@ class Journal:
         self._bytes_read = 0
         self._last_line = b""
         self._is_on_disk = True
-        self._reversals: list[Change] = []
+        self._undos: list[Change] = []  # the opposites of this viewer's changes
+        self._redos: list[Change] = []
         if path.suffix != SUFFIX:
             raise SlidewiseError(f"The journal's name must end in {SUFFIX}, unlike {path}. The page can load a table.")
         self.refresh()
@@ -70,7 +71,12 @@ class Journal:
     @property
     def can_undo(self) -> bool:
         """Whether this viewer has made a change that it can take back."""
-        return bool(self._reversals)
+        return bool(self._undos)
+
+    @property
+    def can_redo(self) -> bool:
+        """Whether this viewer's last step was an undo."""
+        return bool(self._redos)
 
     def refresh(self) -> None:
         """Read the lines that have been added since the last look, by this viewer or by another."""
@@ -94,15 +100,20 @@ class Journal:
 
     def write(self, change: Change) -> None:
         """Save a change and apply it. If it cannot be saved, nothing changes."""
-        reversal = self._reversal(change)
-        self._append(change)
-        self._reversals.append(reversal)
+        self._undos.append(self._append(change))
+        self._redos.clear()
 
     def undo(self) -> None:
         """Take back this viewer's last change, by adding its opposite."""
-        if self._reversals:
-            self._append(self._reversals[-1])
-            self._reversals.pop()
+        if self._undos:
+            self._redos.append(self._append(self._undos[-1]))
+            self._undos.pop()
+
+    def redo(self) -> None:
+        """Take back the last undo."""
+        if self._redos:
+            self._undos.append(self._append(self._redos[-1]))
+            self._redos.pop()
 
     def _read_from(self, position: int) -> bytes:
         with reading(self.path):
@@ -113,8 +124,10 @@ class Journal:
             except FileNotFoundError:
                 return b""
 
-    def _append(self, change: Change) -> None:
+    def _append(self, change: Change) -> Change:
+        """Add the change to the file, and return its opposite."""
         self.refresh()
+        opposite = self._opposite(change)
         changes = [change]
         if not self._is_on_disk:
             changes.insert(0, Change(add=list(self.classes), labels=list(self.labels.items())))
@@ -135,6 +148,7 @@ class Journal:
             ) from error
         self._is_on_disk = True
         self.refresh()
+        return opposite
 
     def _apply(self, change: Change) -> None:
         for name in change.add:
@@ -159,7 +173,7 @@ class Journal:
         if name not in self.classes:
             self.classes[name] = next(number for number in count() if number not in self.classes.values())
 
-    def _reversal(self, change: Change) -> Change:
+    def _opposite(self, change: Change) -> Change:
         return Change(
             add=change.remove,
             rename=change.rename and (change.rename[1], change.rename[0]),

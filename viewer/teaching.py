@@ -59,6 +59,7 @@ class Teaching:
                 "labels": [(tile.slide, tile.x, tile.y, label) for tile, label in labels.items()],
                 "revision": journal.revision,
                 "canUndo": journal.can_undo,
+                "canRedo": journal.can_redo,
                 "file": as_utf8(str(journal.path)),
                 "notes": list(self._warnings(labels)),
             }
@@ -97,6 +98,11 @@ class Teaching:
         """Take back the last change."""
         with self._current() as journal:
             journal.undo()
+
+    def redo(self) -> None:
+        """Take back the last undo."""
+        with self._current() as journal:
+            journal.redo()
 
     def table(self) -> bytes:
         """The labels as a CSV file, less those that would now name other tissue."""

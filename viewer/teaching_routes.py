@@ -48,6 +48,11 @@ def add_teaching_routes(app: FastAPI, catalog: Catalog, teaching: Teaching) -> N
         teaching.undo()
         return state()
 
+    @app.post("/api/redo")
+    def redo() -> Response:
+        teaching.redo()
+        return state()
+
     @app.get("/api/table")
     def download() -> Response:
         return Response(teaching.table(), headers=DOWNLOAD, media_type="text/csv")

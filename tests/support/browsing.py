@@ -1,30 +1,14 @@
-"""Use the viewer's page as a person does. As a script, it takes the main path in Firefox: browsing.py STORE FOLDER"""
+"""Use the viewer's page as a person does, through Playwright."""
 
-import shutil
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
-from playwright.sync_api import expect, sync_playwright
-
-from slidewise import viewer
+from playwright.sync_api import expect
 
 expect.set_options(timeout=30_000)
 
 CHROMIUM_OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-# Playwright itself switches off updates, telemetry, safe browsing and the check for a connection.
-FIREFOX_OFFLINE = {
-    "app.normandy.enabled": False,
-    "browser.region.network.url": "",
-    "browser.topsites.contile.enabled": False,
-    "dom.push.connection.enabled": False,
-    "extensions.blocklist.enabled": False,
-    "extensions.systemAddon.update.enabled": False,
-    "network.captive-portal-service.enabled": False,
-    "network.dns.disabled": True,
-    "network.trr.mode": 5,
-}
 REFUSED = "409 (Conflict)"  # the browser logs each refusal, though the page explains it
 
 
@@ -96,49 +80,3 @@ def download(page, folder):
     path = Path(folder, started.value.suggested_filename)
     started.value.save_as(path)
     return path
-
-
-def main_path(page, folder):
-    """Open a slide, search, follow a hit, teach two classes, rank, download and reload. It needs the slides a and b."""
-    page.fill("#filter", "P2")
-    expect(page.locator(".row.done")).to_have_count(1)
-    page.click(".row")
-    drawn(page)
-    assert page.title() == "b · Slidewise"
-    page.fill("#filter", "")
-
-    on_screen = open_at(page, "a", 512, 512, -1)
-    page.mouse.click(*on_screen(300, 600))
-    wait_for_place(page, "qx=256&qy=512")
-    expect(page.locator("#legend")).to_contain_text("Cosine")
-    expect(page.locator("#hits canvas")).to_have_count(24)
-    page.select_option("#exclude", "patient")
-    page.keyboard.press("n")
-    expect(page.locator("#hits a").first).to_have_attribute("aria-current", "true")
-    assert place_of(page)["slide"] != "a"
-
-    on_screen = open_at(page, "a", 512, 512, -1)
-    add_class(page, "cortex")
-    page.mouse.click(*on_screen(300, 600))
-    add_class(page, "edge")
-    page.mouse.click(*on_screen(600, 300))
-    page.locator("#hits .chip").first.click()
-    expect_counts(page, 2, 1)
-    expect(page.locator("#legend")).to_contain_text("Learnt from 3 examples")
-    page.click("#unsure-tab")
-    expect(page.locator("#unsure-tiles canvas")).to_have_count(12)
-    page.select_option("#order", "edge")
-    expect(page.locator(".share")).to_have_count(3)
-    assert download(page, folder).read_text("utf-8-sig").count("cortex") == 2
-    page.reload()
-    expect_counts(page, 2, 1)
-    expect(page.locator("#legend")).to_contain_text("Learnt from 3 examples")
-
-
-if __name__ == "__main__":
-    store, folder = sys.argv[1:]
-    with viewer.serve(store, journal=Path(folder, "labels.jsonl")) as address, sync_playwright() as playwright:
-        options = {"executable_path": shutil.which("firefox-esr"), "firefox_user_prefs": FIREFOX_OFFLINE}
-        with tab(playwright.firefox.launch(channel="moz-firefox", **options), address) as page:
-            main_path(page, folder)
-            page.screenshot(path=Path(folder, "firefox.png"))

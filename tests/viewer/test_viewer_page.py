@@ -42,7 +42,6 @@ from browsing import (  # noqa: E402
     drawn,
     expect,
     expect_counts,
-    main_path,
     middle_of,
     open_at,
     painted,
@@ -158,14 +157,49 @@ def choose_overlay(page, group, label):
 
 
 def test_the_main_path(page, tmp_path):
-    main_path(page, tmp_path)
+    """Open a slide, search, follow a hit, teach two classes, rank, download and reload."""
+    page.fill("#filter", "P2")
+    expect(page.locator(".row.done")).to_have_count(1)
+    page.click(".row")
+    drawn(page)
+    assert page.title() == "b · Slidewise"
+    page.fill("#filter", "")
+
+    on_screen = open_at(page, "a", 512, 512, -1)
+    page.mouse.click(*on_screen(300, 600))
+    wait_for_place(page, "qx=256&qy=512")
+    expect(page.locator("#legend")).to_contain_text("Cosine")
+    expect(page.locator("#hits canvas")).to_have_count(24)
+    page.select_option("#exclude", "patient")
+    page.keyboard.press("n")
+    expect(page.locator("#hits a").first).to_have_attribute("aria-current", "true")
+    assert place_of(page)["slide"] != "a"
+
+    on_screen = open_at(page, "a", 512, 512, -1)
+    add_class(page, "cortex")
+    page.mouse.click(*on_screen(300, 600))
+    add_class(page, "edge")
+    page.mouse.click(*on_screen(600, 300))
+    assert page.evaluate("document.activeElement.id") == "map"
+    page.locator("#hits .chip").first.click()
+    expect_counts(page, 2, 1)
+    expect(page.locator("#legend")).to_contain_text("Learnt from 3 examples")
+    page.click("#unsure-tab")
+    expect(page.locator("#unsure-tiles canvas")).to_have_count(12)
+    page.select_option("#order", "edge")
+    expect(page.locator(".share")).to_have_count(3)
+    assert download(page, tmp_path).read_text("utf-8-sig").count("cortex") == 2
+    page.reload()
+    expect_counts(page, 2, 1)
+    expect(page.locator("#legend")).to_contain_text("Learnt from 3 examples")
 
 
 @pytest.mark.slow
 def test_the_main_path_in_firefox(store, empty_network, tmp_path):
     """In a network that has only loopback, so that Firefox can reach nobody, whatever its preferences say."""
     require("firefox-esr")
-    script = Path(sys.modules["browsing"].__file__)
+    needs("marionette_driver")
+    script = Path(stores.__file__).with_name("firefox.py")
     with empty_network.job([sys.executable, script, store.root, tmp_path]) as process:
         _, errors = process.communicate(timeout=200)
     assert process.returncode == 0, errors
@@ -377,7 +411,8 @@ def test_labels_survive_mistakes_and_names_stay_text(page, tmp_path):
     expect(page.locator("#teaching-problem")).to_contain_text("Choose another name")
     page.keyboard.press("Escape")
     open_at(page, "a", 600, 600, -1)
-    press_at_once(page, "1", "ArrowUp", "2", "ArrowLeft", "2", "Delete", "z")
+    press_at_once(page, "1", "ArrowUp", "2", "ArrowLeft", "2", "Delete")
+    page.keyboard.press("Control+z")
     expect(page.locator("#legend")).to_contain_text("Learnt from 3 examples")
     expect_counts(page, 1, 2)
     expect(page.locator("#readout")).to_contain_text(f"marked as {names[1]}")
@@ -389,8 +424,9 @@ def test_labels_survive_mistakes_and_names_stay_text(page, tmp_path):
     page.once("dialog", lambda dialog: dialog.accept())
     page.get_by_label("Remove =1+1").click()
     expect_counts(page, 2)
-    page.click("#undo")
-    expect_counts(page, 1, 2)
+    for button, counts in [("#undo", (1, 2)), ("#redo", (2,)), ("#undo", (1, 2))]:
+        page.click(button)
+        expect_counts(page, *counts)
     page.once("dialog", lambda dialog: dialog.accept("renamed"))
     page.get_by_label("Rename =1+1").click()
     expect(page.locator(".choose .line").first).to_have_text("renamed")

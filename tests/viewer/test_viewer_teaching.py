@@ -153,9 +153,13 @@ def test_two_viewers_and_a_restart_see_every_change_and_undo_takes_each_back(cat
             history.append((sorted(names), sorted(state["labels"])))
         assert labels_of(other) == labels_of(taught)
     assert labels_of(Teaching(catalog, tmp_path / "labels.jsonl")) == labels_of(taught)
+    last = labels_of(taught)
     for names, labels in reversed(history):
         taught.undo()
         assert (sorted(each["name"] for each in other.state()["classes"]), labels_of(other)) == (names, labels)
+    for _ in history:
+        taught.redo()
+    assert labels_of(other) == last
 
 
 def test_a_damaged_or_deleted_journal_costs_no_other_label(tmp_path):

@@ -15,15 +15,20 @@ export function bindKeys(bindings) {
   byId("show-keys").addEventListener("click", () => sheet.showModal());
 
   addEventListener("keydown", (event) => {
-    const key = event.key.length === 1 ? event.key.toLowerCase() : event.key; // Shift and Caps Lock do not matter
-    const isUndo = key === "z" && !event.shiftKey;
-    const hasModifier = event.altKey || ((event.ctrlKey || event.metaKey) && !isUndo);
-    if (sheet.open || hasModifier || isTheirs(event) || !actions.has(key)) return;
+    const key = nameOf(event);
+    if (sheet.open || isTheirs(event) || !actions.has(key)) return;
     event.preventDefault();
     byId("map").focus(); // or the next arrow would go to a menu that still has the focus
     actions.get(key)();
   });
   returnFocusAfterTheMouse();
+}
+
+/** Such as "j", "ArrowUp" or "Ctrl+z". Shift and Caps Lock do not change a letter, and a Mac's Command is Ctrl. */
+function nameOf({ key = "", altKey, ctrlKey, metaKey, shiftKey }) {
+  const name = key.length === 1 ? key.toLowerCase() : key;
+  if (altKey) return `Alt+${name}`;
+  return ctrlKey || metaKey ? `Ctrl+${shiftKey ? "Shift+" : ""}${name}` : name;
 }
 
 /** Whether the control that has the focus needs this key itself. */

@@ -74,8 +74,8 @@ export class Labels extends EventTarget {
     return this.#queue;
   }
 
-  #take({ classes, labels, revision, canUndo, file, notes }) {
-    Object.assign(this, { classes, labels, revision, canUndo, file, notes });
+  #take({ classes, labels, revision, canUndo, canRedo, file, notes }) {
+    Object.assign(this, { classes, labels, revision, canUndo, canRedo, file, notes });
     this.#byTile = new Map(labels.map(([slide, x, y, name]) => [keyOf({ slide, x, y }), name]));
     this.dispatchEvent(new Event("change"));
   }

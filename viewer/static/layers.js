@@ -85,9 +85,12 @@ export class OverlayLayer extends GridLayer {
     this.on("tileunload tileabort", ({ tile }) => this.#squares.delete(tile));
   }
 
-  /** `colours` is a Uint8ClampedArray of R, G, B, A for each tile. Squares are painted over, so nothing blinks. */
-  paint(colours, outlined) {
-    Object.assign(this, { colours, outlined });
+  /**
+   * Change any of `colours`, a Uint8ClampedArray of R, G, B, A for each tile; `outlined`; and `clearTile`, the corner
+   * of a tile that is not painted. The squares are painted over, so that nothing blinks.
+   */
+  paint(changes) {
+    Object.assign(this, changes);
     for (const [canvas, place] of this.#squares) this.#draw(canvas, place);
   }
 
@@ -115,6 +118,11 @@ export class OverlayLayer extends GridLayer {
         for (let band = 0; band < 4; band++) data[out + band] = edge ? OUTLINE[band] : colours[4 * owner + band];
       }
     }
-    canvas.getContext("2d").putImageData(image, 0, 0);
+    const context = canvas.getContext("2d");
+    context.putImageData(image, 0, 0);
+    if (this.clearTile) {
+      const [left, top] = this.clearTile.map((at, axis) => (at - corner[axis]) / step[axis] - 1);
+      context.clearRect(left, top, this.tiles.width / step[0], this.tiles.height / step[1]);
+    }
   }
 }

@@ -195,6 +195,7 @@ function listenToKeys() {
     });
   const enter = onSlide(() => (teaching.active === null ? withTile(stage.view, choose) : markMiddle(teaching.active)));
   const unmark = onSlide(() => markMiddle(null));
+  const change = (route) => inTurn(() => void labels.change(route));
   const digits = Object.fromEntries([1, 2, 3, 4, 5, 6, 7, 8, 9].map((digit) => [digit, markAs(digit - 1)]));
   const arrows = { ArrowLeft: pan(-1, 0), ArrowRight: pan(1, 0), ArrowUp: pan(0, -1), ArrowDown: pan(0, 1) };
   bindKeys([
@@ -207,7 +208,7 @@ function listenToKeys() {
     [{ n: stepTile(1), p: stepTile(-1) }, "N  P", "Next hit, previous hit"],
     [digits, "1 to 9", "Mark the tile in the middle as that class"],
     [{ Delete: unmark, Backspace: unmark }, "Delete", "Take its label away"],
-    [{ z: inTurn(() => void labels.change("undo")) }, "Z", "Undo the last change to the labels"],
+    [{ "Ctrl+z": change("undo"), "Ctrl+Shift+z": change("redo") }, "Ctrl+Z", "Undo; with Shift, redo"],
     [{ u: inTurn(() => openTab(unsure.isOpen ? "similar" : "unsure")) }, "U", "The least certain tiles, or the hits"],
     [{ o: inTurn(() => painter.toggle()) }, "O", "Hide or show the overlay"],
     [{ a: () => annotations?.toggle() }, "A", "Hide or show the annotations"],

@@ -72,6 +72,8 @@ export class Painter {
     setText("layers-title", choice ? titleOf(choice) : "No overlay");
     const query = choice?.key === "similarity" ? [place.from, place.qx, place.qy] : [];
     const wanted = { name: JSON.stringify([place.overlay, query]), revision: isTaught(choice) && this.labels.revision };
+    // The user goes to a hit to decide its class, and so has to see its tissue.
+    this.stage.leaveClear(isTaught(choice) && place.hx !== null ? [place.hx, place.hy] : null);
     if (this.stage.tiles && JSON.stringify(wanted) !== JSON.stringify(this.#painted)) {
       const isRefit = wanted.name === this.#painted?.name; // the old colours stay until the new ones are there
       this.#painted = wanted;

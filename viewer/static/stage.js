@@ -17,6 +17,7 @@ export class Stage {
   #labels = layerGroup();
   #pixels = null;
   #overlay = null;
+  #clearTile = null;
   #outlines = layerGroup();
   #notices = new Set();
   #zoomEnded = Promise.resolve();
@@ -168,8 +169,15 @@ export class Stage {
     const colours = new Uint8ClampedArray(4 * tiles.count).fill(255);
     for (let row = 0; row < tiles.count; row++) colours.set(overlay.colour(row), 4 * row);
     this.#overlay ??= new OverlayLayer(this.slide, tiles).setOpacity(opacity);
-    this.#overlay.paint(colours, overlay.outlined);
+    this.#overlay.paint({ colours, outlined: overlay.outlined, clearTile: this.#clearTile });
     this.#overlay.addTo(this.map);
+  }
+
+  /** Keep the overlay off the tile with this corner, or with null off none. */
+  leaveClear(corner) {
+    if (`${corner}` === `${this.#clearTile}`) return;
+    this.#clearTile = corner;
+    this.#overlay?.paint({ clearTile: corner });
   }
 
   setOpacity(opacity) {

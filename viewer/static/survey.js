@@ -62,8 +62,8 @@ export class UnsureTiles {
     this.#say([tiles.length ? `From ${among}. Their labels teach the most.` : "Every tile has a label.", ...notes]);
     this.#tiles = tiles;
     for (const tile of tiles) {
-      const rivals = line(`${tile.rivals.join(" or ")}?`, "quiet");
-      rivals.title = rivals.textContent;
+      const rivals = line(`${tile.rivals.map((name) => this.labels.numberOf(name) + 1).join(" or ")}?`, "quiet");
+      rivals.title = `${tile.rivals.join(" or ")}?`;
       byId("unsure-tiles").append(this.cards.card(tile, signal, line(tile.slide), rivals));
     }
     byId("more-unsure").hidden = !tiles.length;

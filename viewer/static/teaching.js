@@ -18,7 +18,7 @@ export class TeachingPanel {
       if (key === "Enter") this.#add();
       if (key === "Escape") byId("map").focus();
     });
-    byId("undo").addEventListener("click", () => labels.change("undo"));
+    for (const step of ["undo", "redo"]) byId(step).addEventListener("click", () => labels.change(step));
     byId("load").addEventListener("click", () => byId("table").click());
     byId("table").addEventListener("change", ({ target }) => {
       const [file] = target.files;
@@ -30,6 +30,7 @@ export class TeachingPanel {
   activate(name) {
     this.active = name;
     this.#draw();
+    byId("classes").querySelector("[aria-pressed=true]")?.scrollIntoView({ block: "nearest" });
   }
 
   async #add() {
@@ -73,7 +74,7 @@ export class TeachingPanel {
   }
 
   #draw() {
-    const { classes, labels, notes, canUndo, file, revision } = this.labels;
+    const { classes, labels, notes, canUndo, canRedo, file, revision } = this.labels;
     if (!classes.some(({ name }) => name === this.active)) this.active = null;
     const drawn = JSON.stringify(classes.map(({ name, number }) => [name, number]));
     if (drawn !== this.#drawn) byId("classes").replaceChildren(...classes.map((each) => this.#row(each)));
@@ -88,14 +89,15 @@ export class TeachingPanel {
     byId("loaded").dataset.revision = revision;
     paragraphs(byId("teaching-notes"), [...this.#advice(), ...notes]);
     byId("undo").disabled = !canUndo;
+    byId("redo").disabled = !canRedo;
     byId("download").hidden = !labels.length && !notes.length;
-    byId("saved").textContent = labels.length ? `${counted(labels.length, "label")} saved` : "";
-    byId("saved").title = `They are kept in ${file}`;
+    byId("saved").textContent = labels.length ? `${whole(labels.length)} saved` : "";
+    byId("saved").title = `Your labels are kept in ${file}`;
     byId("marking").hidden = this.active === null;
     if (this.active !== null) {
       const colour = classColour(this.labels.numberOf(this.active));
-      const stop = element("span", { className: "quiet" }, "Esc stops. ");
-      byId("marking").replaceChildren(...swatch(colour, stop, `Clicks mark tiles as ${this.active}`).childNodes);
+      const stop = element("span", { className: "quiet" }, "Esc stops");
+      byId("marking").replaceChildren(swatch(colour, `Clicks mark tiles as ${this.active}`), stop);
     }
   }
 
