@@ -20,12 +20,13 @@ from bag_stores import invoke, save_model
 from conftest import needs
 from mosaics import PATCH_PX, write_mosaics
 from PIL import Image
+from tool_files import write_trident
 from typer.testing import CliRunner
 
 from slidewise import viewer
 from slidewise.cli.main import make_app
 from slidewise.cli.view import relink
-from slidewise.engine import Runtime, Settings, embed
+from slidewise.engine import Runtime, Settings, embed, import_features
 from slidewise.probes import paint_scores
 from slidewise.probes.cohort.dataset import FittedOn
 from slidewise.probes.report.palette import class_colours
@@ -435,6 +436,24 @@ def test_labels_survive_mistakes_and_names_stay_text(page, tmp_path):
     page.click("#loaded button")
     expect(page.locator(".choose .line")).to_have_text(["renamed", names[1], names[0]])
     expect_counts(page, 0, 2, 1)
+
+
+def test_imported_features_are_searched_and_taught_without_their_slides(browser, tmp_path):
+    corners = 256 * np.array(list(np.ndindex(4, 4)))
+    features = np.random.default_rng(0).normal(size=(16, 8)).astype(np.float32)
+    write_trident(tmp_path / "job", "a", features, corners, (1024, 1024))
+    store = import_features(tmp_path / "job", tmp_path / "store", "theirs").store
+    with viewer.serve(store) as address, tab(browser, address, "slide=a") as page:
+        expect(page.locator("#notices")).to_contain_text("--slides")
+        choose_overlay(page, "Tile quality", "Focus")
+        expect(page.locator("#legend")).to_contain_text("without tile quality")
+        page.keyboard.press("Enter")
+        expect(page.locator("#hits a")).to_have_count(15)
+        for number, name in enumerate("xy"):
+            add_class(page, name)
+            page.locator("#hits .chips").nth(number).locator(".chip").nth(number).click()
+        expect(page.locator("#legend")).to_contain_text("Learnt from 2 examples")
+        assert page.locator(".overlay canvas").count() > 0
 
 
 @pytest.mark.slow

@@ -111,11 +111,10 @@ function markOrUnmark(tile) {
   return () => labels.mark(tile, before);
 }
 
-/** The taught classes are painted after a click on the slide, unless the user has hidden them since the first fit. */
+/** A mark on the slide brings the taught classes back in place of another overlay, but not if they were hidden. */
 async function mark(tile, name) {
-  const couldClassify = labels.canClassify;
   await labels.mark(tile, name);
-  if (labels.canClassify && !painter.showsTaught && (currentPlace().overlay || !couldClassify)) painter.choose("taught");
+  if (labels.canClassify && !painter.showsTaught && currentPlace().overlay) painter.choose("taught");
 }
 
 function chooseSoon(tile) {

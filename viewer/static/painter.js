@@ -32,7 +32,10 @@ export class Painter {
     slider.value = currentPlace().opacity ?? slider.value;
     slider.addEventListener("input", () => stage.setOpacity(slider.valueAsNumber));
     slider.addEventListener("change", () => this.paint());
+    let couldClassify = labels.canClassify;
     labels.addEventListener("change", () => {
+      if (labels.canClassify && !couldClassify) amend({ overlay: "taught" }); // the first fit is always shown
+      couldClassify = labels.canClassify;
       this.#listChoices();
       this.paint();
     });
