@@ -19,7 +19,14 @@ from slidewise.engine.core.decoding import decode_text
 from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.core.text import printable, some
 from slidewise.engine.core.urls import is_url, public_url
-from slidewise.engine.core.workbooks import WORKBOOK_SUFFIXES, Sheet, cell_text, read_sheets, restore_leading_zeros
+from slidewise.engine.core.workbooks import (
+    WORKBOOK_SUFFIXES,
+    NoSuchSheetError,
+    Sheet,
+    cell_text,
+    read_sheets,
+    restore_leading_zeros,
+)
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 TABLE_SUFFIXES = (
@@ -209,6 +216,25 @@ def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> bytes:
     writer.writerow(map(cell, header))
     writer.writerows(map(cell, row) for row in rows)
     return text.getvalue().encode()
+
+
+def read_tables(
+    sources: Sequence[TableSource], keys: Collection[str], sheet_name: str | None = None, wanted: Collection[str] = ()
+) -> list[Table]:
+    """`read_table` for each source. `sheet_name` applies to the workbooks that have it, of which there must be one."""
+    tables: dict[int, Table] = {}
+    refusals = []
+    for number, source in enumerate(sources):
+        try:
+            tables[number] = read_table(source, keys, sheet_name, wanted)
+        except NoSuchSheetError as error:
+            refusals.append(error)
+    if refusals and not any(table.sheet for table in tables.values()):
+        raise refusals[0]
+    return [
+        tables[number] if number in tables else read_table(source, keys, None, wanted)
+        for number, source in enumerate(sources)
+    ]
 
 
 def _below_header(name: str, sheet: Sheet, top: int) -> Table:

@@ -16,6 +16,10 @@ MAX_CELLS = 20_000_000
 EXACT_BELOW = 1e15  # a spreadsheet keeps 15 digits of a number
 
 
+class NoSuchSheetError(SlidewiseError):
+    """A workbook lacks the sheet that was asked for."""
+
+
 @dataclass
 class Sheet:
     """The cells of one sheet, or of a text table, before its header is known."""
@@ -77,7 +81,7 @@ def _named(names: list[str], sheet_name: str | None, path: Path) -> list[str]:
         return names
     chosen = [name for name in names if name.strip().casefold() == sheet_name.strip().casefold()]
     if not chosen:
-        raise SlidewiseError(f"{path} has no sheet named {sheet_name!r}. Its sheets are: {some(names, 20)}.")
+        raise NoSuchSheetError(f"{path} has no sheet named {sheet_name!r}. Its sheets are: {some(names, 20)}.")
     return chosen
 
 

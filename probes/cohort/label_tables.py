@@ -8,7 +8,7 @@ from pathlib import Path
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
-from slidewise.engine.core.tables import Column, Row, Table, TableSource, column_key, is_data_frame, read_table
+from slidewise.engine.core.tables import Column, Row, Table, TableSource, column_key, is_data_frame, read_tables
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs import columns
 from slidewise.engine.inputs.patients import id_in, is_missing, patient_in
@@ -133,8 +133,7 @@ def open_tables(
 
     tables = []
     notes = []
-    for source in table_sources(given):
-        table = read_table(source, keys, options.sheet_name, wanted)
+    for table in read_tables(table_sources(given), keys, options.sheet_name, wanted):
         if not table:
             raise SlidewiseError(f"{table.name} has no rows below its header.")
         chosen = _choose_columns(table, named, item_names, has_split_file)

@@ -171,6 +171,22 @@ def test_a_workbook_with_like_named_columns_that_are_not_used(tmp_path):
     assert (cohort.labels.tolist(), cohort.patients.tolist()) == (["1", "0"], ["12", "13"])
 
 
+def test_a_named_sheet_need_be_in_only_one_of_the_workbooks(tmp_path):
+    paths = [tmp_path / "slides.xlsx", tmp_path / "clinical.xlsx"]
+    slides = {"slides": [["slide_id", "patient_id"], ["a", "P"]]}
+    clinical = {year: [["patient_id", "label"], ["P", label]] for year, label in (("2019", "low"), ("2020", "high"))}
+    for path, sheets in zip(paths, (slides, clinical), strict=True):
+        workbook = openpyxl.Workbook()
+        for name, rows in sheets.items():
+            sheet = workbook.create_sheet(name)
+            for row in rows:
+                sheet.append(row)
+        workbook.save(path)
+    assert read_cohort([Item("a")], paths, TableOptions(sheet_name="2020")).cohort.labels.tolist() == ["high"]
+    with pytest.raises(SlidewiseError, match="no sheet named '2021'"):
+        read_cohort([Item("a")], paths, TableOptions(sheet_name="2021"))
+
+
 def test_a_data_frame():
     pandas = needs("pandas")
     frame = pandas.DataFrame({"slide_id": list("abc"), "patient_id": [7, 7, None], "label": ["x", "y", pandas.NA]})
