@@ -29,7 +29,9 @@ class Patients:
         as_patches: bool = False,
     ) -> None:
         items = [Item(name, name if as_patches else None, patient_of("", own)) for name, own in recorded.items()]
-        options = TableOptions(**options.table_options() | {"split_column": "none", "site_column": "none"})
+        given = options.table_options()
+        given.update(split_column="none", site_column="none")
+        options = TableOptions(**given)
         self._cohort = read_cohort(items, tables, options, with_labels=False, must_match=False).cohort
         self._by_slide = dict(zip(recorded, self._cohort.patients.tolist(), strict=True))
         self.sources = self._cohort.sources  # sentences that say which columns and names were read

@@ -82,7 +82,9 @@ def divide(found: Found, settings: Tuning) -> str:
 
 
 def _read_cohort(found: Found, settings: Tuning) -> Cohort:
-    options = TableOptions(**settings.table_options() | {"patient_pattern": settings.patient_pattern or settings.group})
+    given = settings.table_options()
+    given["patient_pattern"] = settings.patient_pattern or settings.group
+    options = TableOptions(**given)
     items = [Item(each.id, each.id, split=each.split, label=each.label) for each in found.examples]
     split_files = user_paths(settings.split_file or ())
     with_labels = settings.name == "classify"
