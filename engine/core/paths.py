@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.urls import URL_IN_TEXT
 
 Paths = str | Path | Sequence[str | Path]
 
 
 def user_path(given: str | Path) -> Path:
     """With `~` expanded, and safe to resolve. It need not exist."""
+    if URL_IN_TEXT.match(str(given)):  # or `--out s3://lab/store` would make a folder named `s3:` here
+        raise SlidewiseError(f"Cannot use {given}: a path on a disk is needed here, not a URL.")
     path = Path(os.path.expanduser(given))  # noqa: PTH111 - pathlib raises for a folder named ~old
     if str(path).startswith("~") and not os.path.lexists(home := path.parts[0]):
         raise SlidewiseError(f"Cannot use {given}: {home} is neither a user's home folder nor a folder here.")

@@ -10,6 +10,7 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.settings import Runtime, Settings
+from slidewise.engine.core.urls import is_url
 from slidewise.engine.encoders.spec import stored_spec
 from slidewise.engine.inputs.collect import Collected, collect
 from slidewise.engine.pipeline.embedder import Embedder
@@ -23,6 +24,8 @@ from slidewise.probes.predict.tiles import NETWORK_KEYS, TileModel, difference
 def given_store(inputs: Sequence[str | Path]) -> Store | None:
     """The store among the inputs, if there is one. It must be the only input."""
     for given in inputs:
+        if is_url(given):
+            continue
         has_records = str(given) and os.path.isdir(user_path(given) / RECORDS)  # noqa: PTH112 - it never raises
         if has_records and Store(given).encoders:
             if len(inputs) > 1:

@@ -14,9 +14,11 @@ from slide_files import write_dicom, write_mrxs
 from stores import put
 
 from slidewise.engine import SlidewiseError
+from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.tables import read_table
 from slidewise.engine.core.urls import public_url
 from slidewise.probes.cohort.names import Names
+from slidewise.probes.predict.embedding import given_store
 
 SIGNED = "https://reader:hidden@127.0.0.1:9/scans/case%201.svs?X-Amz-Credential=hidden%2Fs3&X-Amz-Signature=hidden"
 
@@ -78,6 +80,13 @@ def test_a_manifest_of_signed_urls_serves_as_labels_and_gives_no_credential_away
 def test_no_error_quotes_a_credential(quoted):
     message = str(SlidewiseError(f"Cannot read {quoted} today."))
     assert "hid" not in message and message.endswith(".svs today.")
+
+
+@pytest.mark.parametrize("out", ["s3://lab/store", Path("gs://lab/store"), SIGNED])
+def test_a_url_is_never_taken_for_a_folder(out):
+    with pytest.raises(SlidewiseError, match="not a URL"):
+        user_path(out)
+    assert given_store([SIGNED]) is None
 
 
 def test_a_table_without_a_header_is_refused_without_its_credentials(tmp_path):
