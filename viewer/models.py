@@ -85,7 +85,13 @@ def _prediction(model: "TileModel", scores: "BagScores") -> str:
     if scores.bag is None:
         shares = np.bincount(scores.tiles.argmax(1)) / len(scores.tiles)
         return f"{model.classes[shares.argmax()]} in {shares.max():.0%} of the tiles"
-    return f"{model.classes[scores.bag.argmax()]}, probability {scores.bag.max():.2f}"
+    answer = model.answer(scores.bag)
+    if model.target == "survival":
+        return f"{answer['risk_group']} risk ({answer['risk']:.3g})"
+    predicted = answer["predicted"]
+    if model.target == "value":
+        return f"{model.target_name or 'value'} {predicted:.4g}"
+    return f"{predicted}, probability {scores.bag[model.classes.index(predicted)]:.2f}"
 
 
 def _was_trained_on(model: "TileModel", slide: SlideFeatures) -> bool:

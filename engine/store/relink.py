@@ -50,16 +50,18 @@ def relink(store: Store | str | Path, inputs: Inputs) -> Relinked:
     relinked = Relinked([], [], [])
     for record in records:
         rivals = [other for other in holders[record.fingerprint] if other is not record and not other.copy_of]
-        source = _new_place(record, found[record.fingerprint], needs_its_name=bool(rivals))
-        if source is None:
+        found_at = _new_place(record, found[record.fingerprint], needs_its_name=bool(rivals))
+        if found_at is None:
             if not is_there(record) and not is_url(record.source):
                 relinked.missing.append(record.id)
             continue
-        companions = [str(path) for path in source.companions]
-        if (str(source.path), companions) == (record.source, record.companions):
+        companions = [str(path) for path in found_at.companions]
+        if (str(found_at.path), companions) == (record.source, record.companions):
             relinked.unchanged.append(record.id)
             continue
-        moved = replace(record, source=str(source.path), companions=companions, version=None, origin=str(source.origin))
+        moved = replace(
+            record, source=str(found_at.path), companions=companions, version=None, origin=str(found_at.origin)
+        )
         write_record(store.record_path(record.id), moved)
         relinked.moved.append(record.id)
     return relinked

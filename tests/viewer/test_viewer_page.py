@@ -16,7 +16,7 @@ import pytest
 import slide_files as files
 import stores
 import torch
-from bag_stores import invoke, save_model
+from bag_stores import invoke, measured_cohort, read_csv, save_model
 from conftest import needs
 from mosaics import PATCH_PX, write_mosaics
 from PIL import Image
@@ -26,9 +26,13 @@ from typer.testing import CliRunner
 from slidewise import viewer
 from slidewise.cli.main import make_app
 from slidewise.cli.view import relink
-from slidewise.engine import Runtime, Settings, embed, import_features
+from slidewise.engine import Runtime, Settings, Store, embed, import_features
 from slidewise.probes import paint_scores
 from slidewise.probes.cohort.dataset import FittedOn
+from slidewise.probes.mil.bags import Bag, Piece
+from slidewise.probes.mil.evaluation import classify_slides
+from slidewise.probes.mil.settings import Mil
+from slidewise.probes.predict.tiles import TileModel
 from slidewise.probes.report.palette import class_colours
 from slidewise.probes.scoring.saved import SavedModel
 
@@ -436,6 +440,34 @@ def test_labels_survive_mistakes_and_names_stay_text(page, tmp_path):
     page.click("#loaded button")
     expect(page.locator(".choose .line")).to_have_text(["renamed", names[1], names[0]])
     expect_counts(page, 0, 2, 1)
+
+
+@pytest.mark.slow
+def test_models_of_classes_values_and_survival_are_shown_beside_the_truth(browser, tmp_path):
+    store, labels = measured_cohort(tmp_path, 20)
+    runs = {"class": "site", "value": "dose", "survival": None}
+    answers = {}
+    for target, column in runs.items():
+        settings = Mil(target=target, folds=2, epochs=1, patience=1)
+        classify_slides(store, labels, tmp_path / target, settings, label_column=column, site_column="none")
+        model = TileModel.load(tmp_path / target)
+        scores = model.apply(Bag("p00a", [Piece(Store(store)["p00a"])]))
+        answers[target] = model.answer(scores.bag)
+    truth = read_csv(labels)[0]
+    served = viewer.serve(store, models=[tmp_path / target for target in runs], labels=labels)
+    with served as address, tab(browser, address, "slide=p00a&x=8&y=8&z=2") as page:
+        expected = [
+            "site: A",
+            f"dose: {float(truth['dose']):g}",
+            f"{'event' if truth['event'] == '1' else 'censored'} at {truth['time']}",
+            f"class predicts: {answers['class']['predicted']}, probability",
+            f"value predicts: dose {answers['value']['predicted']:.4g}",
+            f"survival predicts: {answers['survival']['risk_group']} risk",
+        ]
+        expect(page.locator("#verdicts p")).to_contain_text(expected)
+        choose_overlay(page, "survival", "Attention")
+        shown = re.search(r"([\d.]+)× an even share", page.inner_text("#readout"))[1]
+        assert float(shown) == pytest.approx(6 * scores.tiles[0, 0], rel=0.06)
 
 
 def test_imported_features_are_searched_and_taught_without_their_slides(browser, tmp_path):
