@@ -9,6 +9,7 @@ from slidewise.engine.core.errors import SlidewiseError
 
 LARGEST = 1e30  # its square must still be a number
 TYPED = str.maketrans({"\u2212": "-", " ": None, "\xa0": None, "\u202f": None, "\u2009": None, "\u2019": "'"})
+TYPED |= {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}  # the full-width forms of East Asian keyboards
 GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 is a thousand in one country, and near 1 in another
 HUNDREDS = re.compile(r"[+-]?[1-9]\d\d")
 
@@ -44,7 +45,7 @@ class NumberColumn:
             raise SlidewiseError(f"{place}: {self.header!r} holds {cell!r}, which is not a plain number.{advice}")
         mark = self._decimal_mark(text, cell, place) if GROUPED.fullmatch(text) else marks[0]
         digits = Decimal(re.sub(rf"[^\deE{mark}+-]", "", text).replace(mark, "."))
-        value = float(digits / 100 if cell.endswith("%") else digits)
+        value = float(digits / 100 if cell.translate(TYPED).endswith("%") else digits)
         if not math.isfinite(value) or abs(value) > LARGEST:
             raise SlidewiseError(f"{place}: {self.header!r} holds {cell!r}, and the limit is {LARGEST:g}.")
         return value
@@ -57,7 +58,7 @@ class NumberColumn:
             return "."
         raise SlidewiseError(
             f"{place}: {self.header!r} holds {cell!r}, which could be {re.sub('[.,]', '', text)} or "
-            f"{text.replace(',', '.')}0. Save the column without thousands separators, and with another number of "
+            f"{text.replace(',', '.')}. Save the column without thousands separators, and with another number of "
             "decimals than three."
         )
 

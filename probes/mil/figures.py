@@ -1,6 +1,7 @@
 """ROC curves and learning curves."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -24,7 +25,7 @@ def roc_curves(outcomes: Sequence[Outcome], classes: Sequence[str], title: str) 
     axes.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=0.8, linestyle=":")
     colours = palette(len(classes))
 
-    def draw(outcome: Outcome, code: int, **style: float) -> list:
+    def draw(outcome: Outcome, code: int, **style: Any) -> list:
         positive = outcome.truth == code
         if positive.all() or not positive.any():
             return []

@@ -73,7 +73,7 @@ def _bags(validation: CrossValidation) -> Html:
     for name, rows in groups.items():
         if len(rows):
             patients = len(data.patients.take(rows).names)
-            tiles = np.median([bags[row].shape[0] for row in rows])
+            tiles = np.median([bags[row].shape[0] for row in rows.tolist()])
             lines.append([name, f"{len(rows):,}", f"{patients:,}" if patients else "unknown", f"{tiles:,.0f}"])
     return table(["Class" if data.labels.names else "", "Bags", "Patients", "Median tiles"], lines)
 

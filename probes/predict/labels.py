@@ -31,7 +31,7 @@ class Labels:
     def of(cls, saved: SavedModel, tables: Tables | None, scoring: Scoring) -> Self:
         """Refuses tables that lack a column, before any slide is read."""
         sources = table_sources(tables)
-        options = TableOptions(**scoring.table_options() | {"split_column": "none"})
+        options = replace(TableOptions(**scoring.table_options()), split_column="none")
         settings = saved.details.get("settings", {}) if saved.task == "mil" else {}
         target = Target(
             settings.get("target", "class"),

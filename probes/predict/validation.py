@@ -112,7 +112,7 @@ def _scored_rows(cohort: Cohort, predictions: Sequence[Prediction]) -> tuple[np.
     """The rows that can be scored, and the names of the others by the reason."""
     is_done = np.array([each.status == "done" for each in predictions])
     was_seen = with_their_groups(cohort, np.array([bool(each.seen) for each in predictions]))
-    seen_rows = np.flatnonzero(was_seen & cohort.is_labelled)
+    seen_rows = np.flatnonzero(was_seen & cohort.is_labelled).tolist()
     left_out = {
         "seen_in_training": sorted({cohort.patients[row] or predictions[row].slide_id for row in seen_rows}),
         "no_label": list(cohort.slides.take(np.flatnonzero(is_done & ~cohort.is_labelled)).names),
