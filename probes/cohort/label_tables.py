@@ -127,7 +127,8 @@ def open_tables(
     """
     named = {role: getattr(options, f"{word}_column") for role, word in OPTIONS.items()} | target.columns()
     item_names = (*columns.PATCH, *columns.SLIDE) if has_patches else columns.SLIDE
-    keys = [*filter(None, (named["item"], named["patient"])), "slide_id", "patient_id"]
+    keys = [name for name in (named["item"], named["patient"]) if name and not is_switched_off(name)]
+    keys += ["slide_id", "patient_id"]
     keys = list(dict.fromkeys([*keys, *item_names, *columns.CASE, *columns.PATIENT]))
     wanted = [name for name in named.values() if name] + list(columns.LABEL)
 

@@ -86,7 +86,8 @@ def survival_curves(cohort: Cohort, answers: Answers, title: str) -> Figure:
             axes.plot(*marks, "|", color=colour, markersize=5, markeredgewidth=0.7)
     limits = (-0.05 * end, 1.03 * end)
     axes.set(xlim=limits, xticks=ticks, ylim=(0, 1.03), ylabel="Share without the event", title=short(title))
-    axes.set_xlabel(f"Time ({short((cohort.target or 'time').partition(' and ')[0])})")
+    column = (cohort.target or "time").partition(" and ")[0]
+    axes.set_xlabel("Time" if column.casefold() == "time" else f"Time ({short(column)})")
     legend(axes, list(handles.values()), list(handles), loc="upper left", bbox_to_anchor=(1.02, 1))
     counts.set(xlim=limits, xticks=[], ylim=(1.5, -0.5))
     counts.set_yticks([0, 1], list(groups), size=8)

@@ -112,7 +112,10 @@ def _disjoint_pairs(events: np.ndarray) -> int:
 
 
 def _add_site_baseline(result: Result, plan: Design, seed: int) -> None:
-    """Predict each patient from the others of the site: by their mean value, or by their rate of events."""
+    """Predict each patient from the others of the site: by their mean value, or by their rate of events.
+
+    Where the site tells nothing, leaving each patient out gives a score below chance, which is reported as chance.
+    """
     cohort = result.dataset
     if len(cohort.sites.names) < 2 or cohort.values is None:
         return
@@ -124,7 +127,6 @@ def _add_site_baseline(result: Result, plan: Design, seed: int) -> None:
     if cohort.events is None:
         metric = "pearson"
         means = sites.others_at_site(truth[:, None], site, plan.groups[rows])[:, 0]
-        # Leaving each patient out makes the correlation negative where the site tells nothing.
         score = resamples.score(np.maximum(values.pearson(truth, means, weights), 0), CORRELATION)
     else:
         metric = "c_index"
@@ -133,7 +135,7 @@ def _add_site_baseline(result: Result, plan: Design, seed: int) -> None:
         rates = ranks(seen / np.maximum(followed, 1e-30)) / len(rows)
         # As for the AUC, two patients of one site are a tie: their part of the score is taken back.
         whole, within, tied = (survival.c_index(truth, events, by, weights) for by in (rates, 2 * site + rates, site))
-        score = resamples.score(whole - within + tied, trials=_disjoint_pairs(events))
+        score = resamples.score(np.maximum(whole - within + tied, 0.5), trials=_disjoint_pairs(events))
     found = score.estimate()
     if found is None:
         return

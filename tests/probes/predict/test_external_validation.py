@@ -112,7 +112,7 @@ def test_labels_that_cannot_be_scored(trained, tmp_path):
     assert len(read_csv(tmp_path / "b/predictions.csv")) == 12 and not (tmp_path / "b/results.json").exists()
 
 
-@pytest.mark.parametrize("target", ["value", "survival"])
+@pytest.mark.parametrize("target", ["value", pytest.param("survival", marks=pytest.mark.slow)])
 def test_values_and_survival_on_a_new_cohort_whose_table_gives_the_patients_bags(tmp_path, monkeypatch, target):
     settings = Mil(model="mean", target=target, bag="patient", folds=2, held_out=0.3, epochs=4, lr=1e-3)
     with monkeypatch.context() as patch:
