@@ -126,6 +126,8 @@ def search(
         used.add(slide)
     warn(*archive.store.warnings(used), *patient_doubts(hits, exclude))
     out_of_reach = {hit.slide for hit in hits if not hit.source and not hit.path}
+    records = map(archive.store.record, out_of_reach)
+    out_of_reach -= {record.id for record in records if record and not record.source}  # imported without a slide
     if out_of_reach and not unchecked:
         warn(f"The files of {len(out_of_reach):,} slide(s) among the hits are out of reach, so they were not checked.")
     _exit_if_any(archive.unreadable)
@@ -166,6 +168,8 @@ def _print_hits(hits: list[Hit]) -> None:
         return
     columns = ["slide", "x", "y", "path", "patient"]
     columns = [column for column in columns if any(getattr(hit, column) is not None for hit in hits)]
+    if any(hit.row is not None and hit.x is None and hit.path is None for hit in hits):
+        columns.insert(1, "row")  # all that tells tiles without coordinates apart
     rows = [[f"{hit.score:.4f}"] + [getattr(hit, column) for column in columns] for hit in hits]
     print_table(["score", *columns], rows)
 

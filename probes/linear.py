@@ -134,7 +134,7 @@ def _saved(model: LinearModel, encoder: str, dataset: Dataset, rows: np.ndarray,
     """The fit on every training label. It lists its slides, so that `predict` can tell them from new ones."""
     places = dataset.places
     origins = [places.origins[number] for number in np.unique(places.table[rows, 0])] if places else []
-    seen = sorted(o.record.fingerprint for o in origins if o.patches is None and o.record and o.record.fingerprint)
+    seen = sorted({mark for origin in origins if origin.patches is None for mark in origin.fingerprints})
     tensors = {"centre": model.centre, "weights": model.weights, "bias": model.bias}
     details = {"c": settings.c, "tiles": len(rows), "seen": seen}
     patients = frozenset(key for name in dataset.patients.take(rows).names for key in dataset.keys_of(name))

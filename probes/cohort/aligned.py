@@ -10,6 +10,7 @@ from slidewise.engine.core.progress import NoteObserver
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs.splits import class_of, split_of
 from slidewise.engine.store.features import SlideFeatures
+from slidewise.engine.store.records import lacks_slide
 from slidewise.engine.store.store import Store
 from slidewise.probes.cohort.dataset import Origin
 from slidewise.probes.cohort.identity import Item
@@ -68,15 +69,21 @@ def _shared_tiles(store: Store, files: list[SlideFeatures]) -> Tiles:
     name = files[0].id
     attrs = [file.attrs for file in files]
     tiles = [(int(own.get("patch_size_level0", 0)), int(own.get("patch_height_level0", 0))) for own in attrs]
-    fingerprints = {file.provenance["fingerprint"] for file in files}
+    fingerprints = {file.provenance["fingerprint"] for file in files if not lacks_slide(file.provenance)}
+    is_slide = not files[0].holds_patches
+    unplaced = [file.provenance["encoder"] for file in files if is_slide and not file.has_coords]
+    if unplaced and len(files) > 1:
+        raise SlidewiseError(
+            f"{some(unplaced)} of {name} was imported without coordinates, so its tiles cannot be matched with another "
+            "encoder's. Choose one with --encoder."
+        )
     if len(set(tiles)) > 1 or len(fingerprints) > 1:
         sizes = some([f"{file.provenance['encoder']}: {tile[0]} px" for file, tile in zip(files, tiles, strict=True)])
         raise SlidewiseError(
             f"The encoders did not see the same tiles of {name} ({sizes}), so they cannot be compared row by row. "
             "Choose among them with --encoder."
         )
-    is_slide = "patch_size_level0" in attrs[0]
-    keys = [np.asarray(file.coords) @ [1, ROW_STEP] if is_slide else np.array(file.paths) for file in files]
+    keys = [_keys(file) for file in files]
     common = keys[0]
     for other in keys[1:]:
         common = common[np.isin(common, other)]
@@ -84,7 +91,15 @@ def _shared_tiles(store: Store, files: list[SlideFeatures]) -> Tiles:
     for own in keys:
         order = own.argsort()
         rows.append(order[np.searchsorted(own, common, sorter=order)])
-    origin = Origin(name, store.record(name), tiles[0], None if is_slide else common.tolist())
+    marks = tuple(mark for file in files for mark in file.fingerprints)
+    origin = Origin(name, store.record(name), tiles[0], None if is_slide else common.tolist(), marks)
     y, x = np.divmod(common if is_slide else np.arange(len(common)), ROW_STEP)
     size = int(attrs[0].get("level0_width", 0)), int(attrs[0].get("level0_height", 0))
-    return Tiles(origin, files, rows, np.stack([x, y], 1), size, fingerprints.pop())
+    return Tiles(origin, files, rows, np.stack([x, y], 1), size, marks[0])
+
+
+def _keys(file: SlideFeatures) -> np.ndarray:
+    """(N,): what tells a file's rows apart. That is a tile's place, a patch's path, or else the row's number."""
+    if file.has_coords:
+        return file.placed_coords() @ [1, ROW_STEP]
+    return np.array(file.paths) if file.holds_patches else np.arange(len(file))

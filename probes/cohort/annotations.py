@@ -18,6 +18,7 @@ from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.text import some
 from slidewise.engine.core.validation import check_range, checked
 from slidewise.engine.inputs.source import SUFFIXES_WITH_BOUNDS
+from slidewise.engine.store.features import NO_COORDS
 from slidewise.engine.store.sources import recorded_source, scanned_bounds
 from slidewise.probes.cohort.aligned import Tiles
 from slidewise.probes.cohort.names import Names
@@ -111,6 +112,8 @@ class Annotator:
         path = self.files.get(slide.origin.id)
         if path is None:
             return None
+        if slide.origin.lacks_coords:
+            raise SlidewiseError(f"{path.name} cannot label the tiles of {slide.origin.id}. {NO_COORDS}")
         corners = slide.places
         file = read_annotations(path)
         if not file.outlines:

@@ -34,6 +34,12 @@ class Origin:
     record: Record | None
     tile_level0: tuple[int, int] = (0, 0)
     patches: Sequence[str] | None = None
+    fingerprints: tuple[str, ...] = ()  # by which a saved model knows the slide again
+
+    @property
+    def lacks_coords(self) -> bool:
+        """Whether it is a slide that was imported without coordinates. Its tiles then go by their rows' numbers."""
+        return self.patches is None and not any(self.tile_level0)
 
 
 @dataclass(frozen=True)
@@ -41,12 +47,14 @@ class Places:
     """Where each row came from."""
 
     origins: Sequence[Origin]
-    table: np.ndarray  # (N, 3): its origin, then its level-0 x and y, or its number among the patches and 0
+    table: np.ndarray  # (N, 3): its origin, then its level-0 x and y, or its row's number and 0
 
     def name(self, row: int) -> str:
         """A tile's slide and corner, or a patch's path."""
         number, x, y = self.table[row].tolist()
         origin = self.origins[number]
+        if origin.lacks_coords:
+            return f"{origin.id}, row {x}"
         return f"{origin.id} at {x}, {y}" if origin.patches is None else origin.patches[x]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_paths
+from slidewise.engine.store.features import NO_COORDS
 from slidewise.probes.cohort.aligned import Tiles
 from slidewise.probes.cohort.annotations import Annotations, Annotator
 from slidewise.probes.cohort.classes import ClassMap, check_spelling
@@ -93,6 +94,8 @@ def _table_classes(
     labels = tile_labels.get(source.origin.id)
     if labels is None:
         return None
+    if source.origin.lacks_coords:
+        raise SlidewiseError(f"The table labels the tiles of {source.origin.id} by their places. {NO_COORDS}")
     corners = [(x, y) for x, y in source.places.tolist()]
     missing = len(labels.keys() - corners)
     if missing:

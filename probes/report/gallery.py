@@ -9,7 +9,7 @@ from slidewise.probes.report.tiles import tile_pictures
 from slidewise.probes.scoring.results import Neighbours
 
 SHOWN = 5
-GONE = "Its source has moved or changed, or cannot be read."
+GONE = "Its source is not known, has moved or changed, or cannot be read."
 
 
 def choose(labels: np.ndarray, found: Neighbours, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -37,5 +37,7 @@ def _read(origin: Origin, x: int, y: int, reader: SlideReader) -> Image.Image:
     if origin.patches is not None:
         pixels = reader.worker.call(read_patch, Path(origin.record.source, origin.patches[x]))
         return Image.fromarray(pixels).resize(SIZE_PX)
+    if origin.lacks_coords:
+        raise SlideError("it was imported without coordinates")
     files = checked_source(origin.record).files
     return reader.call(files, partial(Slide.read_region, size=SIZE_PX), x, y, *origin.tile_level0)

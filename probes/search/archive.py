@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.settings import UNKNOWN_WEIGHTS
 from slidewise.engine.store.rows import file_stamp
 from slidewise.engine.store.store import Store, as_store
 from slidewise.probes.cohort.label_tables import Tables
@@ -157,6 +158,11 @@ class Archive:
         def encode(searcher: Searcher) -> np.ndarray:
             entry = any_entry(searcher)
             settings = searcher.catalogue.open(entry).provenance["settings"]
+            if settings.get("weights_hash") == UNKNOWN_WEIGHTS:
+                raise SlidewiseError(
+                    f"The features of {self.encoder} were imported from another tool, so Slidewise has no encoder for "
+                    "an image. Search by a place on a stored slide instead, with --slide ID --at X Y."
+                )
             pixels = query_pixels(image, settings.get("icc", False))
             with self._network_lock:
                 if entry.settings not in self._networks:

@@ -13,7 +13,7 @@ class Hit:
 
     Attributes:
         slide: The slide's id, or the id of the part of a patch folder.
-        x: The tile's left edge in level-0 pixels. None for a patch or a whole slide.
+        x: The tile's left edge in level-0 pixels. None for a patch, a whole slide, or a tile without coordinates.
         y: Its top edge, likewise.
         score: The exact cosine between its features and the query's.
         patient: The slide's patient, if it is known.

@@ -26,7 +26,7 @@ def covering_tile(searcher: Searcher, slide: str, x: float, y: float) -> tuple[H
         raise SlidewiseError(f"{x}, {y} is no place on a slide.")
     file = searcher.catalogue.open(entry)
     size = np.array(tile_level0(file.attrs))
-    coords = np.asarray(file.coords)
+    coords = file.placed_coords()
 
     offsets = np.floor([x, y]) - coords
     covers = ((offsets >= -1) & (offsets <= size)).all(1)  # corners and sizes are rounded to whole pixels

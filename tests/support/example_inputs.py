@@ -3,8 +3,10 @@
 import json
 from itertools import count
 
+import numpy as np
 from PIL import Image, ImageDraw
 from stores import put
+from tool_files import write_clam, write_stamp, write_trident
 
 from slidewise.engine.sample.files import as_geojson
 from slidewise.engine.sample.kidney import draw_kidney
@@ -37,7 +39,18 @@ def write_inputs(folder):
     put(folder / "manifest.csv", "\n".join(manifest))
     put(folder / "cohort.csv", "path,patient_id\nscans/case-12.svs,P12\n")
     save(Image.fromarray(drawing.pixels).crop(box(drawing.annotations[0])), folder / "glomerulus.png")
+    write_other_tools(folder)
     write_images(folder, [draw_kidney(*IMAGE_PX, IMAGE_MPP, next(seeds)) for _ in CASES])
+
+
+def write_other_tools(folder):
+    """Random numbers in the layouts of TRIDENT, CLAM and STAMP, for the tiles of the first slides."""
+    corners = np.array([(x, y) for y in (0, 256, 512) for x in (0, 256, 512, 768)])
+    for seed, case in enumerate(CASES[:3]):
+        features = np.random.default_rng(seed).standard_normal((len(corners), 16), np.float32)
+        write_trident(folder / "trident", case, features, corners, SLIDE_PX)
+        write_clam(folder / "clam", case, features, corners, SLIDE_PX)
+        write_stamp(folder / "stamp", case, features, corners * MPP, 256 * MPP)
 
 
 def write_images(folder, drawings):
