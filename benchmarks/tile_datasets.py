@@ -21,6 +21,7 @@ from slidewise.engine.store.tiles import SlideTiles
 
 SIZE_PX = 224
 BATCH = 32
+PLAIN_TILES = 512  # the slower dataset is timed on only so many
 CASES = {
     "20x, JPEG YCbCr": (0.5, "jpeg-ycbcr"),
     "40x, JPEG YCbCr": (0.25, "jpeg-ycbcr"),
@@ -59,17 +60,20 @@ def whole_grid(path: Path, mpp: float) -> SlideTiles:
     return SlideTiles(Source(path.stem, path), np.array(corners), (side, side), 0, 256, False)
 
 
-def rate(make: Callable[[], Dataset], workers: int, shuffle: bool) -> float:
-    """Tiles a second over one pass of a new dataset, so that nothing is cached. Opening the slide counts."""
+def rate(make: Callable[[], Dataset], rows: list[int], workers: int) -> float:
+    """Tiles a second over these rows of a new dataset, so that nothing is cached. Opening the slide counts."""
     began = time.perf_counter()
-    tiles = sum(len(batch["image"]) for batch in DataLoader(make(), BATCH, shuffle, num_workers=workers))
+    tiles = sum(len(batch["image"]) for batch in DataLoader(make(), BATCH, sampler=rows, num_workers=workers))
     return tiles / (time.perf_counter() - began)
 
 
 def compare(name: str, tiles: SlideTiles, options: argparse.Namespace) -> None:
     contenders = (lambda: TileDataset([tiles], SIZE_PX), lambda: PlainTiles(tiles))
     assert torch.equal(contenders[0]()[1]["image"], contenders[1]()[1]["image"])
-    rounds = [[rate(make, options.workers, options.shuffle) for make in contenders] for _ in range(options.repeats)]
+    count = len(tiles.coords)
+    rows = np.random.default_rng(0).permutation(count).tolist() if options.shuffle else list(range(count))
+    passes = list(zip(contenders, (rows, rows[:PLAIN_TILES]), strict=True))
+    rounds = [[rate(make, own, options.workers) for make, own in passes] for _ in range(options.repeats)]
     ours, plain = map(statistics.median, zip(*rounds, strict=True))
     print(f"{name:<20}{len(tiles.coords):>8,}{ours:>14,.0f}{plain:>22,.0f}{ours / plain:>8.1f}x", flush=True)
 
@@ -77,9 +81,11 @@ def compare(name: str, tiles: SlideTiles, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tile_datasets", description=__doc__)
     parser.add_argument("--tissue", type=Path, help="fill the slides with the middle of this one, not synthetic tissue")
-    parser.add_argument("--tiles", type=int, default=400, help="in each slide")
+    parser.add_argument("--tiles", type=int, default=1600, help="in each slide")
     parser.add_argument("--workers", type=int, default=0, help="of the DataLoader")
-    parser.add_argument("--shuffle", action="store_true", help="needs slides far larger than the caches: --tiles 10000")
+    parser.add_argument(
+        "--shuffle", action="store_true", help="in random order; give slides far larger than the caches"
+    )
     parser.add_argument("--repeats", type=int, default=3, help="the median is shown")
     parser.add_argument("--only", choices=CASES, help="this kind of slide")
     options = parser.parse_args()

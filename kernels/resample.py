@@ -61,17 +61,19 @@ def turn(source: np.ndarray, target: np.ndarray) -> None:
 
 
 @kernel
+def unpack_planes(pixels: np.ndarray, planes: np.ndarray) -> None:
+    """(n,) packed pixels -> (3, n) uint8."""
+    for channel, plane in enumerate(planes):
+        for i in range(len(pixels)):
+            plane[i] = pixels[i] >> 8 * channel & 255
+
+
+@kernel
 def resample_tile(
-    tile: np.ndarray,
-    first_x: np.ndarray,
-    weights_x: np.ndarray,
-    first_y: np.ndarray,
-    weights_y: np.ndarray,
-    affine: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """(H, W * 3) uint8 -> (S, S * 3) float32."""
-    height, width, size = len(tile), tile.shape[1] // 3, len(out)
+    tile: np.ndarray, first_x: np.ndarray, weights_x: np.ndarray, first_y: np.ndarray, weights_y: np.ndarray
+) -> np.ndarray:
+    """(H, W * 3) uint8 -> (S * S,) packed pixels."""
+    height, width, size = len(tile), tile.shape[1] // 3, len(first_x)
     strips = -(-height // STRIP)
     # `| 16` makes a row an odd number of cache lines, without which a column would evict itself.
     strip = 16 * -(-height // (16 * strips)) | 16
@@ -85,7 +87,20 @@ def resample_tile(
         filter_across(turned, first_x, weights_x, narrowed)
         turn(narrowed, narrow[top : top + strip])
     filter_across(narrow, first_y, weights_y, small)
-    normalise(small.reshape(-1), affine, out.reshape(-1))
+    return small.reshape(-1)
+
+
+def resize_packed(tile: np.ndarray, size: int, interpolation: str) -> np.ndarray:
+    """(H, W, 3) uint8 -> (size * size,) packed pixels."""
+    down, across = (filter_taps(length, size, interpolation) for length in tile.shape[:2])
+    return resample_tile(np.ascontiguousarray(tile).reshape(len(tile), -1), *across, *down)
+
+
+def resize_to_planes(tile: np.ndarray, size: int, interpolation: str) -> np.ndarray:
+    """(H, W, 3) uint8 -> (3, size, size) uint8, not normalised."""
+    planes = np.empty((3, size, size), np.uint8)
+    unpack_planes(resize_packed(tile, size, interpolation), planes.reshape(3, -1))
+    return planes
 
 
 def resample(
@@ -95,6 +110,5 @@ def resample(
     outputs = {to: np.empty((count, to.size, to.size * 3), np.float32) for to in formats}
     for row, tile in enumerate(tiles):
         for to, out in outputs.items():
-            down, across = (filter_taps(length, to.size, to.interpolation) for length in tile.shape[:2])
-            resample_tile(np.ascontiguousarray(tile).reshape(len(tile), -1), *across, *down, to.affine, out[row])
+            normalise(resize_packed(tile, to.size, to.interpolation), to.affine, out[row].reshape(-1))
     return {to: torch.from_numpy(out).unflatten(2, (-1, 3)).permute(0, 3, 1, 2) for to, out in outputs.items()}

@@ -23,7 +23,7 @@ from slidewise.engine.store.records import Record
 from slidewise.engine.store.store import Store, as_store
 from slidewise.engine.store.tiles import MAX_PICTURE_SIDE_PX, SlideTiles, TileReader, find_tiles
 from slidewise.engine.workers.worker import Worker
-from slidewise.kernels.filters import InputFormat
+from slidewise.kernels.resample import resize_to_planes
 
 Interpolation = Literal["bilinear", "bicubic"]
 MAX_THREADS = 16
@@ -71,12 +71,12 @@ class TileDataset(Dataset[TileItem]):
         if size is None and len(sizes) > 1:
             raise SlidewiseError(f"These slides' tiles have several sizes ({some(sizes)} px). Give one as `size`.")
         self.size = size or sizes[0]
+        self.interpolation = interpolation
         self.transform = transform
         self.slide_ids = [tiles.source.id for tiles in slides]
         self.left_out: dict[str, str] = {}
         self._slides = list(slides)
         self._starts = np.cumsum([0, *(len(tiles.coords) for tiles in slides)])
-        self._format = InputFormat(self.size, interpolation, (0, 0, 0), (1 / 255,) * 3)  # which leaves 0 to 255
         self._readers: dict[int, TileReader] = {}  # by process id, since a forked child must not share open slides
 
     @classmethod
@@ -164,24 +164,22 @@ class TileDataset(Dataset[TileItem]):
         row = index - int(self._starts[number])
         if os.getpid() not in self._readers:
             self._readers[os.getpid()] = TileReader()
-        pixels = self._resized(self._readers[os.getpid()].read(tiles, row))
+        planes = self._planes(self._readers[os.getpid()].read(tiles, row))
         x, y = tiles.coords[row].tolist()
         if self.transform:
-            image = self.transform(Image.fromarray(pixels))
+            image = self.transform(Image.merge("RGB", [Image.fromarray(plane) for plane in planes]))
         else:
-            image = torch.from_numpy(np.ascontiguousarray(pixels.transpose(2, 0, 1)))
+            image = torch.from_numpy(planes)
         return TileItem(image=image, slide=tiles.source.id, row=row, x=x, y=y)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_readers": {}}
 
-    def _resized(self, pixels: np.ndarray) -> np.ndarray:
+    def _planes(self, pixels: np.ndarray) -> np.ndarray:
+        """(H, W, 3) -> (3, size, size)."""
         if pixels.shape[:2] == (self.size, self.size):
-            return pixels
-        from slidewise.kernels.resample import resample
-
-        [resized] = resample([pixels], 1, [self._format])[self._format].numpy()
-        return resized.transpose(1, 2, 0).astype(np.uint8)
+            return np.ascontiguousarray(pixels.transpose(2, 0, 1))
+        return resize_to_planes(pixels, self.size, self.interpolation)
 
 
 def _report(left_out: dict[str, str], inputs: int, warnings: list[Notice], observer: Observer | None) -> None:

@@ -51,7 +51,7 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
         with h5py.File(path, "r", locking=False) as file:
             yield file
     except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
-        raise SlideError(f"{path} is damaged, or is not an HDF5 file: {cause(error)}") from error
+        raise SlideError(f"{path} is damaged, or cannot be read as HDF5: {cause(error)}") from error
 
 
 def hdf5_matrix(path: Path, file: h5py.File, name: str) -> Matrix:

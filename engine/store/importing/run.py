@@ -301,6 +301,7 @@ class Importer:
         return replace(
             record,
             source=seen.source,
+            version=seen.version,
             companions=seen.companions,
             origin=seen.origin or earlier.origin,
             fingerprint=slide.fingerprint,
