@@ -30,17 +30,19 @@ class SlideNames:
         name = _plain(name)
         if name in self._by_id:
             return self._by_id[name]
-        candidates = self._by_file_name.get(name.rpartition("/")[2], [])
-        if len(candidates) > 1:
-            candidates = [
-                each for each in candidates if _plain(each.path.as_posix()).endswith(f"/{name}")
-            ] or candidates
+        namesakes = self._by_file_name.get(name.rpartition("/")[2], [])
+        candidates = [source for source in namesakes if _folders_agree(name, source)]
         if len(candidates) > 1:
             raise SlideError(
                 f"several slides have its name ({some([each.path for each in candidates], 3)}); "
                 "give a manifest as --slides, with the name of the features as the right one's slide_id"
             )
         return candidates[0] if candidates else None
+
+
+def _folders_agree(name: str, source: Source) -> bool:
+    """Either may have been given from a higher folder than the other. But `a/1` is never the slide `b/1`."""
+    return _plain(source.path.as_posix()).endswith(f"/{name}") or name.endswith(f"/{_plain(source.id)}")
 
 
 def _plain(name: str) -> str:

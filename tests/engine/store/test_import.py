@@ -166,6 +166,14 @@ def test_names_are_matched_as_the_tools_write_them(tmp_path, slides):
     assert "several slides" in report.failed[0].reason and codes(report) == ["no-slide"]
     assert import_features(features, tmp_path / "store", "theirs").already_done == 2
 
+    for name in ("uni-0a1b2c3d/a", "z/case.2"):
+        features = write_stamp(tmp_path / "stamp", name, VALUES, CORNERS * 0.25, 64.0)
+    store = import_features(features, tmp_path / "second", "theirs", slides=slides).store
+    assert {name: record.source for name, record in store.records().items()} == {
+        "a": str(slides / "a.svs"),
+        "z/case.2": "",
+    }
+
 
 def test_tiles_that_do_not_fit_their_slide_are_refused(tmp_path, slides):
     for number, more in enumerate(({"slide_size": (2048, 2048)}, {"corners": CORNERS * 2})):
