@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from slidewise.engine.core.errors import SlidewiseError
+from slidewise.engine.core.errors import SlidewiseError, needs_encoder
+from slidewise.engine.core.settings import UNKNOWN_WEIGHTS
 from slidewise.engine.encoders.presets import PRESETS
 from slidewise.engine.encoders.user_code import OBJECT, PY, PY_NAME, locate
 
@@ -141,6 +142,8 @@ def stored_spec(folder: str, weights_hash: str, recorded: Iterable[str | None], 
         recorded: The specs that its feature files record. Early stores have none.
         weights: Where the file of weights is now, or the whole spec, if the user has said.
     """
+    if weights_hash == UNKNOWN_WEIGHTS:
+        raise needs_encoder(folder)
     if weights is not None and str(weights).startswith((PY, HF_CODE)):
         return str(weights)
     label = folder.removesuffix(f"-{weights_hash[:8]}")

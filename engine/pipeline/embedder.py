@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 from slidewise.engine.annotations.regions import chosen_classes
-from slidewise.engine.core.errors import SlidewiseError, StoppedError
+from slidewise.engine.core.errors import SlidewiseError, StoppedError, needs_encoder
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.progress import Observer, as_observer
-from slidewise.engine.core.settings import DEFAULT_ENCODER, FAITHFUL, InputKind, Runtime, Settings
+from slidewise.engine.core.settings import DEFAULT_ENCODER, FAITHFUL, UNKNOWN_WEIGHTS, InputKind, Runtime, Settings
 from slidewise.engine.core.text import counted, some
 from slidewise.engine.encoders.own_scale import choose_scale, off_scale
 from slidewise.engine.encoders.spec import CodeNotAskedForError, commits_in, stored_spec
@@ -273,6 +273,8 @@ def spec_of_folder(store: Store, folder: str, advice: str, weights: str | Path |
         weights: The file to use in that case.
     """
     weights_hash = (store.settings_of(folder) or {})["weights_hash"]
+    if weights_hash == UNKNOWN_WEIGHTS:
+        raise needs_encoder(folder)
     recorded = (file.provenance.get("spec") for file in store.readable_files(folder))
     try:
         return stored_spec(folder, weights_hash, recorded, None)

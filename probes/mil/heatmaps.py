@@ -94,13 +94,13 @@ def _of_values(validation: CrossValidation, name: str, count: int) -> tuple[str,
 
 
 def _heatmaps(store: Store, bag: Bag, attention: np.ndarray, reader: SlideReader) -> Iterator[Html]:
-    """One for each of the bag's slides that get the most attention. Patches have no place, and so no heatmap."""
+    """One for each of the bag's slides that get the most attention. Rows without coordinates get no heatmap."""
     ends = np.cumsum([len(piece) for piece in bag.pieces])[:-1]
     ranks = np.split(attention_ranks(attention), ends)
     shares = [each.sum() for each in np.split(attention, ends)]
     for number in np.argsort(shares)[::-1][:MAX_SLIDES]:
         file = bag.pieces[number].file
-        if file.holds_patches:
+        if not file.has_coords:
             continue
         overlay = Overlay.of_stored(file, store.record(file.id), reader, SIDE_PX)
         overlay.heatmap(np.asarray(file.coords), tile_level0(file.attrs), ranks[number])
@@ -130,11 +130,12 @@ def _places(store: Store, bag: Bag) -> Places:
     tables = []
     for number, piece in enumerate(bag.pieces):
         file = piece.file
-        if piece.rows is None:
+        if file.has_coords:
             origins.append(Origin(file.id, store.record(file.id), tile_level0(file.attrs)))
             positions = np.asarray(file.coords)
         else:
             origins.append(Origin(file.id, store.record(file.id), patches=file.paths))
-            positions = np.column_stack([piece.rows, np.zeros_like(piece.rows)])
+            rows = np.arange(len(file)) if piece.rows is None else piece.rows
+            positions = np.column_stack([rows, np.zeros_like(rows)])
         tables.append(np.insert(positions, 0, number, 1))
     return Places(origins, np.concatenate(tables))

@@ -47,7 +47,9 @@ SLIDE_FILES = (TILES, GEOJSON, OVERLAYS)
 NO_PATIENT = Notice(
     "no-patient", "The model takes a patient's slides together, but those without a patient id go alone."
 )
-NO_TISSUE = Notice("source-gone", "Some overlays show no tissue: their slides are at URLs, moved, changed or broken.")
+NO_TISSUE = Notice(
+    "source-gone", "Some overlays show no tissue: their slides are unknown, at URLs, moved, changed or broken."
+)
 GEOJSON_OFFSET = Notice(
     "geojson-offset",
     "Some MRXS, SCN or BIF slides have moved or changed, and the store does not hold their scanned area. Their GeoJSON "
@@ -200,7 +202,7 @@ class FeaturePredictor:
                 values = class_shares(scores.tiles[first:stop], self.model.classes)
             else:
                 values = {"tiles": stop - first, **self.model.answer(scores.bag)}
-            fingerprints = [] if file.holds_patches else [file.provenance["fingerprint"]]
+            fingerprints = [] if file.holds_patches else file.fingerprints
             done = Prediction(slide_id, self.records[file.id].patient, "done", None, values, fingerprints)
             predictions.append(replace(done, seen_by_encoder=any(map(was_seen_by_encoder, pieces))))
         return predictions
@@ -218,6 +220,11 @@ class FeaturePredictor:
         if piece.rows is not None:
             paths = file.paths or ()
             self.patches.add((Path(record.source, paths[row]) for row in piece.rows), scores)
+        elif not file.has_coords:
+            outputs = SlideOutputs(self.out, file.id, SLIDE_FILES)
+            outputs.remove()  # an earlier run's places
+            if not self.model.uniform:
+                outputs.write_rows(scores)
         elif not self.model.uniform:
             overlay = Overlay.of_stored(file, record, reader)
             outputs = SlideOutputs(self.out, file.id, SLIDE_FILES)

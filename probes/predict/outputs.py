@@ -112,6 +112,11 @@ class SlideOutputs:
         """Delete the slide's files."""
         remove(*self.paths.values())
 
+    def write_rows(self, scores: TileScores) -> None:
+        """Write the scores of tiles that have no coordinates, by their rows in the features."""
+        rows = ([row, *cells] for row, cells in enumerate(scores.rows()))
+        write_atomically(self.paths[TILES], csv_bytes(["row", *scores.header], rows))
+
     def write_tiles(
         self,
         corners: np.ndarray,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.progress import Notice
+from slidewise.engine.core.settings import UNKNOWN_WEIGHTS
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store, names_below
 from slidewise.probes.cohort.dataset import FittedOn
@@ -116,7 +117,13 @@ class TileModel:
         """Warnings about what cannot be checked in these features, or differs without being wrong."""
         given = FittedOn.of(slide)
         fitted = self.fitted_on
-        if fitted.patches and not given.patches:
+        if fitted.settings.get("weights_hash") == UNKNOWN_WEIGHTS and "mpp" not in fitted.settings:
+            yield Notice(
+                "unknown-scale",
+                "These imported features do not state their scale. The predictions hold only if they were extracted "
+                "with the same settings as the model's.",
+            )
+        elif fitted.patches and not given.patches:
             yield Notice(
                 "unknown-scale",
                 "The model was fitted on patch images, whose scale is not known. These tiles are "

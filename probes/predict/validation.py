@@ -105,7 +105,7 @@ def _read(predictions: Sequence[Prediction], labels: Labels) -> Cohort:
 
 
 def _fingerprint(prediction: Prediction) -> str | None:
-    return prediction.fingerprints[0] if len(prediction.fingerprints) == 1 else None
+    return prediction.fingerprints[0] if prediction.fingerprints else None
 
 
 def _scored_rows(cohort: Cohort, predictions: Sequence[Prediction]) -> tuple[np.ndarray, dict[str, list[str]]]:

@@ -15,6 +15,7 @@ import h5py
 import numpy as np
 
 from slidewise.engine.core.errors import SlideError, cause
+from slidewise.engine.store.importing.chunk_index import row_chunk_offsets
 from slidewise.engine.store.rows import file_stamp
 
 BLOCK_BYTES = 1 << 20  # so that a block stays in the processor's cache from its reading to its writing
@@ -81,10 +82,7 @@ def _hdf5_blocks(path: Path, stamp: str, name: str, shape: tuple[int, int], dtyp
 
 
 def _row_offsets(dataset: h5py.Dataset) -> np.ndarray | None:
-    """Where each row starts in the file, or None if the rows are not stored as they are.
-
-    TRIDENT and CLAM make every row a chunk of its own, and HDF5 takes far longer to read those than to list them.
-    """
+    """Where each row starts in the file, or None if it is for HDF5 to read them, as when they are compressed."""
     count, width = dataset.shape
     row_bytes = width * dataset.dtype.itemsize
     if dataset.is_virtual or dataset.external:
@@ -98,17 +96,9 @@ def _row_offsets(dataset: h5py.Dataset) -> np.ndarray | None:
         return None if start is None else start + row_bytes * np.arange(count)
     if dataset.chunks != (1, width) or dataset.id.get_create_plist().get_nfilters():
         return None
-    rows: list[int] = []
-    starts: list[int] = []
-
-    def note(chunk: Any) -> None:
-        rows.append(chunk.chunk_offset[0])
-        starts.append(chunk.byte_offset)
-
-    dataset.id.chunk_iter(note)
-    if len(rows) < count:
-        raise SlideError(f"only {len(rows):,} of its {count:,} rows were written")
-    return np.array(starts) if rows == list(range(count)) else None
+    if dataset.id.get_storage_size() < count * row_bytes:
+        raise SlideError(f"only some of its {count:,} rows were written")
+    return row_chunk_offsets(dataset)
 
 
 def _read_rows(path: Path, offsets: np.ndarray, block: np.ndarray) -> Iterator[np.ndarray]:

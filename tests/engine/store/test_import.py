@@ -15,6 +15,7 @@ from tool_files import save_by_rows, write_clam, write_stamp, write_trident
 from slidewise.engine import SlidewiseError, Store, Units, export, import_features
 from slidewise.engine.core.progress import code_of
 from slidewise.engine.slides.formats import open_slide
+from slidewise.engine.store.importing.chunk_index import row_chunk_offsets
 
 SIZE = (1024, 1024)  # at 0.25 µm/px, with levels 1 and 4
 CORNERS = np.array([(256, 0), (512, 0), (0, 256), (256, 256), (512, 256), (512, 512)])  # tiles of 256 px, or 64 µm
@@ -290,6 +291,17 @@ def test_any_way_of_storing_the_rows_gives_what_h5py_reads(seed, tmp_path, monke
             file.flush()
     stored = import_features(tmp_path / "a.h5", tmp_path / "store", "x").store["a"]
     assert np.array_equal(stored.rows[:], values.astype(np.float32))
+
+
+def test_the_tools_chunks_are_found_where_hdf5_lists_them(tmp_path):
+    values = np.ones((5000, 3), np.float32)  # enough for an index of three levels
+    attributes = {"features": {f"key{number}": "text" * number for number in range(20)}}
+    path = save_by_rows(tmp_path / "a.h5", {"features": values, "coords": values[:, :2]}, attributes, batch=256)
+    with h5py.File(path) as file:
+        for dataset in file.values():
+            listed = []
+            dataset.id.chunk_iter(listed.append)
+            assert row_chunk_offsets(dataset).tolist() == [chunk.byte_offset for chunk in listed]
 
 
 def test_the_command(tmp_path, slides):
