@@ -22,7 +22,7 @@ QUICK = Mil(folds=2, epochs=1)
 # For each kind of import: the tool's folder, whether the slides are given, and whether the tiles get places.
 KINDS = {
     "trident": ("job", False, True),
-    "stamp": ("stamp", True, True),
+    "stamp": ("stamp-files", True, True),
     "tensors": ("features/pt_files", False, False),
 }
 
@@ -37,7 +37,7 @@ def root(tmp_path_factory, embedder):
     for stored in embedder.embed(root / "slides", root / "native", Settings(dtype="float16")).store:
         write_trident(root / "job", stored.id, stored.rows[:], stored.coords, SIZE)
         write_clam(root, stored.id, stored.rows[:], stored.coords, SIZE)
-        write_stamp(root / "stamp", stored.id, stored.rows[:], stored.coords * 0.5, 128.0)
+        write_stamp(root / "stamp-files", stored.id, stored.rows[:], stored.coords * 0.5, 128.0)
     for kind, (folder, with_slides, _) in KINDS.items():
         report = import_features(root / folder, root / kind, "theirs", slides=root / "slides" if with_slides else None)
         assert not report.failed

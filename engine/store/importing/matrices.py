@@ -104,7 +104,7 @@ def _row_offsets(dataset: h5py.Dataset) -> np.ndarray | None:
 def _read_rows(path: Path, offsets: np.ndarray, block: np.ndarray) -> Iterator[np.ndarray]:
     """Fill `block` again and again. Rows that follow each other in the file are read in one call."""
     row_bytes = block.strides[0]
-    buffer = memoryview(block.view(np.uint8).reshape(-1))
+    buffer = block.view(np.uint8).reshape(-1).data
     with path.open("rb", buffering=0) as file:
         for first in range(0, len(offsets), len(block)):
             own = offsets[first : first + len(block)]

@@ -177,7 +177,7 @@ def _x_first(coords: np.ndarray) -> np.ndarray:
 
     Either way it goes row by row, so y is the coordinate that never falls.
     """
-    first_rises, second_rises = (np.diff(coords, axis=0) >= 0).all(axis=0)
+    first_rises, second_rises = (bool((np.diff(column) >= 0).all()) for column in coords.T)
     if first_rises == second_rises:
         raise UnknownPlacesError("STAMP 1 writes x and y in either order, and these tiles do not show which")
     return coords if second_rises else coords[:, ::-1]
