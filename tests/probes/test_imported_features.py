@@ -62,6 +62,7 @@ def natively(root):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_same_scores_and_predictions(root, natively, kind):
     assert learn(root, kind) == natively
     for run in ("mil", "linear"):
