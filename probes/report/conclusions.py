@@ -1,5 +1,8 @@
 """A result's main finding in words, which claims no more than its intervals allow."""
 
+from collections.abc import Sequence
+
+from slidewise.engine.core.text import some
 from slidewise.probes.report import summary
 from slidewise.probes.scoring.results import Result, Row
 
@@ -23,7 +26,7 @@ def conclusion(result: Result) -> str:
     if metric == "robustness_index":
         sentences.append(_what_decides(best, result.details["chance"]))
     if others:
-        sentences.append(comparison(result.difference(metric, best.name, others[0].name)))
+        sentences.append(comparison([result.difference(metric, best.name, other.name) for other in others]))
     return " ".join(filter(None, sentences))
 
 
@@ -44,12 +47,14 @@ def value_text(row: Row) -> str:
     return f"{row.value.mean:.3f} (95% interval {low:.3f} to {high:.3f})"
 
 
-def comparison(gap: Row | None) -> str:
-    """What the best encoder's paired difference from the next one shows."""
+def comparison(gaps: Sequence[Row | None]) -> str:
+    """What the best encoder's paired differences from the others show. They are in order, from the second best."""
+    tied = [gap.minus_name for gap in gaps if gap and gap.value.mean == 0]
+    if tied:
+        return f"It ties with {some(tied, between=' and with ')}."
+    gap = gaps[0]
     if gap is None:
         return ""
-    if gap.value.mean == 0:
-        return f"{gap.minus_name} ties with it."
     text = f"It leads {gap.minus_name} by {value_text(gap)}"
     return f"{text}." if summary.excludes_zero(gap) else f"{text}, which these data cannot tell from no difference."
 

@@ -21,7 +21,11 @@ COLUMNS = (
     "probe", "encoder", "metric", "fraction", "class", "mean", "sd", "ci95_low", "ci95_high", "n", "over", "converged",
     "model",
 )  # fmt: skip
-QUESTION = "How well do the frozen features of each encoder tell the classes apart?"
+QUESTIONS = {
+    "robustness": "Does the class or the site decide which tiles each encoder puts near each other?",
+    "tsne": "Which tiles does each encoder put near each other?",
+}
+QUESTION = "How well do the frozen features of each encoder tell the classes apart?"  # of every other probe
 KEEP_THE_MODEL = (
     "Choose another --out. To have several probes in one report, run them together with the linear probe, "
     "as `probe all` does."
@@ -56,7 +60,8 @@ def publish_probes(results: Sequence[Result], folder: ReportFolder, examples: in
     if len({(result.design.kind, result.design.unit) for result in results if result.design}) > 1:
         raise SlidewiseError("These results come from different kinds of split: write a report for each.")
     figures = Figures()
-    opening = opening_of(results, QUESTION)
+    scored = [result for result in results if result.rows] or results
+    opening = opening_of(results, " ".join(dict.fromkeys(QUESTIONS.get(each.probe, QUESTION) for each in scored)))
     html = report_page(results, opening, figures, examples)
     files = dict(figures)
     for result in results:

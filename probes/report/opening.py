@@ -69,7 +69,7 @@ def data_text(cohort: Cohort, things: str, source: str = "") -> str:
         if column.names:
             counts.setdefault(name, len(column.names))
     text = ", ".join(counted(count, name.removesuffix("s"), name) for name, count in counts.items())
-    return f"{text}, from {source}" if source else text
+    return f"{text}, from {source!r}" if source else text
 
 
 def target_text(cohort: Cohort) -> str:

@@ -113,10 +113,11 @@ def interval_notes(rows: Sequence[Row]) -> list[str]:
     if not estimates:
         return ["There is too little data for intervals."]
     over = estimates[0].over
-    notes = [f"Small figures are 95% intervals from resampling the {over}; where all resamples agree, a perfect score"]
-    notes.append("has an exact bound and any other has none.")
+    notes = [f"Small figures are 95% intervals from resampling the {over}."]
+    if any(value.mean == 1 for value in estimates):
+        notes.append("The lower bound of a perfect score is an exact one.")
     if any(row.value.sd is not None for row in rows):
-        notes.append("± is the SD over the draws or folds.")
+        notes.append("SD is the standard deviation over the draws or folds.")
     if over != "patients":
         notes.append(f"The intervals are too narrow if {over} share a patient.")
     return notes
@@ -160,7 +161,7 @@ def site_table(rows: Sequence[Row], metrics: Sequence[str], site_count: int) -> 
         [*headers[:2], str(rows[0].value.over).capitalize(), *headers[2:]],
         ([*names, f"{counts[names[0], names[1]]:,}", *map(cell, cells)] for names, cells in lines.items()),
     )
-    note = "Each site's predictions are scored together. A score that is lower within the sites owes something to them."
+    note = "Each site's predictions are scored together. An AUC that is lower within every site than overall owes something to the site."
     if site_count > MAX_SITES:
         note += f" These are the {MAX_SITES} largest of {site_count:,} sites."
     if len(lines) > FEW_SITE_LINES:
@@ -190,11 +191,14 @@ def grid_table(grid: summary.Grid) -> Html:
 def cell(row: Row | None) -> Html:
     """A score with its interval below it. A difference is bold where its interval excludes zero."""
     text = summary.score_text(row)
-    if row is None or row.converged is False or row.value.ci95 is None:
+    if row is None or row.converged is False:
         return join([text])
-    low, high = row.value.ci95
-    clear = row.minus is not None and summary.excludes_zero(row)
-    return join([tag("b", text) if clear else text, tag("small", f"{low:.3f} to {high:.3f}")])
+    parts = [tag("b", text) if row.minus is not None and summary.excludes_zero(row) else text]
+    if row.value.ci95:
+        parts.append(tag("small", "{:.3f} to {:.3f}".format(*row.value.ci95)))
+    if row.value.sd is not None:
+        parts.append(tag("small", f"SD {row.value.sd:.3f}"))
+    return join(parts)
 
 
 def folded(result: Result, title: str, content: Html) -> Html:

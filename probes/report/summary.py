@@ -91,14 +91,13 @@ def headline(result: Result) -> Grid:
 
 
 def score_text(row: Row | None) -> str:
-    """The mean, and the SD where there is one."""
+    """The headline value. A difference has its sign."""
     if row is None:
         return ""
     if row.converged is False:
         return UNCONVERGED
     sign = "" if row.minus is None else "+"
-    spread = "" if row.value.sd is None else f" ± {row.value.sd:.3f}"
-    return f"{row.value.mean:{sign}.3f}{spread}"
+    return f"{row.value.mean:{sign}.3f}"
 
 
 def excludes_zero(row: Row) -> bool:

@@ -15,7 +15,7 @@ ScoreKey = tuple[str, str | None]  # the metric and the class; None is the whole
 MAX_STEPS = 128  # of a resampled ROC or precision-recall curve. The headline value is always exact
 OF_THE_POSITIVE_CLASS = ("auprc", "sensitivity", "specificity")
 CALIBRATION_BINS = 10
-ROWS_A_BIN = 20  # with fewer predictions there are fewer bins, down to four
+FEWEST_IN_A_BIN = 10  # a bin with fewer predictions, or with under 1% of all, joins the next
 
 
 @dataclass(frozen=True)
@@ -104,9 +104,21 @@ def calibration(outcome: Outcome, classes: Sequence[str]) -> Calibration | None:
     positive = metrics.positive_class(classes)
     about = outcome.probabilities.argmax(1) if positive is None else np.full(len(outcome.truth), positive)
     stated = outcome.probabilities[np.arange(len(about)), about]
-    size = int(np.clip(len(stated) // ROWS_A_BIN, 4, CALIBRATION_BINS))
-    bins = np.unique(np.searchsorted(np.linspace(0, 1, size + 1)[1:-1], stated), return_inverse=True)[1]
+    bins = _calibration_bins(stated)
     counts = np.bincount(bins)
     observed = np.bincount(bins, outcome.truth == about) / counts
     label = None if positive is None else classes[positive]
     return Calibration(np.bincount(bins, stated) / counts, observed, counts, label)
+
+
+def _calibration_bins(stated: np.ndarray) -> np.ndarray:
+    """Each probability's bin, numbered from 0. The share that came true among a handful would be only noise."""
+    bins = np.searchsorted(np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1], stated)
+    fewest = max(min(FEWEST_IN_A_BIN, len(stated) // 3), len(stated) // 100, 1)
+    starts = []  # of the joined bins, but for the first
+    done = 0
+    for number, so_far in enumerate(np.bincount(bins).cumsum().tolist()):
+        if so_far - done >= fewest and len(stated) - so_far >= fewest:
+            starts.append(number + 1)
+            done = so_far
+    return np.searchsorted(starts, bins, "right")

@@ -8,7 +8,7 @@ import numpy as np
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.cohort.splits import Design
-from slidewise.probes.scoring.intervals import Estimate
+from slidewise.probes.scoring.intervals import Estimate, Score
 from slidewise.probes.scoring.saved import SavedModel
 
 Entry = str | tuple[str, str | None]  # what is compared: an encoder, or an encoder and a model
@@ -92,6 +92,7 @@ class Result:
     rows: list[Row] = field(default_factory=list)
     differences: list[Row] = field(default_factory=list)
     by_site: list[Row] = field(default_factory=list)
+    paired: dict[Entry, dict[str, Score]] = field(default_factory=dict, repr=False)  # what `differences` subtract
     pooling: str = ""  # a sentence on how the draws or folds make each headline value
     things: str = "tiles"  # what a row of the dataset is
     warnings: list[str] = field(default_factory=list)
@@ -118,11 +119,9 @@ class Result:
 
     def difference(self, metric: str, name: str, minus: str) -> Row | None:
         """The paired difference at the largest fraction, in whichever order the two are named."""
-        rows = [row for row in self.differences if (row.metric, {row.name, row.minus_name}) == (metric, {name, minus})]
-        if not rows:
-            return None
-        row = rows[-1]
-        if row.name == name or row.minus is None:
+        rows = (row for row in reversed(self.differences) if row.metric == metric)
+        row = next((row for row in rows if {row.name, row.minus_name} == {name, minus}), None)
+        if row is None or row.name == name or row.minus is None:
             return row
         flipped = replace(row, encoder=row.minus, minus=row.encoder, value=-row.value)
         return replace(flipped, model=row.minus_model, minus_model=row.model)

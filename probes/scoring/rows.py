@@ -65,6 +65,7 @@ def add_scored(result: Result, scored: Mapping[AnyEntry, Scored], fraction: floa
     for entry, own in scored.items():
         result.rows += own.rows
         result.by_site += own.by_site
+        result.paired[entry] = own.paired
         if own.converged is not False and own.confusion is not None:
             result.confusions[name_of(entry)] = own.confusion
         if own.converged is not False and own.calibration:

@@ -51,7 +51,7 @@ def site_only_auc(cohort: Cohort, groups: np.ndarray, unit: str, seed: int) -> d
     """The AUC of predicting each patient's class from the other patients of the site: by class, and None for all.
 
     Two patients of one site count as a tie. Leaving each out would otherwise rank them in the wrong order every time,
-    and hide much of what the site tells.
+    and hide much of what the site tells. For the same reason the AUC is never put below 0.5.
     """
     if len(cohort.sites.names) < 2 or len(cohort.labels.names) < 2:
         return {}
@@ -69,7 +69,7 @@ def site_only_auc(cohort: Cohort, groups: np.ndarray, unit: str, seed: int) -> d
         exact = metrics.auc(positive, shares) - metrics.auc(positive, 2 * sites + shares) + metrics.auc(positive, sites)
         values = (whole - within + tied).astype(float)
         trials = min(resamples.groups_in(rows[positive]), resamples.groups_in(rows[~positive]))
-        scores[name] = resamples.score(values - values[0] + round(exact, 12), trials=trials)
+        scores[name] = resamples.score(np.maximum(0.5, values - values[0] + round(exact, 12)), trials=trials)
     fewest = min(score.trials or 0 for score in scores.values())
     mean = known_mean(np.array([score.values for score in scores.values()]))
     overall = resamples.score(mean, trials=min(resamples.count, len(scores) * fewest // 2))

@@ -34,9 +34,9 @@ def _winner(findings: Findings) -> Iterator[str]:
     if row is None:
         yield "No linear probe has converged, so there is no ranking."
         return
-    yield f"With a linear probe on the test set, {score_sentence(row)}"
+    yield f"Linear probe, on the test set: {score_sentence(row)}"
     if others and findings.score(others[0]):
-        yield comparison(findings.gap(best, others[0]))
+        yield comparison([findings.gap(best, other) for other in others if findings.score(other)])
 
 
 def _training(findings: Findings, run: str) -> str:

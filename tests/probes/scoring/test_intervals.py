@@ -85,6 +85,8 @@ def test_calibration_matches_scikit_learn():
     both = np.column_stack([1 - stated, stated])
     found = calibration(Outcome(truth, both.argmax(1), both, probabilities=both), ("no", "yes"))
     np.testing.assert_allclose((found.observed, found.predicted), calibration_curve(truth, stated, n_bins=10))
+    few = calibration(Outcome(truth[:40], both[:40].argmax(1), both[:40], probabilities=both[:40]), ("no", "yes"))
+    assert few.counts.sum() == 40 and few.counts.min() >= 10 and len(few.counts) > 1
 
 
 def labelled(labels, site, patients=None):
@@ -115,6 +117,7 @@ def test_a_site_that_tells_the_label_is_warned_of_and_one_that_does_not_is_not()
     seventy_to_thirty = (np.arange(200) // 2 % 10 < 3 + 4 * site).astype(int)
     found = baseline(labelled(seventy_to_thirty, site))
     assert found[None].mean == pytest.approx(0.7) and "AUC of 0.70" in sites.site_warning(found, False)[0]
+    assert baseline(labelled(np.arange(200) // 2 % 2, site))[None].mean == 0.5
     rng = np.random.default_rng(0)
     unrelated = [labelled(rng.integers(2, size=60), rng.integers(4, size=60)) for _ in range(40)]
     assert sum(len(sites.site_warning(baseline(dataset), False)) for dataset in unrelated) <= 4
