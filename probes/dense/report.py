@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -142,7 +143,7 @@ def write_report(
         **assessment.details,
     }
     about |= {"chosen": asdict(progress.chosen), "validation": model.details["history"]}
-    document = {"split": {"statement": split}, "notes": found.notes, "warnings": found.warnings}
+    document: dict[str, Any] = {"split": {"statement": split}, "notes": found.notes, "warnings": found.warnings}
     document |= opening.as_dict() | found.cohort.summary()
     document["by_site"] = [{"probe": model.task, **row.as_dict()} for row in by_site]
     folder.publish_report(document | {"classes": found.classes, "probes": {model.task: about}, "rows": listed}, files)

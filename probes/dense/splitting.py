@@ -50,7 +50,8 @@ def divide(found: Found, settings: Tuning) -> str:
         blocks = sites if sites is not None and split == "test" else groups
         pool = np.flatnonzero(splits == "train")
         strata = np.maximum(cohort.labels.codes[pool], 0)
-        held = hold_out(strata, blocks[pool], settings.held_out, settings.seed) if np.ptp(blocks[pool]) else []
+        can_divide = np.ptp(blocks[pool]) > 0
+        held = hold_out(strata, blocks[pool], settings.held_out, settings.seed) if can_divide else pool[:0]
         if not len(held):
             raise SlidewiseError(
                 f"Too few images to hold some out as {split}: too few patients or source images are left. "

@@ -161,7 +161,7 @@ def site_table(rows: Sequence[Row], metrics: Sequence[str], site_count: int) -> 
         [*headers[:2], str(rows[0].value.over).capitalize(), *headers[2:]],
         ([*names, f"{counts[names[0], names[1]]:,}", *map(cell, cells)] for names, cells in lines.items()),
     )
-    note = "Each site's predictions are scored together. An AUC that is lower within every site than overall owes something to the site."
+    note = "Each site's predictions are scored together. An AUC that falls within each site owes something to the site."
     if site_count > MAX_SITES:
         note += f" These are the {MAX_SITES} largest of {site_count:,} sites."
     if len(lines) > FEW_SITE_LINES:

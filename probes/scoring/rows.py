@@ -21,8 +21,6 @@ BY_SITE = ("accuracy", "balanced_accuracy", "auc")
 ScoresOf = Callable[[Resamples, np.ndarray], Mapping[str, Score]]  # of some of the predictions, by metric
 AnyEntry = TypeVar("AnyEntry", bound=Entry)
 
-outcome = Outcome
-
 
 @dataclass(frozen=True)
 class Scored:

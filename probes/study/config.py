@@ -1,20 +1,22 @@
 """What a study's file says. Paths in it are relative to its folder."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.settings import DEFAULT_ENCODER, MICROSCOPE_MPP, InputKind, Settings
+from slidewise.engine.core.urls import is_url
 from slidewise.engine.core.validation import REQUIRED, setting, settings_class
 from slidewise.engine.encoders.spec import parse_spec
 from slidewise.engine.training.settings import MethodName, Training
 from slidewise.probes.cohort.settings import MIN_COVER, TableOptions
 from slidewise.probes.dense.settings import SETTINGS as TUNINGS
 from slidewise.probes.dense.settings import Tuning
-from slidewise.probes.mil.settings import Mil
+from slidewise.probes.mil.settings import OWN, Mil
+from slidewise.probes.predict.settings import Scoring
 from slidewise.probes.settings import PROBES, Linear, Probe, Tsne
 from slidewise.probes.study.tables import Table, build, keyed, read_toml
 
@@ -76,6 +78,31 @@ class TaskData(TableOptions):
 
 
 @settings_class
+class External(Scoring):
+    """A table `[tasks.NAME.external]`: another cohort, on which the saved models of a `mil` task are scored."""
+
+    inputs: tuple[str, ...] = setting((), "Slides, folders of slides or of patches, or manifest tables.")
+    labels: tuple[str, ...] = setting((), "Tables of labels for the slides or their patients.")
+    slide_mpp: float | None = setting(
+        None,
+        "Microns per pixel of slides that state no believable scale.",
+        low=MICROSCOPE_MPP[0],
+        high=MICROSCOPE_MPP[1],
+    )
+    kind: InputKind = setting("auto", "Whether small plain images are slides or patches.")
+    masks: str | None = setting(None, "A folder of your own tissue masks, named by slide id.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.inputs and self.labels):
+            raise SlidewiseError("give both inputs and labels.")
+
+    def scoring(self) -> dict[str, Any]:
+        """The keyword arguments of `predict` that say how the tables are read."""
+        return {each.name: getattr(self, each.name) for each in fields(Scoring)}
+
+
+@settings_class
 class TopLevel:
     """The keys and tables at the top of the file."""
 
@@ -105,6 +132,7 @@ class Study:
     runs: dict[str, tuple[str, Training]]  # by name: the encoder to start from, and how to train it
     probes: dict[str, Probe]
     tasks: dict[str, tuple[TaskData, Mil | Tuning]]
+    externals: dict[str, External] = field(default_factory=dict)  # by the name of their task
     notes: tuple[str, ...] = ()  # for the report
 
 
@@ -120,8 +148,7 @@ def read_study(file: str | Path) -> Study:
 
 def _study(table: Table, folder: Path) -> Study:
     (top,) = build((TopLevel,), keyed(table, "The file"), "The file")
-    given = {"kind" if key == "as" else key: value for key, value in keyed(top.data, "[data]").items()}
-    data, tiles = build((Data, Settings), given, "[data]")
+    data, tiles = build((Data, Settings), _of_inputs(top.data, "[data]"), "[data]")
     runs = {name: _run(name, own, top, folder) for name, own in _named(top.runs, "runs").items()}
     count = len(top.baselines) + sum(len(training.snapshots) for _, training in runs.values())
     if not 0 < count <= MAX_ENCODERS:
@@ -131,14 +158,25 @@ def _study(table: Table, folder: Path) -> Study:
         )
     probes: dict[str, Probe] = {Linear.name: Linear()}
     probes |= {name: _probe(name, own) for name, own in _named(top.probes, "probes").items()}
-    tasks = {name: _task(name, own, top.seed, folder) for name, own in _named(top.tasks, "tasks").items()}
+    tasks = {}
+    externals = {}
+    for name, own in _named(top.tasks, "tasks").items():
+        external = own.pop("external", None)
+        tasks[name] = _task(name, own, top.seed, folder)
+        if external is not None:
+            externals[name] = _external(name, external, tasks[name][0], folder)
     if twice := probes.keys() & tasks.keys():
         raise SlidewiseError(f"{min(twice)} names both a probe and a task, whose rows could not be told apart.")
     baselines = {spec: _absolute_spec(spec, folder) for spec in top.baselines}
     if twice := baselines.keys() & runs.keys():
         raise SlidewiseError(f"{min(twice)} names both a run and a baseline.")
     data = _with_absolute_paths(data, folder)
-    return Study(top.title, top.rank_by, top.seed, data, tiles, baselines, runs, probes, tasks)
+    return Study(top.title, top.rank_by, top.seed, data, tiles, baselines, runs, probes, tasks, externals)
+
+
+def _of_inputs(table: Any, where: str) -> Table:
+    """`as`, which the command line has, cannot be the name of a field."""
+    return {"kind" if key == "as" else key: value for key, value in keyed(table, where).items()}
 
 
 def _named(tables: Table, section: str) -> dict[str, Table]:
@@ -176,7 +214,17 @@ def _task(name: str, own: Table, seed: int, folder: Path) -> tuple[TaskData, Mil
     if str(table["task"]) not in TASKS:
         raise SlidewiseError(f"[tasks.{name}] needs a task: one of {', '.join(TASKS)}.")
     data, settings = build((TaskData, TASKS[table["task"]]), table, f"[tasks.{name}]")
+    if isinstance(settings, Mil):
+        settings = replace(settings, model=tuple(_absolute_network(str(model), folder) for model in settings.models))
     return _with_absolute_paths(data, folder), _with_absolute_paths(settings, folder)
+
+
+def _external(name: str, table: Any, task: TaskData, folder: Path) -> External:
+    where = f"[tasks.{name}.external]"
+    if task.task != "mil":
+        raise SlidewiseError(f"{where}: only a mil task is scored on another cohort.")
+    (cohort,) = build((External,), _of_inputs(table, where), where)
+    return _with_absolute_paths(cohort, folder)
 
 
 def _with_absolute_paths(settings: Any, folder: Path) -> Any:
@@ -184,10 +232,16 @@ def _with_absolute_paths(settings: Any, folder: Path) -> Any:
     for key in PATHS:
         value = getattr(settings, key, None)
         if isinstance(value, tuple):
-            changes[key] = tuple(str(folder / user_path(path)) for path in value)
+            changes[key] = tuple(path if is_url(path) else str(folder / user_path(path)) for path in value)
         elif value:
             changes[key] = str(folder / user_path(value))
     return replace(settings, **changes)
+
+
+def _absolute_network(model: str, folder: Path) -> str:
+    """A network of the user's own may be named by its file, as `py:FILE.py:CLASS`."""
+    file, _, name = model.removeprefix(OWN).rpartition(":")
+    return f"{OWN}{folder / user_path(file)}:{name}" if model.startswith(OWN) and file.endswith(".py") else model
 
 
 def _absolute_spec(text: str, folder: Path) -> str:

@@ -28,10 +28,11 @@ from slidewise.probes.report.folder import ReportFolder, unlisted_manifest
 from slidewise.probes.report.opening import scale_text
 from slidewise.probes.settings import Compute, Linear, Tsne
 from slidewise.probes.study.config import Study, read_study
+from slidewise.probes.study.external import score_external
 from slidewise.probes.study.findings import Candidate, Findings
 from slidewise.probes.study.holdout import RUNS, Holdout, annotations_of, hold_out, tiles_for
 from slidewise.probes.study.report import FILES, write_report
-from slidewise.probes.study.tasks import check_tasks, run_task
+from slidewise.probes.study.tasks import check_tasks, run_task, under_study_names
 
 STORE = "store"
 TASKS = "tasks"
@@ -165,6 +166,12 @@ def _evaluate(
         observer.note(f"Running the task {name}.")
         folder = out / TASKS / name
         findings.tasks[name] = run_task(study, name, findings.chosen, embedded, folder, hardware.device, observer)
+        if name in study.externals:
+            observer.note(f"Scoring the task {name} on its external cohort.")
+            own = f"{name} external"  # no task's name has a space
+            scores, failed = score_external(study, name, findings.chosen, folder, out / TASKS / own, runtime, observer)
+            findings.tasks[own] = under_study_names(scores, findings.chosen)
+            findings.failed |= failed
     return findings
 
 

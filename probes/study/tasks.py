@@ -13,6 +13,7 @@ from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.core.identity import hashed_text, stored_settings
 from slidewise.engine.core.progress import Notice, Observer, code_of
 from slidewise.engine.core.settings import Device
+from slidewise.engine.core.urls import is_url
 from slidewise.engine.pipeline.report import Report
 from slidewise.probes.dense.finetuning import finetune
 from slidewise.probes.dense.report import Finetuned
@@ -40,7 +41,11 @@ def check_tasks(study: Study) -> None:
     for name, (data, _) in study.tasks.items():
         if data.task == "mil" and not (data.labels or study.data.labels or study.data.sample):
             raise SlidewiseError(f"[tasks.{name}] needs labels: a table with a class for each slide or patient.")
-        for path in map(Path, filter(None, (data.data, data.split_file, *data.labels))):
+        paths = [data.data, data.split_file, *data.labels]
+        if name in study.externals:
+            external = study.externals[name]
+            paths += [*external.labels, *(path for path in external.inputs if not is_url(path))]
+        for path in map(Path, filter(None, paths)):
             with reading(path):
                 path.stat()
 
@@ -59,7 +64,13 @@ def run_task(
     folders = {candidate.folder: candidate.spec for candidate in candidates}
     if isinstance(settings, Mil):
         scores = _mil(
-            _with_the_studys_tables(data, study.data), settings, list(folders), embedded, out, device, observer
+            _with_the_studys_tables(data, study.data, settings),
+            settings,
+            list(folders),
+            embedded,
+            out,
+            device,
+            observer,
         )
     else:
         assert data.data and data.task != "mil"
@@ -69,7 +80,13 @@ def run_task(
             for own, spec in folders.items()
         ]
         scores = _of_finetuning(done)
-    return replace(scores, **{table: _renamed(getattr(scores, table), candidates) for table in TABLES})
+    return under_study_names(scores, candidates)
+
+
+def under_study_names(scores: TaskScores, candidates: Sequence[Candidate]) -> TaskScores:
+    """With the candidates' names in place of the store's. Several candidates may be one encoder of the store."""
+    tables: dict[str, Any] = {table: _renamed(getattr(scores, table), candidates) for table in TABLES}
+    return replace(scores, **tables)
 
 
 def _of_finetuning(done: Sequence[Finetuned]) -> TaskScores:
@@ -85,7 +102,6 @@ def _of_finetuning(done: Sequence[Finetuned]) -> TaskScores:
 
 
 def _renamed(rows: Sequence[Row], candidates: Sequence[Candidate]) -> list[Row]:
-    """With the candidates' names in place of the store's. Several candidates may be one encoder of the store."""
     renamed = []
     for candidate in candidates:
         for row in rows:
@@ -99,12 +115,14 @@ def _renamed(rows: Sequence[Row], candidates: Sequence[Candidate]) -> list[Row]:
     return renamed
 
 
-def _with_the_studys_tables(task: TaskData, study: Data) -> TaskData:
+def _with_the_studys_tables(task: TaskData, study: Data, settings: Mil) -> TaskData:
     """A task without tables takes the study's, and its options for them unless it has its own."""
     inherited: dict[str, Any] = {"patient_pattern": study.patient_pattern}
     if not task.labels:
         inherited = study.table_options() | {"labels": study.labels or study.inputs}  # the sample's manifest has labels
-        if task.label_column or study.annotations:  # the study's --map and --drop are then about other classes
+        if settings.target == "survival":
+            del inherited["label_column"]
+        if task.label_column or study.annotations or settings.target != "class":  # map and drop are about other classes
             del inherited["map"], inherited["drop"]
     return replace(task, **{name: getattr(task, name) or value for name, value in inherited.items()})
 

@@ -17,6 +17,7 @@ import torch
 from archives import Faults
 from conftest import QUICK_ENCODER, run_command
 from PIL import Image
+from printing import assert_prints_whole
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 from slide_files import overwrite, write_tiff
@@ -330,6 +331,8 @@ def test_a_classifier_learns_and_maps_a_slide(tmp_path):
         "classify", tmp_path / "data", QUICK_ENCODER, tmp_path / "run", Classify(steps=25, batch=4, **QUICK)
     )
     assert result.mean() == result.mean("recall", "purple") == 1
+    assert all(row.value.ci95[0] < 0.5 for row in result.rows)
+    assert "trainedwholeclassify" in assert_prints_whole(result.report)
 
     pixels = np.pad(np.hstack([patch(name, 192) for name in colours]), ((320,), (320,), (0,)), constant_values=GLASS)
     write_tiff(tmp_path / "a.tif", pixels, 0.5)
@@ -341,6 +344,22 @@ def test_a_classifier_learns_and_maps_a_slide(tmp_path):
     assert [row["predicted"] for row in table(out / "patches.csv")] == ["'=pink"] * 2 + ["purple"] * 2
     tiles = [(int(row["x"]), int(row["width"]), row["predicted"]) for row in table(out / "tiles/a.csv")]
     assert tiles == [(x, 64, "'=pink" if x < 512 else "purple") for x in range(320, 704, 64)] * 3
+
+
+def test_named_sites_are_tested_whole_and_one_that_tells_the_class_is_warned_of(tmp_path):
+    lines = ["path,patient_id,label,lab"]
+    for number in range(32):
+        site = number % 4
+        label = "ab"[(site % 2) ^ (number < 4)]
+        save(tmp_path / f"data/{number}.png", np.full((32, 32, 3), number, np.uint8))
+        lines.append(f"{number}.png,p{number},{label},h{site}")
+    (tmp_path / "labels.csv").write_text("\n".join(lines))
+    settings = Classify(steps=1, batch=2, labels=tmp_path / "labels.csv", site_column="lab", held_out=0.5, **QUICK)
+    result = finetune("classify", tmp_path / "data", QUICK_ENCODER, tmp_path / "run", settings)
+    sides = {(int(row["image"][:-4]) % 4, row["split"] == "test") for row in table(tmp_path / "run/split.csv")}
+    assert len(sides) == 4 and {row.site for row in result.by_site} == {f"h{site}" for site, test in sides if test}
+    assert result.mean("site_only_auc") == (14 * 14 + 28 / 2) / (16 * 16)  # pairs in order, and ties within a site
+    assert "The site alone predicts the label" in result.report.read_text().partition("How well")[0]
 
 
 def test_an_interrupted_run_resumes_exactly_and_no_other_takes_its_folder(data, tmp_path):

@@ -1,6 +1,7 @@
 """A study from its file to its report."""
 
 import csv
+import html
 import json
 import shutil
 from dataclasses import replace
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from conftest import QUICK_ENCODER, run_command
 from PIL import Image
+from printing import assert_prints_whole
 
 from slidewise.engine import Observer, SlidewiseError, Store
 from slidewise.engine.slides.svs import write_svs
@@ -46,6 +48,15 @@ slides = {{ probe = "retrieval", level = "slide", ks = 1 }}
 [tasks]
 mil = {{ model = "mean", folds = 2, epochs = 2 }}
 patches = {{ task = "classify", data = "patches", steps = 1, batch = 2, validations = 1, examples = 0 }}
+[tasks.survival]
+task = "mil"
+model = ["mean", "abmil"]
+labels = "clinical.csv"
+time-column = "months"
+event-column = "died"
+folds = 2
+epochs = 1
+external = {{ inputs = "other.csv", labels = "clinical.csv" }}
 """
 
 
@@ -62,6 +73,10 @@ def folder(tmp_path_factory, kidney):
         )
         Image.fromarray(pixels[:64, :64]).save(own / f"{number}.png")
     (folder / "manifest.csv").write_text("\n".join(rows))
+    for number in range(4):
+        write_svs(folder / f"other{number}.svs", kidney[660 + 20 * number :, 600:][:128, :128], 0.5)
+    (folder / "other.csv").write_text("path,patient_id\n" + "".join(f"other{n}.svs,p{9 + n}\n" for n in range(4)))
+    (folder / "clinical.csv").write_text("patient_id,months,died\n" + "".join(f"p{n},{n + 5},1\n" for n in range(13)))
     (folder / "study.toml").write_text(STUDY)
     return folder
 
@@ -126,6 +141,16 @@ def test_snapshots_are_chosen_on_val_and_ranked_on_test(findings):
     assert "runs embed at 32 px" in page and "are not used" not in page
 
 
+def test_a_task_compares_models_of_survival_and_scores_them_on_another_cohort(findings):
+    for name, patients in (("survival", 10), ("survival external", 3)):
+        task = findings.tasks[name]
+        rows = {(row.encoder, row.model): row.value.n for row in task.rows if row.metric == "c_index"}
+        assert rows == {(each.name, model): patients for each in findings.chosen for model in ("mean", "abmil")}
+        assert {(row.model, row.minus_model) for row in task.differences} >= {("mean", "abmil"), ("mean", "mean")}
+    assert any("trained on: p9" in text for text in findings.tasks["survival external"].warnings)
+    assert "Tasksurvivalexternal" in assert_prints_whole(findings.report)
+
+
 def test_identical_encoders_tie_and_the_page_says_whether_training_helped(findings):
     untrained = [candidate for candidate in findings.candidates if not candidate.epoch]
     unhelped = replace(findings, candidates=untrained)
@@ -133,7 +158,7 @@ def test_identical_encoders_tie_and_the_page_says_whether_training_helped(findin
     training = conclusions(unhelped)[1]
     assert "Training simclr did not help" in training and "so tie: simclr, epoch 0; queue=on, epoch 0" in training
     results = json.loads(findings.report.with_name("results.json").read_text())
-    opening = findings.report.read_text().partition("<h2>")[0]
+    opening = html.unescape(findings.report.read_text().partition("<h2>")[0])
     assert all(text in opening for text in (*results["asked"].values(), results["date"], "Training simclr", "Task mil"))
     assert results["asked"]["scale"] == "tiles of 64 px at 0.5 µm per pixel"
 
@@ -228,6 +253,8 @@ def test_mended_labels_cost_no_run_and_other_data_is_refused_before_any_work(fin
         ("[0.2, 1]", "[20, 100]", "10% is 0.1"),
         ('inputs = "manifest.csv"', 'inputs = "data\\new"', "control character"),
         ('data = "patches"', 'data = "gone"', "gone"),
+        ('inputs = "other.csv"', 'inputs = "lost.csv"', "lost.csv"),
+        ('inputs = "other.csv", ', "", r"external\]: give both inputs and labels"),
         ("[data]", "[data", "not valid TOML.*line 4"),
         ("epochs = 2\n", "epochs = 500\n", "1 to 200 are needed"),
         ("[train]", "deep = " + "[" * 5000, "nested too deeply"),
