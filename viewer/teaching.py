@@ -11,9 +11,9 @@ from slidewise.engine.core.cache import Cache
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import as_utf8, counted, some
 from slidewise.engine.core.threads import in_background
+from slidewise.engine.inputs.names import plain
 from slidewise.engine.inputs.patients import is_missing
 from slidewise.probes.cohort.classes import class_key
-from slidewise.probes.cohort.names import plain
 from slidewise.probes.report.palette import COLOURS
 from slidewise.viewer.catalog import Catalog, Entry
 from slidewise.viewer.classifier import Classifier, fit_classifier, load_libraries

@@ -1,36 +1,39 @@
 """Give each slide its file in the folder of `--regions`."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from slidewise.engine.annotations.reader import ANNOTATION_SUFFIXES, annotation_files
 from slidewise.engine.annotations.regions import SlideRegions, check_classes_occur
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import some
-from slidewise.engine.inputs.source import Source, without_suffix
+from slidewise.engine.inputs.names import Names
+from slidewise.engine.inputs.source import Source
 
 
 def with_regions(sources: list[Source], folder: Path, classes: tuple[str, ...]) -> list[Source]:
     """The sources with their regions. A slide that has no file, or several, is refused.
 
-    A file is named by the slide's id, or by the last part of that id where no other slide shares it.
+    A file names its slide as a table's row does: by its id, the last parts of its id, or its TCGA barcode.
     """
     if not os.path.isdir(folder):  # noqa: PTH112 - pathlib raises where access is denied
         raise SlidewiseError(f"The folder of regions {folder} does not exist, or is out of reach.")
+    listed = list(annotation_files(folder.absolute()))
+    names = Names(source.id for source in sources if not source.patches)
     files = defaultdict(list)
-    for name, path in annotation_files(folder.absolute()):
-        files[without_suffix(name)].append(path)
-    last_parts = Counter(PurePosixPath(source.id).name for source in sources)
+    for name, path in listed:
+        with suppress(SlidewiseError):  # a name that fits several slides belongs to none of them
+            files[names.find(name, str(path))].append(path)
 
     placed = []
     for source in sources:
         if source.patches or source.problem:
             placed.append(source)
             continue
-        last_part = PurePosixPath(source.id).name
-        found = files[source.id] or (files[last_part] if last_parts[last_part] == 1 else [])
+        found = files[source.id]
         if len(found) == 1:
             source = replace(source, regions=SlideRegions(found[0], classes))
         elif found:
@@ -40,5 +43,5 @@ def with_regions(sources: list[Source], folder: Path, classes: tuple[str, ...]) 
             source = replace(source, problem=f"it has no file of regions: expected {expected}")
         placed.append(source)
     if any(source.regions for source in placed):
-        check_classes_occur(classes, (path for paths in files.values() for path in paths))
+        check_classes_occur(classes, (path for _, path in listed))
     return placed

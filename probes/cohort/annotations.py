@@ -17,11 +17,11 @@ from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.text import some
 from slidewise.engine.core.validation import check_range, checked
+from slidewise.engine.inputs.names import Names
 from slidewise.engine.inputs.source import SUFFIXES_WITH_BOUNDS
 from slidewise.engine.store.features import NO_COORDS
 from slidewise.engine.store.sources import recorded_source, scanned_bounds
 from slidewise.probes.cohort.aligned import Tiles
-from slidewise.probes.cohort.names import Names
 from slidewise.probes.cohort.settings import MIN_COVER
 
 ROUNDING = 1e-9

@@ -11,16 +11,17 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.tables import Row
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs.manifest import mpp_in
+from slidewise.engine.inputs.names import Names
 from slidewise.engine.inputs.patients import barcode_in, patient_in, patient_key, patient_of, site_of
 from slidewise.probes.cohort.classes import ClassMap, check_spelling
 from slidewise.probes.cohort.identity import FromName, Item, merge_patients, read_name
 from slidewise.probes.cohort.label_tables import Facts, LabelTable, Tables, open_tables
 from slidewise.probes.cohort.leakage import rest_as_train
-from slidewise.probes.cohort.names import Names
 from slidewise.probes.cohort.settings import TableOptions, is_switched_off
 from slidewise.probes.cohort.split_files import read_split_file
 from slidewise.probes.cohort.table import Categorical, Cohort
 from slidewise.probes.cohort.targets import Target
+from slidewise.probes.cohort.unread import ask_about_patients
 
 NO_LABEL_COLUMN = "No table has a column named label or class: name the one to use with --label-column."
 TARGET_ROLES = ("label", "value", "time", "event")
@@ -74,7 +75,12 @@ def read_cohort(
         if "item" not in table.columns:
             join.add_patients(table)
     supplied = {str(path): join.split_from(path) for path in split_files}
-    return join.finish(opened, supplied, with_labels)
+    joined = join.finish(opened, supplied, with_labels)
+    if must_match and options.patient_column is None and not joined.cohort.patients.names:
+        for table in opened:
+            if "item" in table.columns:
+                ask_about_patients(table.table, table.columns["item"], table.unread)
+    return joined
 
 
 class _Join:

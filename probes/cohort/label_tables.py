@@ -11,13 +11,14 @@ from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.tables import Column, Row, Table, TableSource, column_key, is_data_frame, read_tables
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs import columns
+from slidewise.engine.inputs.names import plain
 from slidewise.engine.inputs.patients import id_in, is_missing, patient_in
 from slidewise.engine.inputs.splits import split_named
 from slidewise.probes.cohort.classes import ClassMap
-from slidewise.probes.cohort.names import plain
 from slidewise.probes.cohort.outcomes import OutcomeReader
 from slidewise.probes.cohort.settings import TableOptions, is_switched_off
 from slidewise.probes.cohort.targets import Target
+from slidewise.probes.cohort.unread import ask_about_positions, ask_about_sets
 
 Tables = TableSource | Sequence[TableSource]
 Facts = dict[str, str]  # what is said of a slide, a patch or a patient, by role
@@ -57,6 +58,11 @@ class LabelTable:
     def names_paths(self) -> bool:
         """Whether its rows name files, whose paths may begin above the folder that was embedded."""
         return column_key(self.columns["item"].header) not in map(column_key, columns.SLIDE_ID)
+
+    @property
+    def unread(self) -> list[Column]:
+        """The columns that have no role."""
+        return [column for column in self.table.columns if column not in self.columns.values()]
 
     @cached_property
     def outcomes(self) -> OutcomeReader:
@@ -142,8 +148,13 @@ def open_tables(
             raise SlidewiseError(f"{table.name} names neither slides nor patients: use --slide-column.")
         if target.kind == "value" and "label" in chosen:
             chosen["value"] = chosen.pop("label")
-        tables.append(LabelTable(table, chosen))
-        notes += _unread_columns(tables[-1], named)
+        opened = LabelTable(table, chosen)
+        if named["split"] is None and "split" not in chosen and not has_split_file:
+            ask_about_sets(table, opened.unread)
+        if {"item", "label"} <= chosen.keys() and "x" not in chosen and not has_patches:
+            ask_about_positions(table, chosen["item"], opened.unread)
+        tables.append(opened)
+        notes += _unread_columns(opened, named)
 
     for role, name in named.items():
         if name and not is_switched_off(name) and not any(each.table.has(name) for each in tables):
@@ -212,7 +223,7 @@ def _split_column(table: Table, used: list[Column | None]) -> Column | None:
 
 
 def _unread_columns(labels: LabelTable, named: dict[str, str | None]) -> list[str]:
-    unread = [column.header for column in labels.table.columns if column not in labels.columns.values()]
+    unread = [column.header for column in labels.unread]
     notes = []
     if "patient" not in labels.columns and named["patient"] is None:
         starts = columns.PERSONS if "case" in labels.columns else (*columns.PERSONS, "case")

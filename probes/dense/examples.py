@@ -12,11 +12,11 @@ from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.text import some
 from slidewise.engine.inputs.collect import collect
+from slidewise.engine.inputs.names import Names
 from slidewise.engine.inputs.source import Source, without_suffix
 from slidewise.engine.inputs.splits import class_of, split_of
 from slidewise.engine.tissue.scale import Scale
 from slidewise.probes.cohort.classes import ClassMap
-from slidewise.probes.cohort.names import Names
 from slidewise.probes.cohort.table import Cohort
 from slidewise.probes.dense.coco import FORMS, Listed, choose_classes, read_coco
 from slidewise.probes.dense.settings import Classify, Detect, Tuning

@@ -17,7 +17,7 @@ from slidewise.engine import SlidewiseError
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.tables import read_table
 from slidewise.engine.core.urls import public_url
-from slidewise.probes.cohort.names import Names
+from slidewise.engine.inputs.names import Names
 from slidewise.probes.predict.embedding import given_store
 
 SIGNED = "https://reader:hidden@127.0.0.1:9/scans/case%201.svs?X-Amz-Credential=hidden%2Fs3&X-Amz-Signature=hidden"

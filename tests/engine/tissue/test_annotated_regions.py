@@ -9,6 +9,7 @@ from stores import pixels, provenance, put, read, served, snapshot
 
 from slidewise.engine import SlidewiseError, inspect
 from slidewise.engine.inputs.fingerprint import selection_fingerprint
+from slidewise.engine.inputs.regions import with_regions
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.slides.svs import write_svs
 
@@ -91,3 +92,12 @@ def test_what_0_2_stored_under_a_mask_stays_done_unless_it_was_misread(tmp_path,
     mask = put(tmp_path / "a.geojson", geojson(*regions))
     stored = hashlib.sha256(mask.read_bytes()).hexdigest()[:32]
     assert (selection_fingerprint(Source("a", tmp_path / slide, mask=mask)) == stored) == is_kept
+
+
+def test_a_file_of_regions_may_name_its_slide_by_the_barcode_alone(tmp_path):
+    barcode = "TCGA-A6-2686-01Z-00-DX1"
+    drawn = put(tmp_path / f"{barcode}.geojson", geojson(TUMOUR))
+    sources = [Source(f"{name}.0540a027-2a0c-46c7-9af0-7b8672631de7", tmp_path) for name in (barcode, f"{barcode}0")]
+    named, other = with_regions(sources, tmp_path, ())
+    assert named.regions.path == drawn
+    assert "no file of regions" in other.problem

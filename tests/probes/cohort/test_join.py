@@ -266,3 +266,38 @@ def test_real_tables(real_data):
         items, tables / "outcome.xlsx", TableOptions(label_column="ajcc_pathologic_tumor_stage")
     ).cohort
     assert cohort.labels.tolist() == ["Stage II", "Stage IV"]
+
+
+EIGHT = [f"s{number}" for number in range(8)]
+
+
+def with_column(header, cells):
+    return "\n".join([f"slide_id,label,{header}", *(f"s{n},{'ab'[n // 4]},{cell}" for n, cell in enumerate(cells))])
+
+
+@pytest.mark.parametrize(("header", "cells"), [("set", "01" * 4), ("Partition", ["tr", "te"] * 4)])
+def test_a_set_of_numbers_or_abbreviations_is_asked_about(read, header, cells):
+    with pytest.raises(SlidewiseError, match=f"'{header}' seems to give a split"):
+        read(with_column(header, cells), slides=EIGHT)
+    assert read(with_column(header, cells), slides=EIGHT, split_column="none").splits.names == ()
+
+
+@pytest.mark.parametrize("header", ["Study ID", "StudyID", "Pseudonym", "anon_id"])
+def test_an_id_that_slides_share_is_asked_about_unless_the_patients_are_known(read, header):
+    table = with_column(header, "ppqqrrss")
+    with pytest.raises(SlidewiseError, match=f"share a value of '{header}'"):
+        read(table, slides=EIGHT)
+    assert read(table, slides=EIGHT, patient_column=header).patients.tolist() == list("ppqqrrss")
+    assert read(table, slides=EIGHT, patient_column="none").patients.names == ()
+    assert read(table, slides=[Item(name, patient=name) for name in EIGHT]).patients.tolist() == EIGHT
+
+
+@pytest.mark.parametrize(("header", "cells"), [("id", "12345678"), ("Study ID", "aaaabbbb"), ("class_id", "ppqqrrss")])
+def test_an_id_that_cannot_be_a_shared_patients_is_passed_over(read, header, cells):
+    assert read(with_column(header, cells), slides=EIGHT).labels.tolist() == list("aaaabbbb")
+
+
+@pytest.mark.parametrize("headers", ["left,top", "Centroid X px,Centroid Y px", "x0,y0", "col,row"])
+def test_tiles_that_are_placed_by_other_headers_never_label_their_whole_slide(read, headers):
+    with pytest.raises(SlidewiseError, match="a row for each tile"):
+        read(f"slide_id,label,{headers}\ns0,a,0,0\ns0,a,256,0\ns1,b,0,0\n", slides=EIGHT)
