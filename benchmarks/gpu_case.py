@@ -11,7 +11,9 @@ from benchmarks.harness import Bench
 from benchmarks.schedule import record, skip
 
 KINDS = ("20x jpeg-rgb", "40x jpeg-rgb", "20x jpeg-ycbcr", "20x jpeg2000")
-APERIO, APERIO_JPEG2000, WEIGHTS = "CMU-1-Small-Region.svs", "tcga-cr-7395-01a-01-ts1.svs", "resnet18.safetensors"
+APERIO = "CMU-1-Small-Region.svs"
+APERIO_JPEG2000 = "tcga-cr-7395-01a-01-ts1.svs"
+WEIGHTS = "resnet18.safetensors"
 TINY = "timm:test_resnet@random"
 
 
@@ -53,15 +55,20 @@ class Case:
         return REHEARSAL if self.rehearse else FULL
 
     def real(self, name: str) -> Path | None:
-        return path if self.data and (path := Path(self.data, name)).is_file() else None
+        """One of the real files, if it is there."""
+        if self.data and Path(self.data, name).is_file():
+            return Path(self.data, name)
+        return None
 
     def bench(self, name: str) -> Bench:
         """In a folder of its own, since steps run side by side."""
-        (folder := Path(self.folder, name)).mkdir(exist_ok=True)
+        folder = Path(self.folder, name)
+        folder.mkdir(exist_ok=True)
         return Bench(folder, self.device, self.real(f"slides/{APERIO}"))
 
     def slides(self, kind: str) -> Slides:
-        if not (listing := Path(self.folder, f"{kind}.json")).exists():
+        listing = Path(self.folder, f"{kind}.json")
+        if not listing.exists():
             skip(f"the {kind} slides were not made")
         return Slides(**json.loads(listing.read_text()))
 
@@ -74,7 +81,8 @@ def of_kind(bench: Bench, kind: str, tiles: int, copies: int = 1) -> list[str]:
 def make_slides(kind: str, case: dict) -> None:
     """As many copies as it takes, going by the tiles that the first one really gives."""
     this = Case(**case)
-    bench, sizes = this.bench(kind), this.sizes
+    bench = this.bench(kind)
+    sizes = this.sizes
     runs = {kind: of_kind(bench, kind, sizes.slide_tiles)}
     first = contenders.slidewise(TINY, runs, str(bench.folder), device="cpu")[kind]
     if "error" in first:

@@ -51,7 +51,8 @@ def usable_decoders(slide: Slide, device: torch.device) -> Iterator[Decoder]:
 
 def errors_from_openslide(pixels: list, chunks: list[int], level: Level, number: int, path: Path) -> tuple[float, int]:
     """The worst chunk's mean and the worst pixel, in grey levels. A missing chunk is 255 off."""
-    errors, factor = [], round(level.downsample[0])
+    errors = []
+    factor = round(level.downsample[0])
     with OpenSlide(path) as reference:
         for index, decoded in zip(chunks, pixels, strict=True):
             x, y = level.origin(index)
@@ -66,7 +67,7 @@ def compare_level(decoder: LibraryDecoder, what: str) -> None:
     """Record how far one level's pixels are from OpenSlide's. A decoder may be wrong where the trial turns it away."""
     level = decoder.level
     everything = list(range(level.chunks))
-    sound = list(decoder.sound_streams(everything))
+    sound = decoder.sound_streams(everything).indices
     problem = pixel_mismatch(decoder, sound[:8])
     if problem:
         record(what, refused_by_the_trial=problem)
@@ -78,7 +79,8 @@ def compare_level(decoder: LibraryDecoder, what: str) -> None:
 
 def decoder_against_openslide(name: str, case: dict) -> None:
     this = Case(**case)
-    bench, size = this.bench(name), (1168, 1104) if this.rehearse else ODD_SIZE_PX
+    bench = this.bench(name)
+    size = (1168, 1104) if this.rehearse else ODD_SIZE_PX
     codecs = dict.fromkeys(kind.split()[1] for kind in KINDS)
     paths = [write_svs(bench.folder / f"{codec}.svs", bench.tissue, 0.5, codec, size=size) for codec in codecs]
     for real in (APERIO, APERIO_JPEG2000):
@@ -97,9 +99,11 @@ def decoder_against_openslide(name: str, case: dict) -> None:
 def fidelity(decoder: str, case: dict) -> None:
     """Every tile against the plain float32 reference, with ImageNet's ResNet-18."""
     this = Case(**case)
-    if not (weights := this.real(WEIGHTS)):
+    weights = this.real(WEIGHTS)
+    if not weights:
         skip(f"{WEIGHTS} is not under --data")
-    bench, spec = this.bench(f"fidelity-{decoder}"), f"resnet18@{weights}"
+    bench = this.bench(f"fidelity-{decoder}")
+    spec = f"resnet18@{weights}"
     paths = [Path(of_kind(bench, kind, min(64, this.sizes.small_tiles))[0]) for kind in KINDS]
     encoder = load_encoder(spec)
     with Embedder(spec, Runtime(device=this.device, decoder=decoder, compile=decoder == "auto")) as embedder:
@@ -124,8 +128,11 @@ def pipelined_against_serial(case: dict) -> None:
     from slidewise.engine.pipeline.cuda import CudaRunner
 
     this = Case(**case)
-    (batches, batch), bench, device = this.sizes.pipelined, this.bench("pipelined"), torch_device(this)
-    across, step = math.ceil(math.sqrt(batches * batch)), 96
+    batches, batch = this.sizes.pipelined
+    bench = this.bench("pipelined")
+    device = torch_device(this)
+    across = math.ceil(math.sqrt(batches * batch))
+    step = 96
     side = across * step + 512
     path = write_svs(bench.folder / "slide.svs", bench.tissue, 0.5, size=(side, side), downsamples=[1])
     corners = step * np.argwhere(np.ones((across, across)))[: batches * batch, ::-1]

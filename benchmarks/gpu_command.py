@@ -25,7 +25,8 @@ def main(work: str, about: str, plan: Callable[[Case], list[Slot]], judge: Calla
     )
     parser.add_argument("--only", nargs="+", metavar="WORD", help="the steps with one of these in their name")
     options = parser.parse_args()
-    if (device := found_device()) != "cuda" and not options.rehearse:
+    device = found_device()
+    if device != "cuda" and not options.rehearse:
         parser.error("torch finds no GPU; --rehearse runs without one")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the steps end with us
@@ -33,9 +34,11 @@ def main(work: str, about: str, plan: Callable[[Case], list[Slot]], judge: Calla
     with tempfile.TemporaryDirectory() as folder:
         planned = plan(Case(folder, device, options.rehearse, str(options.data.resolve()) if options.data else None))
         names = [step.name for slot in planned for step in steps_of(slot)]
-        if unknown := [word for word in options.only or () if not any(word in name for name in names)]:
+        unknown = [word for word in options.only or () if not any(word in name for name in names)]
+        if unknown:
             parser.error(f"no step has {unknown[0]!r} in its name. The steps are: {'; '.join(names)}")
-        words, schedule = ["make slides", *options.only] if options.only else [""], Schedule(options.out)
+        words = ["make slides", *options.only] if options.only else [""]
+        schedule = Schedule(options.out)
         slots = [
             [
                 replace(step, seconds=slack * step.seconds)

@@ -84,7 +84,8 @@ def targets(rows: list[Row]) -> Iterator[tuple[str, float | None, float | None]]
         return max((times * row["rate"] for row in rows if row.get("what") == what and "rate" in row), default=None)
 
     for kind, rate in ((AT_20X, 20_000), (AT_40X, 12_000)):
-        ours, bounds = best(f"ResNet-50, {kind}"), [best(f"baseline, {kind}", 5), best("ResNet-50 alone", 0.9)]
+        ours = best(f"ResNet-50, {kind}")
+        bounds = [best(f"baseline, {kind}", 5), best("ResNet-50 alone", 0.9)]
         asked = None if None in bounds else min(filter(None, bounds))
         yield f"ResNet-50, {kind}: 5x the baseline, or 90% of the encoder", ours, asked
         yield f"ResNet-50, {kind}", ours, rate

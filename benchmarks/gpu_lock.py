@@ -12,7 +12,7 @@ import argparse
 import ctypes
 import os
 import signal
-import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from benchmarks.embedding import MPP
-from benchmarks.gpu_case import APERIO
+from benchmarks.gpu_case import APERIO, FULL
 from benchmarks.harness import Bench
 from benchmarks.schedule import is_installed
 from slidewise.engine import Settings
@@ -39,10 +39,11 @@ from slidewise.engine.pipeline.task import Request, Task
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.store.store import create_store
 from slidewise.engine.tissue.grid import Grid
+from slidewise.engine.workers.process import ENVIRONMENT
 
 TARGET_US = 5
 INTERVAL_S = 200e-6
-REPEATS = 3
+THREADS = 16  # that the work is divided for
 WIDTH = 2048  # of the features that are written, as ResNet-50's
 CPU = torch.device("cpu")
 
@@ -97,18 +98,20 @@ def no_resampling(chunks: Any, slots: torch.Tensor, offsets: Any, shape: Any, to
     return torch.zeros(len(slots), 3, to.size, to.size, dtype=torch.half)
 
 
-def measure(path: Path, decoder: str, sampler: LockSampler) -> tuple[float, int, int]:
-    """The median seconds for which one slide holds the lock, its tiles, and the stored tiles under them."""
-    encoder = Encoder("none", "resnet50", "none", NoEncoder(), 8, "bicubic", (0.5,) * 3, (0.25,) * 3, WIDTH, "0", None)
-    runner = cuda.CudaRunner([encoder], 1, CPU, compile=False)
+def measure(warm_up: Path, path: Path, decoder: str, sampler: LockSampler) -> tuple[float, int, int]:
+    """The seconds for which a slide holds the lock, its tiles, and the stored tiles under them.
+
+    The slide `warm_up` goes first, to pay for the decoder's trial.
+    """
+    encoder = Encoder(NoEncoder(), name="none", spec="resnet50", size=8, width=WIDTH)
+    runner = cuda.CudaRunner([encoder], THREADS, CPU, compile=False)
     runner.pool = OnThisThread()
     chooser = DecoderChooser(decoder, runner)
-    (source,) = collect(path).sources
-    seconds = []
-    for _ in range(1 + REPEATS):  # the first pays for the decoder's trial
-        store = create_store(Path(tempfile.mkdtemp(dir=path.parent)))
+    store = create_store(Path(tempfile.mkdtemp(dir=path.parent)))
+    for each in (warm_up, path):
+        (source,) = collect(each).sources
         task = Task(source, Request(Settings()), store, [encoder.name], "0", None)
-        seconds.append(sampler.seconds_held(Job(task, {encoder.name: encoder}, runner, chooser, lambda *_: None).run))
+        seconds = sampler.seconds_held(Job(task, {encoder.name: encoder}, runner, chooser, lambda *_: None).run)
 
     stored = store.slide(source.id, encoder.name)
     assert stored.provenance["decoder"] == decoder
@@ -116,7 +119,7 @@ def measure(path: Path, decoder: str, sampler: LockSampler) -> tuple[float, int,
     grid = Grid(0, (1, 1), side, side, np.asarray(stored.coords))
     with open_slide(path) as slide:
         chunks = len(np.unique(chunks_under(slide.levels[0], grid, grid.corners)))
-    return statistics.median(seconds[1:]), len(grid), chunks
+    return seconds, len(grid), chunks
 
 
 def check_sampler(sampler: LockSampler) -> None:
@@ -130,18 +133,20 @@ def check_sampler(sampler: LockSampler) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_lock", description=__doc__)
     parser.add_argument("--data", type=Path, default=os.environ.get("SLIDEWISE_TEST_DATA"), help="for real tissue")
-    parser.add_argument("--tiles", type=int, default=2500, help="the room on the slide, in tiles")
+    parser.add_argument("--tiles", type=int, default=FULL.slide_tiles, help="the room on the slide, in tiles")
     parser.add_argument("--codec", default="jpeg-rgb", choices=["jpeg-rgb", "jpeg-ycbcr"], help="of the stored tiles")
     options = parser.parse_args()
-    torch.set_num_threads(1)
+    if not ENVIRONMENT.items() <= os.environ.items():  # a worker's settings, which count only at a process's start
+        os.execve(sys.executable, sys.orig_argv, os.environ | ENVIRONMENT)
     cuda.gather_resample = no_resampling
     sampler = LockSampler()
     check_sampler(sampler)
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), "cpu", options.data / "slides" / APERIO if options.data else None)
-        (path,) = bench.slides(options.tiles, MPP["40x"], options.codec)
+        warm_up = Path(bench.slides(FULL.small_tiles, MPP["40x"], options.codec)[0])
+        path = Path(bench.slides(options.tiles, MPP["40x"], options.codec)[0])
         for decoder in ["cpu", "nvimgcodec"] if is_installed("nvidia.nvimgcodec") else ["cpu"]:
-            seconds, tiles, chunks = measure(Path(path), decoder, sampler)
+            seconds, tiles, chunks = measure(warm_up, path, decoder, sampler)
             each_us = 1e6 * seconds / chunks
             print(
                 f"--decoder {decoder}: {each_us:.1f} µs for each of {chunks:,} stored tiles "

@@ -26,24 +26,30 @@ from slidewise.probes.mil.training import train_folds
 
 BASELINE_S = 8  # after which a baseline starts no further draw or fold
 MAX_ACCURACY_GAP = 0.003  # from our own sweep on the CPU
-WIDTH, CLAM_EPOCHS, SLIDE_TILES = 768, 2, 1000
+WIDTH = 768
+CLAM_EPOCHS = 2
+SLIDE_TILES = 1000
 
 
 def scaled_up(parts: Sequence[Callable[[], Any]]) -> tuple[dict[str, Any], list[Any]]:
     """The time for all of some equal parts, from as many as start within BASELINE_S, and what those gave."""
-    began, results = time.perf_counter(), []
+    began = time.perf_counter()
+    results = []
     for part in parts:
         results.append(part())
-        if (seconds := time.perf_counter() - began) > BASELINE_S:
+        seconds = time.perf_counter() - began
+        if seconds > BASELINE_S:
             break
     return {"seconds": seconds * len(parts) / len(results), "scaled_from": f"{len(results)} of {len(parts)}"}, results
 
 
 def linear(case: dict) -> None:
     """The baseline has all cores, float32 and its default tolerance, at which it stops sooner than we do."""
-    this, settings = Case(**case), probes.Linear()
+    this = Case(**case)
+    settings = probes.Linear()
     features, labels = correlated(*sizes_of(this).sweep)
-    dataset, compute = probes.from_arrays(features, labels), probes.Compute(device=this.device)
+    dataset = probes.from_arrays(features, labels)
+    compute = probes.Compute(device=this.device)
     first_s, _ = timed(probes.linear_probe, dataset, compute=compute)  # which loads CUDA's libraries
     seconds, result = timed(probes.linear_probe, dataset, compute=compute)
     record("linear sweep", ok=result.converged, seconds=seconds, first_s=first_s, backend=result.details["backend"])
@@ -64,7 +70,8 @@ def linear(case: dict) -> None:
 def retrieval(case: dict) -> None:
     """The whole probe, from features on the host. A tenth of the queries go first, in case the time runs out."""
     this = Case(**case)
-    count, noise = sizes_of(this).database, torch.Generator(this.device).manual_seed(0)
+    count = sizes_of(this).database
+    noise = torch.Generator(this.device).manual_seed(0)
     features = torch.randn(count, WIDTH, generator=noise, device=this.device).cpu().numpy()
     slides = np.arange(count) // min(SLIDE_TILES, count // 20)
     dataset = probes.from_arrays(features, slides % 3, slides=slides)
@@ -99,12 +106,16 @@ def make_bags(case: dict) -> None:
 
 def clam(case: dict) -> None:
     """Ours includes its checks, report and saved model, and the one upload of each bag, which more epochs dilute."""
-    job, settings = job_of(Case(**case)), Mil(epochs=CLAM_EPOCHS)
-    if not (labels := job.folder / "bags/labels.csv").exists():
+    job = job_of(Case(**case))
+    settings = Mil(epochs=CLAM_EPOCHS)
+    labels = job.folder / "bags/labels.csv"
+    if not labels.exists():
         skip("the bags were not made")
     store = Store(labels.parent)
     cohort = gather(store, [labels], [mil.ENCODER])
-    folds, paths, codes = make_folds(cohort, settings)[1], [slide.path for slide in store], cohort.dataset.labels.codes
+    folds = make_folds(cohort, settings)[1]
+    paths = [slide.path for slide in store]
+    codes = cohort.dataset.labels.codes
     few = np.concatenate([np.flatnonzero(codes == code)[:5] for code in range(2)])
     warm_up = [folds[0]._replace(train=np.arange(len(few)), val=np.arange(len(few)))]
     loader = BagLoader([cohort.bags[mil.ENCODER][number] for number in few], torch.device(job.device))

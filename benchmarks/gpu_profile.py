@@ -13,18 +13,22 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 MARKER_BYTES = 123_457
-LONGEST, NAME_LETTERS = 6, 70
+LONGEST = 6
+NAME_LETTERS = 70
 ON_THE_CARD = ("kernel", "gpu_memcpy", "gpu_memset")
 
 
 def summarise(events: list[dict[str, Any]]) -> dict[str, Any]:
     """Of a Chrome trace. `busy` is the share of the time from the card's first work to its last in which it had any."""
     work = sorted((event for event in events if event.get("cat") in ON_THE_CARD), key=lambda event: event["ts"])
-    times, busy, reached = Counter[str](), 0.0, 0.0
+    times = Counter[str]()
+    busy = 0.0
+    reached = 0.0
     for event in work:
         times[event["name"][:NAME_LETTERS]] += event["dur"]
         end = max(reached, event["ts"] + event["dur"])
-        busy, reached = busy + end - max(reached, event["ts"]), end
+        busy = busy + end - max(reached, event["ts"])
+        reached = end
     down, up = ([event["args"]["bytes"] for event in work if way in event["name"]] for way in ("DtoH", "HtoD"))
     return {
         "busy": round(busy / (reached - work[0]["ts"]), 3) if busy else None,
@@ -39,7 +43,8 @@ def summarise(events: list[dict[str, Any]]) -> dict[str, Any]:
 def profiled(device: str) -> Iterator[dict[str, Any]]:
     """The summary, which is filled on leaving. Another thread copies a marker back, to show that copies are seen."""
     found: dict[str, Any] = {}
-    marker, driver = torch.ones(MARKER_BYTES, dtype=torch.uint8, device=device), torch.get_device_module(device)
+    marker = torch.ones(MARKER_BYTES, dtype=torch.uint8, device=device)
+    driver = torch.get_device_module(device)
     driver.synchronize()
     with profile(activities=[ProfilerActivity.CUDA if device == "cuda" else ProfilerActivity.CPU]) as profiler:
         yield found
@@ -47,5 +52,6 @@ def profiled(device: str) -> Iterator[dict[str, Any]]:
         with ThreadPoolExecutor(1) as pool:
             pool.submit(marker.cpu).result()
     with tempfile.TemporaryDirectory() as folder:
-        profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        path = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(path))
         found |= summarise(json.loads(path.read_text(errors="replace"))["traceEvents"])

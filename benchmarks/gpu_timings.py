@@ -25,7 +25,8 @@ def limits(case: dict) -> None:
     import torch
 
     this = Case(**case)
-    on_gpu, seconds = this.device == "cuda", this.sizes.timed_s
+    on_gpu = this.device == "cuda"
+    seconds = this.sizes.timed_s
     versions = {d.name: d.version for d in distributions() if d.name.replace("_", "-").startswith(LIBRARIES)}
     card = torch.cuda.get_device_name() if on_gpu else "none"
     record("machine", card=card, cores=usable_cores(), python=platform.python_version(), **versions)
@@ -64,7 +65,8 @@ def stages(case: dict) -> None:
     from slidewise.kernels.gather import gather_resample
 
     this = Case(**case)
-    device, rate = torch_device(this), partial(repeat_rate, seconds=this.sizes.timed_s)
+    device = torch_device(this)
+    rate = partial(repeat_rate, seconds=this.sizes.timed_s)
     batch, to = (1, 32) if this.rehearse else (BATCH, 224)
     runner = CudaRunner([load_encoder(TINY)], usable_cores(), device, batch, compile=False)
 
@@ -114,7 +116,8 @@ def encoder_alone(name: str, case: dict, timed: bool = True) -> None:
 
 def whole(name: str, kinds: list[str], case: dict, decoder: str = "auto") -> None:
     """A small slide goes first, to pay for the decoders' trial. A named decoder gets two slides."""
-    this, runs = Case(**case), {}
+    this = Case(**case)
+    runs = {}
     for kind in kinds:
         slides = this.slides(kind)
         runs |= {f"first small slide, {kind}": [slides.small], kind: slides.paths[: None if decoder == "auto" else 2]}

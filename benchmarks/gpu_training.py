@@ -25,7 +25,8 @@ GRAPHS = [("simclr", "global"), ("swav", "local"), ("srcl", "online"), ("srcl", 
 
 def plan(case: Case) -> list[Slot]:
     timed = {"HF_HUB_OFFLINE": "1"} | ({} if case.device == "cuda" else {"TRITON_INTERPRET": "1"})
-    one_core, methods = timed | ENVIRONMENT, list(PUBLISHED)
+    one_core = timed | ENVIRONMENT
+    methods = list(PUBLISHED)
 
     def step(title: str, seconds: float, function: str, environment: dict = timed, **arguments: object) -> Step:
         return Step(title, seconds, call(f"benchmarks.gpu_{function}", case=vars(case), **arguments), (), environment)
@@ -77,7 +78,8 @@ def targets(rows: list[Row]) -> Iterator[Row]:
         yield target(f"{method}, share spent waiting for input", find(method, "waiting"), lt, 0.05)
     yield target("top-S search, share of a step", ratio(find("top-S search"), find("srcl", "step_s")), lt, 0.02)
     yield target("linear sweep, times the baseline", speed_up("linear sweep"), ge, 20)
-    whole, projected = find("retrieval"), find("retrieval, a tenth", "projected_s")
+    whole = find("retrieval")
+    projected = find("retrieval, a tenth", "projected_s")
     if whole is None and projected is not None and projected >= 30:  # a projection can miss, but never meet
         yield target("retrieval, seconds, projected from a tenth", projected, lt, 30)
     else:

@@ -28,7 +28,10 @@ BACK_ENDS = {
     "nvImageCodec": "nvidia-nvimgcodec",
 }
 DECODERS = {"cpu": "slidewise", "nvimgcodec": "nvidia.nvimgcodec", "cucim": "cucim"}
-TILE, TILES, BATCH, EPOCHS = 128, 128, 32, 8
+TILE = 128
+TILES = 128
+BATCH = 32
+EPOCHS = 8
 RATES = {"lars": 3.0, "sgd": 0.03, "adamw": 3e-4}  # with so few steps, higher than the published ones
 LEAST_FALL = 0.02
 MOST_RETURNED = 0.001  # of the bytes of the pixels: a decoder may fetch its verdicts
@@ -42,7 +45,9 @@ class Watcher(Observer):
     """Lets a run take `readings` readings, profiles `steps` more steps, and ends it."""
 
     def __init__(self, device: str, readings: int, steps: int) -> None:
-        self.device, self.wanted, self.left = device, readings, steps
+        self.device = device
+        self.wanted = readings
+        self.left = steps
         self.readings: list[LogEntry] = []
         self.profile: dict[str, Any] | None = None
         self._profiling = ExitStack()
@@ -88,11 +93,14 @@ def losses_fall(methods: list[str], case: dict) -> None:
     """From a slide, in bfloat16. A rehearsal differs only in its device and in two narrower heads."""
     this = Case(**case)
     if this.rehearse:
-        barlow_twins.WIDTH, dino.OUTPUTS = 256, 512
-    corpus, hardware = small_corpus(this, methods[0]), Hardware(device=this.device, precision="bfloat16", compile=False)
+        barlow_twins.WIDTH = 256
+        dino.OUTPUTS = 512
+    corpus = small_corpus(this, methods[0])
+    hardware = Hardware(device=this.device, precision="bfloat16", compile=False)
 
     def by_epoch(method: str, lr: float) -> tuple[Run, np.ndarray]:
-        own, out = {"mining_warm_up": 0} if method == "srcl" else {}, this.bench(f"{method}-{lr}").folder
+        own = {"mining_warm_up": 0} if method == "srcl" else {}
+        out = this.bench(f"{method}-{lr}").folder
         epochs = EPOCHS * (4 if method == "moco-v2" else 1)  # its rate falls tenfold after a quarter of the run
         training = Training(method, epochs=epochs, batch=BATCH, size=32, lr=lr, warm_up=0.5, recipe="H", **own)
         run = train(corpus, out, TINY, training, hardware=hardware)
@@ -130,13 +138,12 @@ def pixels_stay(case: dict) -> None:
         found = [version for name, version in versions.items() if name.startswith(prefix)]
         record(title, installed=bool(found), **{"version": found[0]} if found else {})
 
-    corpus, steps = small_corpus(this, "pixels"), TILES // BATCH
+    corpus = small_corpus(this, "pixels")
+    steps = TILES // BATCH
     training = Training("srcl", epochs=100, batch=BATCH, size=32, mining_warm_up=0)  # which takes one reading an epoch
     for decoder in (name for name, module in DECODERS.items() if is_installed(module)):
-        hardware, out = (
-            Hardware(device=this.device, decoder=decoder, compile=False),
-            this.bench(f"pixels-{decoder}").folder,
-        )
+        hardware = Hardware(device=this.device, decoder=decoder, compile=False)
+        out = this.bench(f"pixels-{decoder}").folder
         try:
             profile = Watcher(this.device, 1, steps).watch(corpus, out, TINY, training, hardware=hardware)
         except SlidewiseError as error:

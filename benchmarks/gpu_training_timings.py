@@ -28,7 +28,8 @@ READY = "ready"
 
 def setup(case: Case, method: str, tiles: int) -> tuple[str, Training]:
     """The run is of such a length that it takes a reading every `sizes.steps` steps."""
-    sizes, own = sizes_of(case), {"mining_warm_up": 0} if method == "srcl" else {}
+    sizes = sizes_of(case)
+    own = {"mining_warm_up": 0} if method == "srcl" else {}
     epochs = math.ceil(LOG_ENTRIES * sizes.steps / (tiles // sizes.batch))
     return TINY if case.rehearse else TIMED[method], Training(
         method, epochs=epochs, batch=sizes.batch, size=sizes.view_px, **own
@@ -43,11 +44,13 @@ def corpus_of(case: Case) -> Corpus:
 def make_slides(case: dict) -> None:
     """Enough for the timed and the profiled steps to lie within one epoch, and some of their tiles as patch files."""
     this = Case(**case)
-    bench, sizes = this.bench("timed"), sizes_of(this)
+    bench = this.bench("timed")
+    sizes = sizes_of(this)
     of_kind(bench, TRAINING_KIND, sizes.slide_tiles)
     copies = math.ceil((3 * sizes.steps + PROFILED_STEPS) * sizes.batch / len(corpus_of(this)))
     of_kind(bench, TRAINING_KIND, sizes.slide_tiles, copies)
-    patches = export(corpus := corpus_of(this), bench.folder / "patches", TRAINING_KIND.split()[1])
+    corpus = corpus_of(this)
+    patches = export(corpus, bench.folder / "patches", TRAINING_KIND.split()[1])
     (bench.folder / READY).touch()
     counts = {"slides": copies, "tiles": len(corpus), "patches": len(list(patches.iterdir()))}
     record(TRAINING_KIND, **counts, tissue="real" if bench.tissue_slide else "synthetic")
@@ -75,9 +78,12 @@ def compile_graph(method: str, graph: str, case: dict) -> None:
 
 def top_s(case: Case, training: Training) -> None:
     """The search of a full bank, with the exclusion of each tile's own entries. It is waited for every time."""
-    device, entries = torch.device(case.device), 1024 if case.rehearse else srcl.BANK
-    bank, search = MemoryBank(entries, entries, training.batch, moco_v3.WIDTH).to(device), choose_search("auto", device)
-    queries, ids = bank.rows[: training.batch].clone(), torch.arange(training.batch, device=device)
+    device = torch.device(case.device)
+    entries = 1024 if case.rehearse else srcl.BANK
+    bank = MemoryBank(entries, entries, training.batch, moco_v3.WIDTH).to(device)
+    search = choose_search("auto", device)
+    queries = bank.rows[: training.batch].clone()
+    ids = torch.arange(training.batch, device=device)
 
     def once() -> int:
         bank.nearest(queries, ids, training.positives, entries, search)
@@ -91,10 +97,13 @@ def top_s(case: Case, training: Training) -> None:
 def side_by_side(method: str, case: dict) -> None:
     """Ours is `train` itself, by its own second reading. The first covers the compiling."""
     this = Case(**case)
-    folder, out, sizes = this.bench("timed").folder, Path(this.folder, f"run-{method}"), sizes_of(this)
+    folder = this.bench("timed").folder
+    out = Path(this.folder, f"run-{method}")
+    sizes = sizes_of(this)
     if not (folder / READY).exists():
         skip("the slides were not made")
-    encoder, training = setup(this, method, len(corpus := corpus_of(this)))
+    corpus = corpus_of(this)
+    encoder, training = setup(this, method, len(corpus))
     if method == "srcl":
         top_s(this, training)
     plain = plain_training.time_steps(folder / "patches", encoder, training, len(corpus), this.device, sizes.steps // 2)

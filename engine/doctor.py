@@ -100,7 +100,7 @@ def check_jpeg_engine(codec: str, decoder: NvImageCodecDecoder, chunks: list[int
         taken = decoder.decode_with(BufferedDecoder(decoder.device, hardware_only=True), streams).indices
     except Exception as error:  # the library has errors of its own
         return Check(label, "unused", f"it cannot be started: {cause(error)}")
-    if len(taken) < len(streams):
+    if len(taken) < len(streams.indices):
         return Check(label, "unused", "this card has none, or it does not take such tiles; the GPU's cores decode them")
     return Check(label, "ok", "nvImageCodec decodes such tiles there")
 

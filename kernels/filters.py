@@ -25,7 +25,8 @@ class InputFormat:
     @cached_property
     def affine(self) -> np.ndarray:
         """(2, 3) float32: the scale and shift that take each uint8 channel to its normalised value."""
-        mean, std = np.array(self.mean), np.array(self.std)
+        mean = np.array(self.mean)
+        std = np.array(self.std)
         return np.array([1 / (255 * std), -mean / std], np.float32)
 
 
@@ -45,7 +46,8 @@ def filter_taps(length: int, size: int, interpolation: str) -> tuple[np.ndarray,
     """
     scale = length / size
     stretch = max(scale, 1.0)
-    centres, reach = (np.arange(size) + 0.5) * scale, SUPPORT[interpolation] * stretch
+    centres = (np.arange(size) + 0.5) * scale
+    reach = SUPPORT[interpolation] * stretch
     first, end = ((centres + side * reach + 0.5).astype(np.int64).clip(0, length) for side in (-1, 1))
     sources = first[:, None] + np.arange(TAP_GROUP * -(-(end - first).max() // TAP_GROUP))
     weights = response((sources - centres[:, None] + 0.5) * (1 / stretch), interpolation) * (sources < end[:, None])

@@ -16,7 +16,9 @@ from torch import Tensor
 from slidewise.kernels.filters import PRECISION_BITS, InputFormat, filter_taps
 
 BLOCK = 32
-BITS, HALF, LOW_BITS = tl.constexpr(PRECISION_BITS), tl.constexpr(1 << (PRECISION_BITS - 1)), tl.constexpr(11)
+BITS = tl.constexpr(PRECISION_BITS)
+HALF = tl.constexpr(1 << (PRECISION_BITS - 1))
+LOW_BITS = tl.constexpr(11)
 
 
 @triton.jit
@@ -51,12 +53,17 @@ def gather_kernel(
     BAND_Y: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    channel, block_x = tl.program_id(0) % 3, tl.program_id(0) // 3
-    block_y, tile = tl.program_id(1), tl.program_id(2)
+    channel = tl.program_id(0) % 3
+    block_x = tl.program_id(0) // 3
+    block_y = tl.program_id(1)
+    tile = tl.program_id(2)
     lanes = tl.arange(0, BLOCK)
-    out_x, out_y = block_x * BLOCK + lanes, block_y * BLOCK + lanes
-    left, top = tl.load(offsets + 2 * tile), tl.load(offsets + 2 * tile + 1)
-    first_x, first_y = tl.load(starts_x + block_x), tl.load(starts_y + block_y)
+    out_x = block_x * BLOCK + lanes
+    out_y = block_y * BLOCK + lanes
+    left = tl.load(offsets + 2 * tile)
+    top = tl.load(offsets + 2 * tile + 1)
+    first_x = tl.load(starts_x + block_x)
+    first_y = tl.load(starts_y + block_y)
 
     pixels = tl.zeros((BLOCK, BLOCK), tl.int32)
     for step_y in range(0, BAND_Y, BLOCK):

@@ -16,7 +16,9 @@ YCBCR_BOX = struct.pack(">I4s3BI", 15, b"colr", 1, 0, 0, 18)
 MAX_OWN_TILES = 1024  # OpenJPEG sets aside memory for each before it reads any
 LOST_SECTOR = bytes(512)  # the format has no checksum, and OpenJPEG decodes zeros into made-up pixels
 HALVED = (b"\x02\x01", b"\x02\x02")
-WIDE_STEP, WIDE_MIDDLE = 32, 2**15  # where a palette puts 8-bit samples among 16 bits
+# where a palette puts 8-bit samples among 16 bits
+WIDE_STEP = 32
+WIDE_MIDDLE = 2**15
 
 
 def codestream(stream: bytes) -> bytes:

@@ -12,8 +12,19 @@ from slidewise.kernels.jpeg import ADOBE, JFIF, SCAN
 
 kernel = njit(nogil=True, cache=True, error_model="numpy")
 
-START, END, BASELINE, EXTENDED, HUFFMAN, QUANTISATION, RESTART_INTERVAL = 0xD8, 0xD9, 0xC0, 0xC1, 0xC4, 0xDB, 0xDD
-FIRST_RESTART, FIRST_APPLICATION, LAST_APPLICATION, COMMENT = 0xD0, 0xE0, 0xEF, 0xFE
+# Markers
+START = 0xD8
+END = 0xD9
+BASELINE = 0xC0
+EXTENDED = 0xC1
+HUFFMAN = 0xC4
+QUANTISATION = 0xDB
+RESTART_INTERVAL = 0xDD
+FIRST_RESTART = 0xD0
+FIRST_APPLICATION = 0xE0
+LAST_APPLICATION = 0xEF
+COMMENT = 0xFE
+
 TABLES = 8  # four for the first coefficient of a block (DC), then four for the others (AC)
 CODE_BITS = 16  # the longest code
 SHORT_BITS = 10  # codes up to this length are looked up in a table that is small enough to stay in the cache
@@ -23,12 +34,13 @@ PADDING_BYTES = 512  # more than the longest block, so that the walk need look f
 
 
 @kernel
-def _word(data: np.ndarray, at: int) -> int:
+def word_at(data: np.ndarray, at: int) -> int:
+    """Two bytes as a number, the high one first."""
     return np.int64(data[at]) << 8 | np.int64(data[at + 1])
 
 
 @kernel
-def _copy(source: np.ndarray, target: np.ndarray, at: int) -> int:
+def copy_to(source: np.ndarray, target: np.ndarray, at: int) -> int:
     """A plain loop, which Numba makes many times faster than assigning to a slice. Returns where the copy ends."""
     part = target[at : at + len(source)]
     for index in range(len(source)):
@@ -52,14 +64,14 @@ def join_streams(header: np.ndarray, data: np.ndarray, spans: np.ndarray) -> tup
         tile = data[spans[number, 0] : spans[number, 1]]
         joined_spans[number, 0] = filled
         if len(tile) >= 2 and tile[0] == 0xFF and tile[1] == START:
-            filled = _copy(header, joined, filled)
+            filled = copy_to(header, joined, filled)
             at = 2
             while at + 4 <= len(tile) and tile[at] == 0xFF and tile[at + 1] != SCAN:
-                stop = at + 1 if tile[at + 1] == 0xFF else at + 2 + _word(tile, at + 2)
+                stop = at + 1 if tile[at + 1] == 0xFF else at + 2 + word_at(tile, at + 2)
                 if tile[at + 1] != JFIF and tile[at + 1] != ADOBE:
-                    filled = _copy(tile[at:stop], joined, filled)
+                    filled = copy_to(tile[at:stop], joined, filled)
                 at = stop
-            filled = _copy(tile[at:], joined, filled)
+            filled = copy_to(tile[at:], joined, filled)
         joined_spans[number, 1] = filled
     return joined, joined_spans
 
@@ -120,7 +132,7 @@ def _plan_scan(frame: np.ndarray, scan: np.ndarray, width: int, height: int, blo
 
     There are no units unless this is one 8-bit scan of all three colours, with the expected size.
     """
-    if len(frame) != 15 or frame[0] != 8 or frame[5] != 3 or _word(frame, 1) != height or _word(frame, 3) != width:
+    if len(frame) != 15 or frame[0] != 8 or frame[5] != 3 or word_at(frame, 1) != height or word_at(frame, 3) != width:
         return 0, 0
     if len(scan) != 10 or scan[0] != 3 or scan[7] != 0 or scan[8] != 63 or scan[9] != 0:
         return 0, 0
@@ -215,7 +227,7 @@ def _is_sound(
         if at + 4 > len(stream) or stream[at] != 0xFF:
             return False
         marker = stream[at + 1]
-        stop = at + 2 + _word(stream, at + 2)
+        stop = at + 2 + word_at(stream, at + 2)
         if not at + 4 <= stop <= len(stream):
             return False
         segment = stream[at + 4 : stop]
@@ -231,7 +243,7 @@ def _is_sound(
             frame = segment
         elif marker == RESTART_INTERVAL:
             valid = len(segment) == 2
-            interval = _word(segment, 0) if valid else 0
+            interval = word_at(segment, 0) if valid else 0
         else:
             valid = FIRST_APPLICATION <= marker <= LAST_APPLICATION or marker == COMMENT
         if not valid:

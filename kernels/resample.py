@@ -19,16 +19,25 @@ kernel = njit(nogil=True, cache=True)
 @kernel
 def filter_across(pixels: np.ndarray, first: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
     """(L, n) packed pixels -> (S, n). Five taps at a time, which spares four in five trips to the totals."""
-    lines, last = pixels.view(np.uint8), len(pixels) - 1
+    lines = pixels.view(np.uint8)
+    last = len(pixels) - 1
     totals = np.empty(lines.shape[1], np.int32)
     for row, target in enumerate(out.view(np.uint8)):
         for i in range(len(totals)):
             totals[i] = 1 << (PRECISION_BITS - 1)
         for tap in range(0, weights.shape[1], TAP_GROUP):
-            at, w = first[row] + tap, weights[row, tap:]
-            a, b, c = lines[min(at, last)], lines[min(at + 1, last)], lines[min(at + 2, last)]
-            d, e = lines[min(at + 3, last)], lines[min(at + 4, last)]
-            wa, wb, wc, wd, we = w[0], w[1], w[2], w[3], w[4]
+            at = first[row] + tap
+            w = weights[row, tap:]
+            a = lines[min(at, last)]
+            b = lines[min(at + 1, last)]
+            c = lines[min(at + 2, last)]
+            d = lines[min(at + 3, last)]
+            e = lines[min(at + 4, last)]
+            wa = w[0]
+            wb = w[1]
+            wc = w[2]
+            wd = w[3]
+            we = w[4]
             for i in range(len(totals)):
                 totals[i] += wa * a[i] + wb * b[i] + wc * c[i] + wd * d[i] + we * e[i]
         for i in range(len(totals)):
@@ -39,14 +48,17 @@ def filter_across(pixels: np.ndarray, first: np.ndarray, weights: np.ndarray, ou
 def pack(channels: np.ndarray, pixels: np.ndarray) -> None:
     """(n * 3,) uint8 -> (n,). Unsigned indices spare the test for negative ones, which stops vectorisation."""
     for i in range(len(pixels)):
-        red, green, blue = channels[uint64(3 * i)], channels[uint64(3 * i + 1)], channels[uint64(3 * i + 2)]
+        red = channels[uint64(3 * i)]
+        green = channels[uint64(3 * i + 1)]
+        blue = channels[uint64(3 * i + 2)]
         pixels[i] = red | green << 8 | blue << 16
 
 
 @kernel
 def normalise(pixels: np.ndarray, affine: np.ndarray, out: np.ndarray) -> None:
     """(n,) packed pixels -> (n * 3,) float32."""
-    (red, green, blue), (red_shift, green_shift, blue_shift) = affine[0], affine[1]
+    red, green, blue = affine[0]
+    red_shift, green_shift, blue_shift = affine[1]
     for i in range(len(pixels)):
         out[uint64(3 * i)] = float32(int32(pixels[i] & 255)) * red + red_shift
         out[uint64(3 * i + 1)] = float32(int32(pixels[i] >> 8 & 255)) * green + green_shift
@@ -73,13 +85,17 @@ def resample_tile(
     tile: np.ndarray, first_x: np.ndarray, weights_x: np.ndarray, first_y: np.ndarray, weights_y: np.ndarray
 ) -> np.ndarray:
     """(H, W * 3) uint8 -> (S * S,) packed pixels."""
-    height, width, size = len(tile), tile.shape[1] // 3, len(first_x)
+    height = len(tile)
+    width = tile.shape[1] // 3
+    size = len(first_x)
     strips = -(-height // STRIP)
     # `| 16` makes a row an odd number of cache lines, without which a column would evict itself.
     strip = 16 * -(-height // (16 * strips)) | 16
     packed = np.zeros((strip, width | 16), np.int32)
-    turned, narrowed = np.empty((width, strip), np.int32), np.empty((size, strip), np.int32)
-    narrow, small = np.empty((height, size), np.int32), np.empty((size, size), np.int32)
+    turned = np.empty((width, strip), np.int32)
+    narrowed = np.empty((size, strip), np.int32)
+    narrow = np.empty((height, size), np.int32)
+    small = np.empty((size, size), np.int32)
     for top in range(0, height, strip):
         for y in range(min(strip, height - top)):
             pack(tile[top + y], packed[y, :width])

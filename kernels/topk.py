@@ -100,7 +100,8 @@ def faiss_problem(device: torch.device) -> str | None:
     if device.type != "cpu" and not hasattr(faiss, "StandardGpuResources"):
         return "this build has no GPU support"
     rows = _unit(torch.randn(1100, 48, generator=torch.Generator().manual_seed(0))).to(device)
-    queries, database = rows[:100], rows[100:]
+    queries = rows[:100]
+    database = rows[100:]
     try:
         found = _faiss_search(queries, database, 8)
         truth = queries.double() @ database.double().T
@@ -125,11 +126,14 @@ def _search(queries: Tensor, database: Rows, k: int, groups: tuple[Tensor, Tenso
 
 def _shortlist(queries: Tensor, database: Rows, k: int, groups: tuple[Tensor, Tensor] | None, search: Search) -> Hits:
     """Blocks follow the groups, so that most queries have no row of their own in a block and need no mask."""
-    device, order, extra = queries.device, None, 0
+    device = queries.device
+    order = None
+    extra = 0
     if groups is not None and len(groups[1]):
         extra = int(groups[1].unique(return_counts=True)[1].max())
         if extra > SMALL_GROUP:
-            order, extra = groups[1].argsort(stable=True), 0
+            order = groups[1].argsort(stable=True)
+            extra = 0
     best = _no_hits(len(queries), k, device)
     for indices, block in _blocks(database, order, BLOCK_ROWS[device.type], device):
         block = _unit(block.float())
@@ -162,7 +166,8 @@ def _rescore(queries: Tensor, database: Rows, hits: Hits, chosen: Tensor) -> Hit
 
 def _settle(queries: Tensor, database: Rows, k: int, groups: tuple[Tensor, Tensor] | None) -> Hits:
     """The whole search again in float64, for queries with more ties than the shortlist holds."""
-    queries, best = _unit(queries.double()), _no_hits(len(queries), k, queries.device)
+    queries = _unit(queries.double())
+    best = _no_hits(len(queries), k, queries.device)
     for indices, block in _blocks(database, None, BLOCK_ROWS["cpu"], queries.device):
         scores = (queries @ _unit(block.double()).T).float()
         if groups is not None:
@@ -194,7 +199,8 @@ def _blocks(database: Rows, order: Tensor | None, size: int, device: torch.devic
 
 
 def _take(matrix: Rows, ascending: Tensor) -> Tensor:
-    first, last = int(ascending[0]), int(ascending[-1])
+    first = int(ascending[0])
+    last = int(ascending[-1])
     return read_rows(matrix, slice(first, last + 1) if last - first < len(ascending) else ascending.cpu().numpy())
 
 

@@ -12,7 +12,10 @@ from numba import float32, njit, uint64
 
 STEP = 4  # the side of a block of output pixels
 POINTS = 6  # the side of the input that such a block needs
-TWO, FOUR, FIVE, EIGHT = float32(2), float32(4), float32(5), float32(8)
+TWO = float32(2)
+FOUR = float32(4)
+FIVE = float32(5)
+EIGHT = float32(8)
 inlined = njit(forceinline=True, fastmath={"contract"})
 Line = tuple[np.float32, ...]
 

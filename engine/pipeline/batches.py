@@ -31,7 +31,8 @@ class Batch:
 
 def chunks_under(level: Level, grid: Grid, corners: np.ndarray) -> np.ndarray:
     chunk = np.array([level.chunk_width, level.chunk_height])
-    first, last = corners // chunk, (corners + np.array([grid.tile_width, grid.tile_height]) - 1) // chunk
+    first = corners // chunk
+    last = (corners + np.array([grid.tile_width, grid.tile_height]) - 1) // chunk
     span = (last - first).max(0) + 1
     columns, rows = (np.minimum(first[:, [axis]] + np.arange(span[axis]), last[:, [axis]]) for axis in (0, 1))
     return rows[:, :, None] * level.columns + columns[:, None, :]
@@ -46,7 +47,8 @@ def slide_batches(level: Level, grid: Grid, size: int) -> Iterator[Batch]:
     for number, corners in enumerate(groups):
         chunks = chunks_under(level, grid, corners)
         needed = np.unique(chunks)
-        fresh, spent = needed[~decoded[needed]], needed[last_use[needed] == number]
+        fresh = needed[~decoded[needed]]
+        spent = needed[last_use[needed] == number]
         decoded[fresh] = True
         offsets = corners % (level.chunk_width, level.chunk_height)
         yield Batch(chunks, offsets, (grid.tile_height, grid.tile_width), fresh.tolist(), spent.tolist())

@@ -160,7 +160,7 @@ def first_sound(library: LibraryDecoder, chunks: list[int], count: int) -> list[
     """Up to `count` of the chunks that the library may be given, found without reading many more."""
     found: list[int] = []
     for start in range(0, len(chunks), count):
-        found += library.sound_streams(chunks[start : start + count])
+        found += library.sound_streams(chunks[start : start + count]).indices
         if len(found) >= count:
             break
     return found[:count]
@@ -168,7 +168,7 @@ def first_sound(library: LibraryDecoder, chunks: list[int], count: int) -> list[
 
 def pixel_mismatch(library: LibraryDecoder, chunks: list[int]) -> str | None:
     """How a library's own pixels differ from the CPU decoder's, if they do, on the sound ones among these chunks."""
-    sound = list(library.sound_streams(chunks))
+    sound = library.sound_streams(chunks).indices
     try:
         stacks = library.decode_alone(sound)
         decoded = {

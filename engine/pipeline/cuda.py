@@ -139,7 +139,9 @@ class CudaRunner(Runner):
             upload.result()
 
     def _decode(self, decoder: Decoder, chunks: Sequence[int], submit: Callable[..., Future]) -> list[Future]:
-        size = decoder.group
+        """Large groups spare the interpreter lock, but the batches that are under way must have one for each thread."""
+        for_all_threads = len(chunks) * (DECODE_AHEAD + 1) // self.threads
+        size = min(decoder.group, max(for_all_threads, decoder.group // 4, 1))
         return [submit(self._upload, decoder, chunks[start : start + size]) for start in range(0, len(chunks), size)]
 
     def _upload(self, decoder: Decoder, chunks: Sequence[int]) -> list[Stack]:

@@ -18,12 +18,15 @@ from torch import Tensor
 from slidewise.engine.core.errors import BrokenChunkError, SlideError, SlidewiseError, missing_extra
 from slidewise.engine.core.settings import DecoderName
 from slidewise.engine.pipeline import nvimgcodec
+from slidewise.engine.pipeline.tile_streams import Streams, in_strips, jpeg_streams, sound_streams
 from slidewise.engine.slides.stored import CodedLevel
 from slidewise.engine.workers.pool import in_background
 from slidewise.kernels import jpeg
 
 Pixels = np.ndarray | Tensor  # (h, w, 3) uint8, on the host or on the device
 USUAL_CHUNK_PX = 256 * 256  # a group of larger chunks has fewer of them, so that it takes the same memory
+CPU_STRIP_TILES = 32  # decoded in one call, and decoded again one by one if any of them is damaged
+GPU_STRIP_TILES = 8  # few, so that a group has images enough for all the card's JPEG engines
 CUCIM_TIMEOUT_S = 60.0
 
 
@@ -42,7 +45,7 @@ class Decoder(Protocol):
 
     @property
     def group(self) -> int:
-        """How many chunks it is best given at once."""
+        """The most chunks that it should be given at once."""
 
     def decode(self, chunks: Sequence[int]) -> list[Pixels | None]:
         """Each chunk's pixels, or None for one that is broken."""
@@ -77,7 +80,7 @@ class CpuDecoder:
 
     @property
     def group(self) -> int:
-        return group_size(self.jpeg_level, 64) if self.jpeg_level else 32
+        return group_size(self.jpeg_level, 256) if self.jpeg_level else 32
 
     def decode(self, chunks: Sequence[int]) -> list[Pixels | None]:
         return [self.decode_one(index) for index in chunks]
@@ -108,13 +111,16 @@ class CpuDecoder:
 
     def _decode_in_place(self, level: CodedLevel, chunks: Sequence[int], device: torch.device) -> Stack:
         """Read the group in runs, and decode it straight into pinned memory. Whatever is odd is left out."""
-        data, spans = level.jpeg_streams(chunks)
-        pinned = pinned_stack(len(chunks), (level.chunk_height, level.chunk_width, 3), device)
-        rows = pinned.numpy()
+        strips = in_strips(level, jpeg_streams(level, chunks), CPU_STRIP_TILES)
+        height = level.chunk_height
+        pinned = pinned_stack(len(chunks), (height, level.chunk_width, 3), device)
+        lines = pinned.numpy().reshape(-1, level.chunk_width, 3)
         done: list[int] = []
-        for index, (start, stop) in zip(chunks, spans.tolist(), strict=True):
-            if stop > start and jpeg.decode_into(data[start:stop], rows[len(done)]):
-                done.append(index)
+        for number, image in enumerate(strips.images()):
+            own = strips.indices[number * strips.tiles_each : (number + 1) * strips.tiles_each]
+            top = len(done) * height
+            if jpeg.decode_into(image, lines[top : top + len(own) * height]):
+                done += own
         return Stack(done, pinned[: len(done)].to(device, non_blocking=True))
 
 
@@ -126,7 +132,7 @@ class LibraryDecoder(ABC):
     """
 
     name: ClassVar[str]
-    usual_group: ClassVar[int] = 128
+    usual_group: ClassVar[int] = 256
     path: Path
     level: CodedLevel
     number: int  # of the level
@@ -154,16 +160,16 @@ class LibraryDecoder(ABC):
         stacks = []
         for start in range(0, len(chunks), self.group):
             streams = self.sound_streams(chunks[start : start + self.group])
-            if streams:
+            if streams.indices:
                 stacks.append(self.decode_streams(streams))
         return [stack for stack in stacks if stack.indices]
 
-    def sound_streams(self, chunks: Sequence[int]) -> dict[int, np.ndarray]:
-        """By index, the bytes of the chunks that the library may be given."""
-        return self.level.sound_streams(chunks)
+    def sound_streams(self, chunks: Sequence[int]) -> Streams:
+        """Those of the chunks that the library may be given."""
+        return sound_streams(self.level, chunks)
 
     @abstractmethod
-    def decode_streams(self, streams: dict[int, np.ndarray]) -> Stack:
+    def decode_streams(self, streams: Streams) -> Stack:
         """Decode one group of `sound_streams`, leaving out those that the library turns down."""
 
 
@@ -173,14 +179,18 @@ class NvImageCodecDecoder(LibraryDecoder):
     name: ClassVar[str] = "nvimgcodec"
     library = staticmethod(nvimgcodec.library)
 
-    def decode_streams(self, streams: dict[int, np.ndarray]) -> Stack:
+    def decode_streams(self, streams: Streams) -> Stack:
         with nvimgcodec.borrowed_decoder(self.device) as decoder:
             return self.decode_with(decoder, streams)
 
-    def decode_with(self, decoder: nvimgcodec.BufferedDecoder, streams: dict[int, np.ndarray]) -> Stack:
+    def decode_with(self, decoder: nvimgcodec.BufferedDecoder, streams: Streams) -> Stack:
         """`decode_streams`, by a decoder of the caller's."""
-        decoded, pixels = decoder.decode(list(streams.values()), (self.level.chunk_height, self.level.chunk_width, 3))
-        return Stack(list(compress(streams, decoded)), pixels)
+        strips = in_strips(self.level, streams, GPU_STRIP_TILES, fill_last=True)
+        height = self.level.chunk_height
+        width = self.level.chunk_width
+        decoded, pixels = decoder.decode(strips.images(), (strips.tiles_each * height, width, 3))
+        indices = list(compress(strips.indices, np.repeat(decoded, strips.tiles_each).tolist()))
+        return Stack(indices, pixels.view(-1, height, width, 3)[: len(indices)])
 
 
 class CuCimDecoder(LibraryDecoder):
@@ -204,17 +214,17 @@ class CuCimDecoder(LibraryDecoder):
             raise missing_extra("cuCIM", "gpu") from error
         return CuImage
 
-    def sound_streams(self, chunks: Sequence[int]) -> dict[int, np.ndarray]:
+    def sound_streams(self, chunks: Sequence[int]) -> Streams:
         """Without those that reach past the level's edge, which are no region of the image."""
         level = self.level
         rows, columns = np.divmod(np.asarray(chunks, np.int64), level.columns)
         inside = (rows < level.height // level.chunk_height) & (columns < level.width // level.chunk_width)
         return super().sound_streams(list(compress(chunks, inside)))
 
-    def decode_streams(self, streams: dict[int, np.ndarray]) -> Stack:
+    def decode_streams(self, streams: Streams) -> Stack:
         if self.device.type == "cuda" and self.level.codec != "jpeg":  # it would hand them to nvJPEG all the same
             raise ValueError("on a GPU it decodes only JPEG")
-        chunks = list(streams)
+        chunks = streams.indices
         if not self._has_hung:
             with suppress(TimeoutError):
                 return Stack(chunks, in_background(partial(self._read_regions, chunks)).result(CUCIM_TIMEOUT_S))

@@ -19,7 +19,6 @@ HEADER_BYTES = 2**18
 MAX_BYTES_PER_PX = 16
 WITNESSES = 5
 TRUNCATED = "it was truncated while it was being read"
-MAX_GAP_BYTES = 16_384  # pieces that lie no further apart are read in one call, with what lies between them
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,30 +54,19 @@ class Extents:
 
     def read_many(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """Read pieces in runs of neighbours. Returns uint8 bytes, and (n, 2) where each starts and stops there."""
-        lengths = self.lengths[indices].astype(np.int64)
-        offsets = self.offsets[indices].astype(np.int64)
-        starts = np.zeros(len(lengths), np.int64)
-        order = np.flatnonzero(lengths)
-        order = order[offsets[order].argsort()]
-        if not len(order):
-            return np.empty(0, np.uint8), np.zeros((len(lengths), 2), np.int64)
+        from slidewise.kernels.runs import plan_runs
 
-        reached = np.maximum.accumulate(offsets[order] + lengths[order])  # pieces may overlap, or be the same
-        opens_run = np.append(True, offsets[order[1:]] > reached[:-1] + MAX_GAP_BYTES)
-        run_offsets = offsets[order[opens_run]]
-        run_lengths = reached[np.append(opens_run[1:], True)] - run_offsets
-        run_starts = run_lengths.cumsum() - run_lengths
-        starts[order] = offsets[order] + (run_starts - run_offsets)[opens_run.cumsum() - 1]
-
-        data = np.empty(run_lengths.sum(), np.uint8)
-        for offset, start, length in zip(run_offsets.tolist(), run_starts.tolist(), run_lengths.tolist(), strict=True):
+        runs, spans, size = plan_runs(self.offsets, self.lengths, np.array(indices, np.int64))
+        data = np.empty(size, np.uint8)
+        room = data.data
+        for offset, start, stop in runs.tolist():
             try:
-                count = os.preadv(self.descriptor, [data[start : start + length].data], offset)
+                count = os.preadv(self.descriptor, [room[start:stop]], offset)
             except OSError as error:
                 raise unreadable(error) from error
-            if count < length:
+            if count < stop - start:
                 raise SlideError(TRUNCATED)
-        return data, np.column_stack([starts, starts + lengths])
+        return data, spans
 
     def reread(self, descriptor: int) -> "Extents":
         """The same extents, from the `tables` of the same file, opened again."""
@@ -139,7 +127,7 @@ class CodedLevel(StoredLevel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._header = jpeg.header(self.jpeg_tables, self.ycbcr)
+        self.jpeg_header = jpeg.header(self.jpeg_tables, self.ycbcr)
 
     @property
     def kind(self) -> str:
@@ -161,34 +149,8 @@ class CodedLevel(StoredLevel):
     def stream(self, index: int) -> bytes:
         """A tile as a file that stands alone."""
         if self.codec == "jpeg":
-            return self._header + jpeg.body(self.extents[index])
+            return self.jpeg_header + jpeg.body(self.extents[index])
         return self.extents[index]
-
-    def jpeg_streams(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The `stream` of many JPEG tiles, in the form that `Extents.read_many` has. What is no JPEG gets no bytes."""
-        from slidewise.kernels.jpeg_walk import join_streams
-
-        return join_streams(np.frombuffer(self._header, np.uint8), *self.extents.read_many(indices))
-
-    def sound_streams(self, indices: Sequence[int]) -> dict[int, np.ndarray]:
-        """By index, the uint8 streams that can be trusted to a decoder that reports no damage.
-
-        These have the level's tile size and no damage that can be found without decoding, and state their colour space.
-        """
-        from slidewise.kernels.jpeg_walk import find_sound
-
-        size = (self.chunk_width, self.chunk_height)
-        if self.codec == "jpeg":
-            data, spans = self.jpeg_streams(indices)
-            rows = np.column_stack([np.asarray(indices, np.int64), spans])[find_sound(data, spans, *size)]
-            return {index: data[start:stop] for index, start, stop in rows.tolist()}
-        data, spans = self.extents.read_many(indices)
-        streams = {}
-        for index, (start, stop) in zip(indices, spans.tolist(), strict=True):
-            stream = data[start:stop].tobytes()
-            if jpeg2000.looks_sound(stream, *size):
-                streams[index] = np.frombuffer(jpeg2000.with_colour_space(stream, self.ycbcr), np.uint8)
-        return streams
 
     def decode(self, index: int) -> np.ndarray:
         if self.codec == "jpeg":

@@ -184,7 +184,7 @@ class Hardware:
         "auto", "Library that decodes the slides. auto takes a GPU's if it gives the right pixels.", panel=SPEED
     )
     augment: Augment = setting(
-        "auto", "Library that makes the views. auto takes DALI on a GPU if it gives the right pixels.", panel=SPEED
+        "auto", "Library that makes the views. On a GPU, auto takes the faster of DALI and our own.", panel=SPEED
     )
     search: SearchName = setting("auto", "Library that searches SRCL's memory bank.", panel=SPEED)
     compile: bool = setting(True, "Compile the encoder when it runs on a GPU.", panel=SPEED)

@@ -26,16 +26,25 @@ def clamp(value: float) -> float:
 @kernel
 def blend(planes: np.ndarray, own: float, grey: float, shift: float) -> None:
     """Brightness, contrast, saturation and greyscale are all this."""
-    red, green, blue = planes[0], planes[1], planes[2]
+    red = planes[0]
+    green = planes[1]
+    blue = planes[2]
     for i in range(len(red)):
-        r, g, b = red[i], green[i], blue[i]
+        r = red[i]
+        g = green[i]
+        b = blue[i]
         base = grey * (RED * r + GREEN * g + BLUE * b) + shift
-        red[i], green[i], blue[i] = clamp(own * r + base), clamp(own * g + base), clamp(own * b + base)
+        red[i] = clamp(own * r + base)
+        green[i] = clamp(own * g + base)
+        blue[i] = clamp(own * b + base)
 
 
 @njit(nogil=True, cache=True, fastmath=FAST | {"reassoc"})
 def mean_grey(planes: np.ndarray) -> float:
-    total, red, green, blue = ZERO, planes[0], planes[1], planes[2]
+    total = ZERO
+    red = planes[0]
+    green = planes[1]
+    blue = planes[2]
     for i in range(len(red)):
         total += RED * red[i] + GREEN * green[i] + BLUE * blue[i]
     return total / float32(len(red))
@@ -50,9 +59,13 @@ def hue_share(sector: float) -> float:
 
 @kernel
 def shift_hsv(planes: np.ndarray, turns: float, gain: float) -> None:
-    red, green, blue = planes[0], planes[1], planes[2]
+    red = planes[0]
+    green = planes[1]
+    blue = planes[2]
     for i in range(len(red)):
-        r, g, b = red[i], green[i], blue[i]
+        r = red[i]
+        g = green[i]
+        b = blue[i]
         value = max(r, max(g, b))
         chroma = value - min(r, min(g, b))
         rise = g - b if value == r else b - r + TWO * chroma if value == g else r - g + FOUR * chroma
@@ -84,10 +97,14 @@ def from_density(density: float) -> float:
 
 @kernel
 def restain(planes: np.ndarray, affine: np.ndarray) -> None:
-    red, green, blue = planes[0], planes[1], planes[2]
+    red = planes[0]
+    green = planes[1]
+    blue = planes[2]
     rr, rg, rb, r0, gr, gg, gb, g0, br, bg, bb, b0 = affine
     for i in range(len(red)):
-        r, g, b = to_density(red[i]), to_density(green[i]), to_density(blue[i])
+        r = to_density(red[i])
+        g = to_density(green[i])
+        b = to_density(blue[i])
         red[i] = from_density(rr * r + rg * g + rb * b + r0)
         green[i] = from_density(gr * r + gg * g + gb * b + g0)
         blue[i] = from_density(br * r + bg * g + bb * b + b0)
@@ -99,7 +116,8 @@ def recolour(planes: np.ndarray, row: np.ndarray) -> None:
     if row[at.STAINED]:
         restain(planes, row[at.STAIN : at.JITTER])
     for slot in range(at.JITTER, at.JITTER + 2 * at.SLOTS, 2):
-        step, amount = row[slot], row[slot + 1]
+        step = row[slot]
+        amount = row[slot + 1]
         if step == at.HUE:
             shift_hsv(planes, amount, ZERO)
         elif step != at.NOTHING:

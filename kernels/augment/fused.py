@@ -50,7 +50,8 @@ def shift_hsv(r: T, g: T, b: T, turns: T, gain: T) -> tuple:
     rise = tl.where(value == r, g - b, tl.where(value == g, b - r + 2 * chroma, r - g + 4 * chroma))
     sector = rise / tl.maximum(chroma, 1e-12) + 6 * turns + 1
     chroma = tl.minimum(value, chroma + chroma * gain)
-    r, g = value - chroma * hue_share(sector + 4), value - chroma * hue_share(sector + 2)
+    r = value - chroma * hue_share(sector + 4)
+    g = value - chroma * hue_share(sector + 2)
     return r, g, value - chroma * hue_share(sector)
 
 
@@ -59,14 +60,17 @@ def jitter(r: T, g: T, b: T, row: T, mean: T, LATE: tl.constexpr) -> tuple:
     """The steps before contrast, or else those from it on."""
     contrasts = tl.zeros((), tl.int32)
     for slot in tl.static_range(SLOTS):
-        step, amount = tl.load(row + JITTER + 2 * slot), tl.load(row + JITTER + 2 * slot + 1)
+        step = tl.load(row + JITTER + 2 * slot)
+        amount = tl.load(row + JITTER + 2 * slot + 1)
         contrasts += (step == CONTRAST).to(tl.int32)
         if (contrasts == LATE) & (step != NOTHING):
             if step == HUE:
                 r, g, b = shift_hsv(r, g, b, amount, 0.0)
             else:
                 base = (1 - amount) * tl.where(step == SATURATION, luma(r, g, b), tl.where(step == CONTRAST, mean, 0.0))
-                r, g, b = clamp(amount * r + base), clamp(amount * g + base), clamp(amount * b + base)
+                r = clamp(amount * r + base)
+                g = clamp(amount * g + base)
+                b = clamp(amount * b + base)
     return r, g, b
 
 
@@ -79,7 +83,8 @@ def restained(r: T, g: T, b: T, affine: T) -> T:
 @triton.jit
 def footprint(place: T, length: T, SIZE: tl.constexpr) -> tuple:
     """An output pixel's centre in the crop, its filter's reach, its first source pixel, and how many it may have."""
-    centre, reach = (place + 0.5) * (length / SIZE), tl.maximum(length / SIZE, 1.0)
+    centre = (place + 0.5) * (length / SIZE)
+    reach = tl.maximum(length / SIZE, 1.0)
     return centre, reach, tl.maximum((centre - reach + 0.5).to(tl.int32), 0), tl.ceil(2 * reach).to(tl.int32)
 
 
@@ -90,33 +95,49 @@ def triangle(source: T, centre: T, reach: T, length: T) -> T:
 
 @triton.jit
 def crop_kernel(pixels: T, layout: T, table: T, image: T, sums: T, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    view, place = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row, inside = table + view * COLUMNS, place < SIZE * SIZE
+    view = tl.program_id(0).to(tl.int64)
+    place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = table + view * COLUMNS
+    inside = place < SIZE * SIZE
     y = tl.where(tl.load(row + FLIP_Y) > 0, SIZE - 1 - place // SIZE, place // SIZE)
     x = tl.where(tl.load(row + FLIP_X) > 0, SIZE - 1 - place % SIZE, place % SIZE)
-    turned, width, height = tl.load(row + TRANSPOSE) > 0, tl.load(row + WIDTH), tl.load(row + HEIGHT)
+    turned = tl.load(row + TRANSPOSE) > 0
+    width = tl.load(row + WIDTH)
+    height = tl.load(row + HEIGHT)
     centre_x, reach_x, first_x, taps_x = footprint(tl.where(turned, y, x), width, SIZE)
     centre_y, reach_y, first_y, taps_y = footprint(tl.where(turned, x, y), height, SIZE)
-    stride, left, top = tl.load(layout + 2 * view + 1), tl.load(row + LEFT), tl.load(row + TOP)
+    stride = tl.load(layout + 2 * view + 1)
+    left = tl.load(row + LEFT)
+    top = tl.load(row + TOP)
     corner = pixels + tl.load(layout + 2 * view) + top.to(tl.int64) * stride + 3 * left.to(tl.int64)
 
     total = tl.zeros((BLOCK,), tl.float32)
-    r, g, b, tap = total, total, total, tl.zeros((), tl.int32)
+    r = total
+    g = total
+    b = total
+    tap = tl.zeros((), tl.int32)
     while tap < taps_x * taps_y:
-        source_x, source_y = first_x + tap % taps_x, first_y + tap // taps_x
+        source_x = first_x + tap % taps_x
+        source_y = first_y + tap // taps_x
         weight = triangle(source_x, centre_x, reach_x, width) * triangle(source_y, centre_y, reach_y, height)
-        pixel, used = corner + source_y * stride + 3 * source_x, inside & (weight > 0)
+        pixel = corner + source_y * stride + 3 * source_x
+        used = inside & (weight > 0)
         r += weight * tl.load(pixel, used, 0).to(tl.float32)
         g += weight * tl.load(pixel + 1, used, 0).to(tl.float32)
         b += weight * tl.load(pixel + 2, used, 0).to(tl.float32)
         total += weight
         tap += 1
     scale = 1 / (255 * tl.where(inside, total, 1.0))
-    r, g, b = r * scale, g * scale, b * scale
+    r = r * scale
+    g = g * scale
+    b = b * scale
 
     if tl.load(row + STAINED) > 0:
-        dr, dg, db = tl.log2(255 * r + 1) - 8, tl.log2(255 * g + 1) - 8, tl.log2(255 * b + 1) - 8
-        r, g = restained(dr, dg, db, row + STAIN), restained(dr, dg, db, row + STAIN + 4)
+        dr = tl.log2(255 * r + 1) - 8
+        dg = tl.log2(255 * g + 1) - 8
+        db = tl.log2(255 * b + 1) - 8
+        r = restained(dr, dg, db, row + STAIN)
+        g = restained(dr, dg, db, row + STAIN + 4)
         b = restained(dr, dg, db, row + STAIN + 8)
     r, g, b = jitter(r, g, b, row, 0.0, 0)
     tl.store(sums + view * tl.num_programs(1) + tl.program_id(1), tl.sum(tl.where(inside, luma(r, g, b), 0.0)))
@@ -128,15 +149,23 @@ def crop_kernel(pixels: T, layout: T, table: T, image: T, sums: T, SIZE: tl.cons
 
 @triton.jit
 def colour_kernel(table: T, image: T, sums: T, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    view, place = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row, inside, red = table + view * COLUMNS, place < SIZE * SIZE, image + view * (3 * SIZE * SIZE) + place
-    green, blue = red + SIZE * SIZE, red + 2 * SIZE * SIZE
-    r, g, b = tl.load(red, inside, 0.0), tl.load(green, inside, 0.0), tl.load(blue, inside, 0.0)
+    view = tl.program_id(0).to(tl.int64)
+    place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = table + view * COLUMNS
+    inside = place < SIZE * SIZE
+    red = image + view * (3 * SIZE * SIZE) + place
+    green = red + SIZE * SIZE
+    blue = red + 2 * SIZE * SIZE
+    r = tl.load(red, inside, 0.0)
+    g = tl.load(green, inside, 0.0)
+    b = tl.load(blue, inside, 0.0)
     r, g, b = jitter(r, g, b, row, tl.load(sums + view) / (SIZE * SIZE), 1)
-    turns, gain = tl.load(row + HSV_HUE), tl.load(row + HSV_GAIN)
+    turns = tl.load(row + HSV_HUE)
+    gain = tl.load(row + HSV_GAIN)
     if (turns != 0) | (gain != 0):
         r, g, b = shift_hsv(r, g, b, turns, gain)
-    grey, to_grey = luma(r, g, b), tl.load(row + GREY) > 0
+    grey = luma(r, g, b)
+    to_grey = tl.load(row + GREY) > 0
     tl.store(red, tl.where(to_grey, grey, r), inside)
     tl.store(green, tl.where(to_grey, grey, g), inside)
     tl.store(blue, tl.where(to_grey, grey, b), inside)
@@ -146,10 +175,12 @@ def colour_kernel(table: T, image: T, sums: T, SIZE: tl.constexpr, BLOCK: tl.con
 def smooth(line: T, place: T, stride: T, sigma: T, inside: T, SIZE: tl.constexpr) -> T:
     """A Gaussian along the lines that start at `line`, mirrored at their ends."""
     value = tl.load(line + place * stride, inside, 0.0)
-    total, distance = tl.full((), 1.0, tl.float32), tl.full((), 1, tl.int32)
+    total = tl.full((), 1.0, tl.float32)
+    distance = tl.full((), 1, tl.int32)
     while distance <= tl.ceil(sigma * BLUR_REACH).to(tl.int32):
         weight = tl.exp(-0.5 * distance * distance / (sigma * sigma))
-        before, after = tl.abs(place - distance), SIZE - 1 - tl.abs(SIZE - 1 - place - distance)
+        before = tl.abs(place - distance)
+        after = SIZE - 1 - tl.abs(SIZE - 1 - place - distance)
         value += weight * (tl.load(line + before * stride, inside, 0.0) + tl.load(line + after * stride, inside, 0.0))
         total += 2 * weight
         distance += 1
@@ -158,17 +189,25 @@ def smooth(line: T, place: T, stride: T, sigma: T, inside: T, SIZE: tl.constexpr
 
 @triton.jit
 def across_kernel(table: T, image: T, out: T, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    view, place = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, start, x = place < 3 * SIZE * SIZE, view * (3 * SIZE * SIZE), place % SIZE
+    view = tl.program_id(0).to(tl.int64)
+    place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = place < 3 * SIZE * SIZE
+    start = view * (3 * SIZE * SIZE)
+    x = place % SIZE
     value = smooth(image + start + place - x, x, 1, tl.load(table + view * COLUMNS + SIGMA), inside, SIZE)
     tl.store(out + start + place, value, inside)
 
 
 @triton.jit
 def finish_kernel(table: T, image: T, affine: T, out: T, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    view, place = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row, inside, start = table + view * COLUMNS, place < 3 * SIZE * SIZE, view * (3 * SIZE * SIZE)
-    channel, x, y = place % 3, place // 3 % SIZE, place // (3 * SIZE)
+    view = tl.program_id(0).to(tl.int64)
+    place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = table + view * COLUMNS
+    inside = place < 3 * SIZE * SIZE
+    start = view * (3 * SIZE * SIZE)
+    channel = place % 3
+    x = place // 3 % SIZE
+    y = place // (3 * SIZE)
     value = smooth(image + start + channel * (SIZE * SIZE) + x, y, SIZE, tl.load(row + SIGMA), inside, SIZE)
     if tl.load(row + SOLARISE) > 0:
         value = tl.where(value >= SOLARISE_FROM, 1 - value, value)
@@ -180,19 +219,23 @@ def augment_on_device(
     tiles: Sequence[Tensor], table: np.ndarray, size: int, affine: np.ndarray, dtype: torch.dtype = torch.float32
 ) -> Tensor:
     """n tiles (H, W, 3) uint8 of any sizes, and (n, COLUMNS) parameters -> (n, 3, S, S), channels last."""
-    pixels, count = torch.cat([tile.reshape(-1) for tile in tiles]), len(tiles)
+    pixels = torch.cat([tile.reshape(-1) for tile in tiles])
+    count = len(tiles)
     shapes = np.array([tile.shape for tile in tiles])
     starts = shapes.prod(1).cumsum() - shapes.prod(1)
     layout, rows, scales = (
         torch.tensor(values).to(pixels.device, non_blocking=True)
         for values in (np.stack([starts, 3 * shapes[:, 1]], axis=1), table, affine)
     )
-    by_pixel, by_value = (count, triton.cdiv(size * size, BLOCK)), (count, triton.cdiv(3 * size * size, BLOCK))
-    image, sums = rows.new_empty(count, 3, size, size), rows.new_empty(by_pixel)
+    by_pixel = (count, triton.cdiv(size * size, BLOCK))
+    by_value = (count, triton.cdiv(3 * size * size, BLOCK))
+    image = rows.new_empty(count, 3, size, size)
+    sums = rows.new_empty(by_pixel)
     crop_kernel[by_pixel](pixels, layout, rows, image, sums, size, BLOCK)
     colour_kernel[by_pixel](rows, image, sums.sum(1), size, BLOCK)
     if table[:, at.SIGMA].any():
-        sharp, image = image, torch.empty_like(image)
+        sharp = image
+        image = torch.empty_like(image)
         across_kernel[by_value](rows, sharp, image, size, BLOCK)
     out = rows.new_empty(count, size, size, 3, dtype=dtype)
     finish_kernel[by_value](rows, image, scales, out, size, BLOCK)

@@ -22,10 +22,12 @@ def triangle_taps(length: int, size: int, flip: bool) -> tuple[np.ndarray, np.nd
     scale = length / size
     reach = max(scale, 1.0)
     taps = int(np.ceil(2 * reach))
-    sources, weights = np.empty((taps, size), np.uint32), np.empty((taps, size), np.float32)
+    sources = np.empty((taps, size), np.uint32)
+    weights = np.empty((taps, size), np.float32)
     for i in range(size):
         centre = ((size - 1 - i if flip else i) + 0.5) * scale
-        first, total = max(int(centre - reach + 0.5), 0), 0.0
+        first = max(int(centre - reach + 0.5), 0)
+        total = 0.0
         for tap in range(taps):
             sources[tap, i] = min(first + tap, length - 1)
             weights[tap, i] = max(1 - abs(first + tap + 0.5 - centre) / reach, 0) if first + tap < length else 0
@@ -38,7 +40,10 @@ def triangle_taps(length: int, size: int, flip: bool) -> tuple[np.ndarray, np.nd
 @kernel
 def crop(tile: np.ndarray, row: np.ndarray) -> np.ndarray:
     """(H, W * 3) uint8 -> the crop with each pixel packed into one word, so that one load fetches all its colours."""
-    left, top, width, height = int(row[at.LEFT]), int(row[at.TOP]), int(row[at.WIDTH]), int(row[at.HEIGHT])
+    left = int(row[at.LEFT])
+    top = int(row[at.TOP])
+    width = int(row[at.WIDTH])
+    height = int(row[at.HEIGHT])
     packed = np.empty((height, width), np.int32)
     for y in range(height):
         pack(tile[top + y, 3 * left :], packed[y])
@@ -56,7 +61,9 @@ def resize(packed: np.ndarray, flip_x: bool, flip_y: bool, image: np.ndarray) ->
     columns, across = triangle_taps(packed.shape[1], size, flip_x)
     rows, down = triangle_taps(packed.shape[0], size, False)
     down /= float32(255)
-    ring, picked, ready = np.empty((len(rows), 3, size), np.float32), np.empty(size, np.int32), 0
+    ring = np.empty((len(rows), 3, size), np.float32)
+    picked = np.empty(size, np.int32)
+    ready = 0
     for y in range(size):
         while ready <= rows[-1, y]:
             slot = ready % len(ring)
@@ -64,18 +71,26 @@ def resize(packed: np.ndarray, flip_x: bool, flip_y: bool, image: np.ndarray) ->
                 for x in range(size):
                     picked[x] = packed[ready, columns[tap, x]]
                 for x in range(size):
-                    pixel, weight = picked[x], across[tap, x]
-                    r, g = weight * float32(int32(pixel & 255)), weight * float32(int32(pixel >> 8 & 255))
+                    pixel = picked[x]
+                    weight = across[tap, x]
+                    r = weight * float32(int32(pixel & 255))
+                    g = weight * float32(int32(pixel >> 8 & 255))
                     b = weight * float32(int32(pixel >> 16))
                     if tap:
-                        r, g, b = r + ring[slot, 0, x], g + ring[slot, 1, x], b + ring[slot, 2, x]
-                    ring[slot, 0, x], ring[slot, 1, x], ring[slot, 2, x] = r, g, b
+                        r = r + ring[slot, 0, x]
+                        g = g + ring[slot, 1, x]
+                        b = b + ring[slot, 2, x]
+                    ring[slot, 0, x] = r
+                    ring[slot, 1, x] = g
+                    ring[slot, 2, x] = b
             ready += 1
         to = size - 1 - y if flip_y else y
         for tap in range(0, len(rows), 2):
             other = min(tap + 1, len(rows) - 1)
-            a, b = rows[tap, y] % len(ring), rows[other, y] % len(ring)
-            weight_a, weight_b = down[tap, y], down[other, y] if other > tap else ZERO
+            a = rows[tap, y] % len(ring)
+            b = rows[other, y] % len(ring)
+            weight_a = down[tap, y]
+            weight_b = down[other, y] if other > tap else ZERO
             for c in range(3):
                 for x in range(size):
                     total = weight_a * ring[a, c, x] + weight_b * ring[b, c, x]
@@ -87,7 +102,11 @@ def smooth(source: np.ndarray, stride: int, w: np.ndarray, out: np.ndarray) -> N
     """A symmetric filter of 2 * RADIUS + 1 taps that lie `stride` apart."""
     w0, w1, w2, w3, w4, w5, w6 = w
     s = uint64(stride)
-    s2, s3, s4, s5, s6 = s + s, uint64(3) * s, uint64(4) * s, uint64(5) * s, uint64(6) * s
+    s2 = s + s
+    s3 = uint64(3) * s
+    s4 = uint64(4) * s
+    s5 = uint64(5) * s
+    s6 = uint64(6) * s
     if w4:
         for i in range(uint64(len(out))):
             m = i + s6
@@ -104,16 +123,19 @@ def smooth(source: np.ndarray, stride: int, w: np.ndarray, out: np.ndarray) -> N
 @kernel
 def blur(image: np.ndarray, sigma: float) -> None:
     """(3, S, S), in place, with the edges mirrored."""
-    size, distances = image.shape[1], np.arange(RADIUS + 1)
+    size = image.shape[1]
+    distances = np.arange(RADIUS + 1)
     bell = np.exp(-0.5 * (distances / sigma) ** 2) * (distances <= np.ceil(float32(at.BLUR_REACH) * sigma))
     weights = (bell * (bell > 1e-9) / (2 * bell.sum() - 1)).astype(np.float32)  # subnormal floats are slow
-    line, padded = np.empty(size + 2 * RADIUS, np.float32), np.empty((size + 2 * RADIUS, size), np.float32)
+    line = np.empty(size + 2 * RADIUS, np.float32)
+    padded = np.empty((size + 2 * RADIUS, size), np.float32)
     for c in range(3):
         for y in range(size):
             for x in range(size):
                 line[uint64(x + RADIUS)] = image[c, y, x]
             for d in range(1, RADIUS + 1):
-                line[RADIUS - d], line[RADIUS + size - 1 + d] = image[c, y, d], image[c, y, size - 1 - d]
+                line[RADIUS - d] = image[c, y, d]
+                line[RADIUS + size - 1 + d] = image[c, y, size - 1 - d]
             smooth(line, 1, weights, padded[RADIUS + y])
         for d in range(1, RADIUS + 1):
             for x in range(size):
@@ -126,9 +148,12 @@ def blur(image: np.ndarray, sigma: float) -> None:
 def finish(planes: np.ndarray, solarise: bool, affine: np.ndarray, out: np.ndarray) -> None:
     """(3, n) -> (n * 3,) normalised."""
     limit = float32(at.SOLARISE_FROM if solarise else 2)
-    (red, green, blue), (red_shift, green_shift, blue_shift) = affine[0] * float32(255), affine[1]
+    red, green, blue = affine[0] * float32(255)
+    red_shift, green_shift, blue_shift = affine[1]
     for i in range(planes.shape[1]):
-        r, g, b = planes[0, i], planes[1, i], planes[2, i]
+        r = planes[0, i]
+        g = planes[1, i]
+        b = planes[2, i]
         out[uint64(3 * i)] = (r if r < limit else ONE - r) * red + red_shift
         out[uint64(3 * i + 1)] = (g if g < limit else ONE - g) * green + green_shift
         out[uint64(3 * i + 2)] = (b if b < limit else ONE - b) * blue + blue_shift
@@ -160,8 +185,10 @@ def augment(
     tiles: Sequence[np.ndarray], table: np.ndarray, size: int, affine: np.ndarray, dtype: torch.dtype = torch.float32
 ) -> torch.Tensor:
     """n tiles (H, W, 3) uint8 of any sizes, and (n, COLUMNS) parameters -> (n, 3, S, S), channels last."""
-    values, halves = 3 * size * size, dtype == torch.bfloat16
-    image, wide = aligned(values).reshape(3, size, size), aligned(values * halves)
+    values = 3 * size * size
+    halves = dtype == torch.bfloat16
+    image = aligned(values).reshape(3, size, size)
+    wide = aligned(values * halves)
     out = np.empty((len(tiles), values), np.uint16) if halves else aligned(len(tiles) * values).reshape(-1, values)
     for tile, row, target in zip(tiles, table, out, strict=True):
         make_view(np.ascontiguousarray(tile).reshape(len(tile), -1), row, affine, image, wide if halves else target)

@@ -10,7 +10,9 @@ TRANSPOSE, FLIP_X, FLIP_Y = range(4, 7)
 STAINED = 7
 STAIN = 8  # a 3 x 4 affine map, row by row, of each pixel's log2((grey level + 1) / 256)
 JITTER = 20  # SLOTS pairs: one of the steps below, and its amount
-HSV_HUE, HSV_GAIN = 28, 29  # hue moves by so many turns, and HSV saturation grows by this share
+# hue moves by so many turns, and HSV saturation grows by this share
+HSV_HUE = 28
+HSV_GAIN = 29
 GREY, SIGMA, SOLARISE = range(30, 33)
 COLUMNS = 33
 

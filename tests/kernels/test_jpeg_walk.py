@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from slidewise.engine.pipeline.tile_streams import sound_streams
 from slidewise.engine.slides.formats import open_slide
 from slidewise.kernels import jpeg
+from slidewise.kernels.jpeg_strips import join_strips
 from slidewise.kernels.jpeg_walk import find_sound, join_streams
 
 WIDTH, HEIGHT = 56, 40
@@ -19,9 +21,9 @@ FORMS = {
 }
 
 
-def encoded(kidney, **options):
+def encoded(kidney, top=700, **options):
     file = io.BytesIO()
-    Image.fromarray(kidney[700 : 700 + HEIGHT, 700 : 700 + WIDTH]).save(file, "jpeg", **options)
+    Image.fromarray(kidney[top : top + HEIGHT, 700 : 700 + WIDTH]).save(file, "jpeg", **options)
     return file.getvalue()
 
 
@@ -63,6 +65,28 @@ def test_it_passes_sound_tiles_and_none_that_the_cpu_decoder_refuses(kidney, for
     assert np.flatnonzero(passed & ~decodes).tolist() == []
 
 
+@pytest.mark.parametrize("subsampling", [0, 1])
+def test_a_strip_decodes_to_its_tiles_or_not_at_all(kidney, subsampling):
+    rng = np.random.default_rng(0)
+    tiles = [encoded(kidney, top, subsampling=subsampling) for top in range(600, 800, 20)]
+    trials = [[tiles[0] + bytes(1), *tiles[1:]]]
+    trials += [[*tiles[:row], damaged(tiles[row], rng), *tiles[row + 1 : 3]] for row in rng.integers(3, size=1500)]
+    decoded = []
+    for streams in trials:
+        data, spans = join_strips(*packed(streams), WIDTH, HEIGHT, len(streams))
+        pixels = np.empty((len(streams) * HEIGHT, WIDTH, 3), np.uint8)
+        decoded.append(len(spans) == 1 and jpeg.decode_into(data[: spans[0, 1]], pixels))
+        if decoded[-1]:
+            assert np.array_equal(pixels, np.concatenate([jpeg.decode(each, WIDTH * HEIGHT) for each in streams]))
+    assert decoded[0] and not all(decoded)
+
+
+@pytest.mark.parametrize("form", [{"subsampling": 2}, {"subsampling": 0, "optimize": True}, {"progressive": True}])
+def test_tiles_that_a_strip_would_change_are_not_stacked(kidney, form):
+    tiles = [encoded(kidney, top, **form) for top in (600, 700)]
+    assert len(join_strips(*packed(tiles), WIDTH, HEIGHT, 2)[1]) == 0
+
+
 def test_unusual_tiles_are_left_to_the_cpu(kidney):
     grey = io.BytesIO()
     Image.new("L", (WIDTH, HEIGHT)).save(grey, "jpeg")
@@ -75,4 +99,4 @@ def test_unusual_tiles_are_left_to_the_cpu(kidney):
 def test_every_tile_of_a_real_slide_passes(real_data, name):
     with open_slide(real_data / "slides" / name) as slide:
         level = slide.levels[0]
-        assert list(level.sound_streams(range(level.chunks))) == np.flatnonzero(level.extents.lengths).tolist()
+        assert sound_streams(level, range(level.chunks)).indices == np.flatnonzero(level.extents.lengths).tolist()

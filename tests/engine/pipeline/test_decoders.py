@@ -18,6 +18,7 @@ from slidewise.engine.pipeline import decoders
 from slidewise.engine.pipeline.choose import MAX_ERROR, DecoderChooser
 from slidewise.engine.pipeline.cpu import CpuRunner
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, CpuDecoder, LibraryDecoder, Stack, libraries_to_try
+from slidewise.engine.pipeline.tile_streams import sound_streams
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.stored import Extents
 from slidewise.engine.slides.svs import write_svs
@@ -130,6 +131,21 @@ def test_damage_inside_a_tile_is_reported_though_the_library_would_decode_it(
         assert list(cpu.broken) == [7]
 
 
+@pytest.mark.parametrize("name", ["CMU-1-Small-Region.svs", "dicom_jpeg", "OS-2-ndpi.ome.tif"])
+def test_a_group_decoded_in_place_is_the_same_as_its_chunks_one_by_one(real_data, name):
+    needs("nvidia.nvimgcodec")
+    path = real_data / "slides" / name
+    with open_slide(*sorted(path.glob("*.dcm")) or [path]) as slide:
+        level = slide.levels[0]
+        assert level.codec == "jpeg"
+        chunks = list(range(min(level.chunks, 43)))
+        cpu = CpuDecoder(level.read, jpeg_level=level)
+        for decoder in (cpu, decoders.NvImageCodecDecoder(slide.path, level, 0, CPU, cpu)):
+            (stack,) = decoder.decode_stacks(chunks, CPU)
+            assert stack.indices == chunks
+            assert np.array_equal(stack.pixels, [level.read(index) for index in chunks])
+
+
 def test_pieces_read_in_runs_are_those_read_one_by_one(tmp_path):
     rng = np.random.default_rng(0)
     path = tmp_path / "pieces"
@@ -163,7 +179,7 @@ def test_ycbcr_jpeg2000_tells_nvimgcodec_its_colour_space(kidney, tmp_path):
     path = tmp_path / "a.svs"
     tifffile.imwrite(path, ycbcr, compression=33003, description="Aperio |MPP = 0.5", **options)
     with open_slide(path) as slide:
-        assert nv.CodeStream(slide.levels[0].sound_streams([4])[4]).color_spec == nv.ColorSpec.SYCC
+        assert nv.CodeStream(sound_streams(slide.levels[0], [4]).images()[0]).color_spec == nv.ColorSpec.SYCC
         # Its CPU mode converts with the coefficients of analogue television.
         with pytest.raises(SlideError, match="--decoder nvimgcodec cannot be used: its pixels"):
             choose("nvimgcodec", slide)
@@ -197,8 +213,8 @@ class Blocky(LibraryDecoder):
     name = "blocky"
 
     def decode_streams(self, streams):
-        pixels = [simplejpeg.decode_jpeg(stream, fastupsample=True) for stream in streams.values()]
-        return Stack(list(streams), torch.from_numpy(np.stack(pixels)))
+        pixels = [simplejpeg.decode_jpeg(stream, fastupsample=True) for stream in streams.images()]
+        return Stack(streams.indices, torch.from_numpy(np.stack(pixels)))
 
 
 class Dithered(LibraryDecoder):
@@ -208,8 +224,8 @@ class Dithered(LibraryDecoder):
 
     def decode_streams(self, streams):
         lines = np.arange(self.level.chunk_height, dtype=np.uint8)[:, None, None] % 2
-        pixels = [self.level.read(index).clip(max=254) + lines for index in streams]
-        return Stack(list(streams), torch.from_numpy(np.stack(pixels)))
+        pixels = [self.level.read(index).clip(max=254) + lines for index in streams.indices]
+        return Stack(streams.indices, torch.from_numpy(np.stack(pixels)))
 
 
 @pytest.mark.parametrize(("decoder", "problem"), [(Blocky, "its pixels are off"), (Dithered, "its features keep")])

@@ -19,6 +19,7 @@ from slidewise.engine.pipeline.batches import slide_batches
 from slidewise.engine.pipeline.cpu import CpuRunner
 from slidewise.engine.pipeline.decoders import CpuDecoder, NvImageCodecDecoder
 from slidewise.engine.pipeline.runner import Stopwatch, Work
+from slidewise.engine.pipeline.tile_streams import Streams
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.slides.svs import write_svs
 from slidewise.engine.tissue.grid import Grid
@@ -48,7 +49,7 @@ def runner_on(device):
     """Its encoder's features are its inputs."""
     from slidewise.engine.pipeline.cuda import CudaRunner
 
-    encoder = Encoder("e", "resnet18", "e", torch.nn.Flatten(), 8, "bicubic", (0.5,) * 3, (0.25,) * 3, 192, "0", None)
+    encoder = Encoder(torch.nn.Flatten(), name="e", spec="resnet18", size=8, width=192)
     return CpuRunner([encoder], 2) if device == CPU else CudaRunner([encoder], 2, device, batch=1, compile=False)
 
 
@@ -171,5 +172,7 @@ def test_doctor_says_whether_the_jpeg_engine_takes_the_tiles(path):
         level = slide.levels[0]
         decoder = NvImageCodecDecoder(path, level, 0, GPU, CpuDecoder(level.read))
         assert doctor.check_jpeg_engine("jpeg", decoder, [0, 1]).verdict == "ok"
-        decoder.sound_streams = lambda chunks: {0: np.frombuffer(level.stream(0)[:200], np.uint8)}
+        decoder.sound_streams = lambda chunks: Streams(
+            [0], np.frombuffer(level.stream(0), np.uint8).copy(), np.array([[0, 200]])
+        )
         assert doctor.check_jpeg_engine("jpeg", decoder, [0]).verdict == "unused"
