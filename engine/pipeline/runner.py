@@ -63,7 +63,7 @@ class Work:
     sampled: frozenset[int] = frozenset()  # the tiles on which a lossy precision measures its error
     scoring: bool = False  # whether to score each tile's tissue and focus
     glass: Colour | None = None  # the colour that the tissue is told from
-    notes: list[str] = field(default_factory=list)  # gets what the user should hear of how the work was done
+    notes: list[str] | None = None  # gets what the user should hear of how the work was done; None in a trial
 
     def score(self, inputs: dict[InputFormat, torch.Tensor]) -> torch.Tensor | None:
         """(n, 2) on the inputs' device: the tiles' scores, from the smallest of the encoders' inputs."""

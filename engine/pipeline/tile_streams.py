@@ -46,13 +46,15 @@ def sound_streams(level: CodedLevel, chunks: Sequence[int]) -> Streams:
         streams = jpeg_streams(level, chunks)
         return streams.only(find_sound(streams.data, streams.spans, *size))
     stored = Streams(list(chunks), *level.extents.read_many(chunks))
-    sound = {}
+    indices = []
+    images = []
     for index, stream in zip(chunks, map(bytes, stored.images()), strict=True):
         if jpeg2000.looks_sound(stream, *size):
-            sound[index] = jpeg2000.with_colour_space(stream, level.ycbcr)
-    bounds = np.cumsum([0, *map(len, sound.values())])
-    data = np.frombuffer(b"".join(sound.values()), np.uint8)
-    return Streams(list(sound), data, np.column_stack([bounds[:-1], bounds[1:]]))
+            indices.append(index)
+            images.append(jpeg2000.with_colour_space(stream, level.ycbcr))
+    bounds = np.cumsum([0, *map(len, images)])
+    data = np.frombuffer(b"".join(images), np.uint8)
+    return Streams(indices, data, np.column_stack([bounds[:-1], bounds[1:]]))
 
 
 def in_strips(level: CodedLevel, streams: Streams, tiles_each: int, fill_last: bool = False) -> Streams:

@@ -51,6 +51,11 @@ class Replay:
                 with torch.cuda.graph(self._graph):
                     self._output = network(self._input)
 
+    @property
+    def is_recorded(self) -> bool:
+        """Whether it runs as a CUDA graph."""
+        return self._graph is not None
+
     def __call__(self, inputs: Tensor) -> Tensor:
         """Queue (n, 3, S, S), of any n and type -> (n, D) float32."""
         return torch.cat([self._run(part) for part in inputs.split(len(self._input))])
@@ -99,9 +104,13 @@ class HalfEncoder:
             raise SlidewiseError(
                 f"The GPU has too little memory for {self.name} with batches of {batch}; give a smaller --batch."
             ) from error
+        if device.type == "cuda" and self.half and not self.half.is_recorded:
+            self._untold.append(f"{self.name} reads values back from the GPU, so it runs without a CUDA graph.")
 
-    def for_slide(self, notes: list[str]) -> "SlideEncoder":
+    def for_slide(self, notes: list[str] | None) -> "SlideEncoder":
         """Start a slide in float16, whatever happened on the others. `notes` gets what the user should hear of it."""
+        if notes is None:
+            return SlideEncoder(self, [])
         notes += self._untold
         self._untold = []
         return SlideEncoder(self, notes)

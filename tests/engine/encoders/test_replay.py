@@ -79,12 +79,13 @@ class Waiting(Pooled):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU's own tests run instead")
 @pytest.mark.parametrize(
     ("module", "precision", "replayed", "said"),
-    [(Pooled(), "float16", True, 0), (Waiting(), "float16", False, 0), (Float32Only(), "float32", True, 1)],
+    [(Pooled(), "float16", True, 0), (Waiting(), "float16", False, 1), (Float32Only(), "float32", True, 1)],
 )
 def test_a_users_network_runs_even_where_it_cannot_be_recorded_or_halved(module, precision, replayed, said):
     needs("triton")
     with simulated_gpu() as card:
         encoder = half_encoder(module, GPU)
+        encoder.for_slide(None)  # a decoder's trial, which nobody hears of
         precisions, notes = encode_slide(encoder, *((tiles(3, 8, seed) + 1).half().to(GPU) for seed in range(2)))
         assert not encode_slide(encoder, (tiles(1, 8) + 1).half().to(GPU))[1]
     assert (precisions, bool(card.replays), len(notes)) == ([precision] * 2, replayed, said)
