@@ -109,6 +109,8 @@ def follow_preprocessor(preset: Preset, repository: Repository, kind: str) -> Pr
     with _reading(repository.name, "preprocessor"):
         switches = [key for key in config if key.startswith("do_") or key in ("rescale_offset", "include_top")]
         unknown = [key for key in switches if config[key] and key not in KNOWN_STEPS]
+        if "auto_map" in config:
+            raise ValueError("its steps are in code of the repository's own")
         if unknown:
             raise ValueError(f"Slidewise cannot follow {unknown[0]}")
         factor = config.get("rescale_factor", 1 / 255)

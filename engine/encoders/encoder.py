@@ -24,8 +24,13 @@ class Encoder:
         mpp: The microns per pixel that the network is meant for, if any. A new store takes it.
         tile: The side of its tiles at `mpp`, before they are resized.
         name: What to call its folder in a store. By default, the network's class names it.
-
-    The other fields are filled in by `load_encoder`, whose `module` is frozen, float32 and in eval mode.
+        spec: What it was loaded from. `load_encoder` fills in this and the fields below.
+        architecture: The network and its pooling.
+        width: The length of its features.
+        weights_hash: The SHA-256 hash of its weights.
+        preset: All that is known of the network.
+        seen: What it was trained on, which only Slidewise's own snapshots record.
+        commits: The commit of each hub repository that it was read from.
     """
 
     module: nn.Module = field(repr=False)
@@ -39,12 +44,12 @@ class Encoder:
     name: str = ""
 
     spec: str = ""
-    architecture: str = ""  # the network and its pooling
+    architecture: str = ""
     width: int = 0
     weights_hash: str = ""
     preset: Preset = field(default_factory=lambda: Preset("", "", ""), repr=False)
-    seen: Seen = Seen()  # what it was trained on, which only Slidewise's own snapshots record
-    commits: dict[str, str] = field(default_factory=dict)  # of the hub repositories that it was read from
+    seen: Seen = Seen()
+    commits: dict[str, str] = field(default_factory=dict)
 
     @property
     def input_format(self) -> InputFormat:

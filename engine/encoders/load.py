@@ -40,7 +40,7 @@ def load_encoder(spec: str, amend: Amend = lambda preset: preset) -> Encoder:
     parsed = parse_spec(spec)
     if parsed.name.startswith((PY, OBJECT)):
         given, preset = custom.users_encoder(parsed.name if parsed.weights else spec)
-        weights = parsed.weights and open_weights(parsed.weights)
+        weights = open_weights(parsed.weights) if parsed.weights else None
         if isinstance(weights, Repository) and weights.config("config.json"):
             raise SlidewiseError(f"{weights.name} has a configuration of its own. Give it alone, or name its file.")
         return _assemble(spec, Resolved(preset, weights), amend, given.module, given.seen)

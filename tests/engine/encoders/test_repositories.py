@@ -159,6 +159,7 @@ def test_hibous_registers_load_without_its_code(transformers, hub, tmp_path):
     [
         ({"resample": 1}, {}, "want lanczos resizing"),
         ({"do_flip_channel_order": True}, {}, "cannot follow do_flip_channel_order"),
+        ({"auto_map": {"AutoImageProcessor": "own.Steps"}}, {}, "its steps are in code"),
         ({"do_rescale": False}, {}, "does not scale colours by 1/255"),
         ({"image_mean": [124, 116, 104]}, {}, "scale of 0 to 1"),
         ({"size": {"height": 32, "width": 64}}, {}, "tiles are square"),
