@@ -5,6 +5,7 @@ import importlib
 import statistics
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 
@@ -23,6 +24,7 @@ TWINS = {
 }
 
 
+@cache
 def import_transformers() -> ModuleType:
     """It imports a library named `kernels`, which this checkout's own folder of that name would hide."""
     search_path = list(sys.path)
