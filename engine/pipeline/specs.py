@@ -42,9 +42,11 @@ def as_specs(encoders: EncoderChoices) -> list[str]:
 
 def at_stored_commits(specs: list[str], store: Store | None) -> list[str]:
     """The specs, of which each that continues a folder of the store now names that folder's commit on the hub."""
+    if store is None:
+        return specs
     stored = {}
-    for folder in store.encoders if store else ():
-        first = next(store.readable_files(folder), None)  # type: ignore[union-attr]
+    for folder in store.encoders:
+        first = next(store.readable_files(folder), None)
         recorded = first.provenance.get("spec") if first else None
         with suppress(SlidewiseError):  # such as a preset of a later version
             commits = commits_in(recorded) if recorded else {}

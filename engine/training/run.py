@@ -126,8 +126,10 @@ def check_run(
             f"--batch {training.batch} must give each of the {ranks.world()} processes the same number of tiles, "
             f"and at least {MIN_LOCAL_BATCH}."
         )
-    if training.published.mines and hardware.search == "faiss" and (problem := faiss_problem(device)):
-        raise SlidewiseError(f"FAISS cannot be used: {problem}. It comes with the `cpu` or the `gpu` extra.")
+    if training.published.mines and hardware.search == "faiss":
+        problem = faiss_problem(device)
+        if problem:
+            raise SlidewiseError(f"FAISS cannot be used: {problem}. It comes with the `cpu` or the `gpu` extra.")
     start, views = load_start(encoder, training)
     network = start.preset.network if start.preset.library == "timm" else start.architecture
     identity = training.identity() | {"encoder": network, "weights": start.weights_hash}
