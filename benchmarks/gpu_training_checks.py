@@ -90,13 +90,14 @@ def back_ends_of(run: Path) -> dict[str, str]:
 
 
 def losses_fall(methods: list[str], case: dict) -> None:
-    """From a slide, in bfloat16. A rehearsal differs only in its device and in two narrower heads."""
+    """From a slide, in bfloat16. A rehearsal has two narrower heads, and on a CPU it runs in float32."""
     this = Case(**case)
     if this.rehearse:
         barlow_twins.WIDTH = 256
         dino.OUTPUTS = 512
     corpus = small_corpus(this, methods[0])
-    hardware = Hardware(device=this.device, precision="bfloat16", compile=False)
+    precision = "bfloat16" if this.device == "cuda" else "float32"  # most CPUs emulate bfloat16, far too slowly
+    hardware = Hardware(device=this.device, precision=precision, compile=False)
 
     def by_epoch(method: str, lr: float) -> tuple[Run, np.ndarray]:
         own = {"mining_warm_up": 0} if method == "srcl" else {}

@@ -23,11 +23,13 @@ LOW_BITS = tl.constexpr(11)
 
 @triton.jit
 def whole(high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    """Join the products with the two parts of the weights into one integer."""
     return (high.to(tl.int32) << LOW_BITS) + low.to(tl.int32)
 
 
 @triton.jit
 def to_grey_level(total: tl.tensor) -> tl.tensor:
+    """Round a weighted sum as Pillow does."""
     return tl.minimum(tl.maximum((total + HALF) >> BITS, 0), 255)
 
 
@@ -53,6 +55,7 @@ def gather_kernel(
     BAND_Y: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """One block of output pixels, of one channel of one tile."""
     channel = tl.program_id(0) % 3
     block_x = tl.program_id(0) // 3
     block_y = tl.program_id(1)
@@ -101,6 +104,7 @@ def banded_filter(length: int, to: InputFormat, device: torch.device) -> tuple[T
 
 @lru_cache
 def affine_on(to: InputFormat, device: torch.device) -> Tensor:
+    """The format's normalisation, kept on the device."""
     return torch.tensor(to.affine, device=device)
 
 

@@ -67,6 +67,7 @@ def normalise(pixels: np.ndarray, affine: np.ndarray, out: np.ndarray) -> None:
 
 @kernel
 def turn(source: np.ndarray, target: np.ndarray) -> None:
+    """Transpose `source` into `target`."""
     for y in range(len(target)):
         for x in range(target.shape[1]):
             target[y, x] = source[x, y]

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Batch:
+    """Some tiles that are encoded together, and where their pixels lie."""
+
     chunks: np.ndarray  # (n, rows, columns): those under each tile; where it needs fewer, the last is repeated
     offsets: np.ndarray  # (n, 2): the x, y of each tile's corner within its first chunk
     shape: tuple[int, int] | None  # the tiles' height and width; None for patches, each a whole chunk of any size
@@ -30,6 +32,7 @@ class Batch:
 
 
 def chunks_under(level: Level, grid: Grid, corners: np.ndarray) -> np.ndarray:
+    """(n, rows, columns): the chunks under the tiles at these (n, 2) corners, as `Batch.chunks` has them."""
     chunk = np.array([level.chunk_width, level.chunk_height])
     first = corners // chunk
     last = (corners + np.array([grid.tile_width, grid.tile_height]) - 1) // chunk
@@ -39,6 +42,7 @@ def chunks_under(level: Level, grid: Grid, corners: np.ndarray) -> np.ndarray:
 
 
 def slide_batches(level: Level, grid: Grid, size: int) -> Iterator[Batch]:
+    """A slide's tiles, `size` at a time. A first pass finds the last batch that needs each chunk."""
     groups = [grid.corners[start : start + size] for start in range(0, len(grid), size)]
     last_use = np.zeros(level.chunks, np.int32)
     for number, corners in enumerate(groups):
@@ -55,6 +59,7 @@ def slide_batches(level: Level, grid: Grid, size: int) -> Iterator[Batch]:
 
 
 def patch_batches(count: int, size: int) -> Iterator[Batch]:
+    """`count` patch files, `size` at a time. Each patch is a chunk of its own."""
     for start in range(0, count, size):
         patches = np.arange(start, min(start + size, count))
         yield Batch(patches[:, None, None], np.zeros((len(patches), 2), int), None, patches.tolist(), patches.tolist())

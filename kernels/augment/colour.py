@@ -20,6 +20,7 @@ EXP = tuple(np.cumprod(np.log(2) / np.arange(1, 7)).astype(np.float32))
 
 @kernel
 def clamp(value: float) -> float:
+    """Keep within 0 and 1."""
     return min(max(value, ZERO), ONE)
 
 
@@ -41,6 +42,7 @@ def blend(planes: np.ndarray, own: float, grey: float, shift: float) -> None:
 
 @njit(nogil=True, cache=True, fastmath=FAST | {"reassoc"})
 def mean_grey(planes: np.ndarray) -> float:
+    """The grey on which contrast pivots."""
     total = ZERO
     red = planes[0]
     green = planes[1]
@@ -59,6 +61,7 @@ def hue_share(sector: float) -> float:
 
 @kernel
 def shift_hsv(planes: np.ndarray, turns: float, gain: float) -> None:
+    """Move the hue by `turns`, and raise the saturation by the share `gain`."""
     red = planes[0]
     green = planes[1]
     blue = planes[2]
@@ -88,6 +91,7 @@ def to_density(value: float) -> float:
 
 @inlined
 def from_density(density: float) -> float:
+    """The inverse of `to_density`."""
     density = min(max(density, -FOUR * TWO), ZERO)
     whole = np.floor(density)
     f = density - whole
@@ -97,6 +101,7 @@ def from_density(density: float) -> float:
 
 @kernel
 def restain(planes: np.ndarray, affine: np.ndarray) -> None:
+    """Apply a 3 x 4 affine map to each pixel's optical densities."""
     red = planes[0]
     green = planes[1]
     blue = planes[2]

@@ -29,22 +29,26 @@ T: TypeAlias = tl.tensor
 
 @triton.jit
 def clamp(value: T) -> T:
+    """Keep within 0 and 1."""
     return tl.minimum(tl.maximum(value, 0.0), 1.0)
 
 
 @triton.jit
 def luma(r: T, g: T, b: T) -> T:
+    """A colour's grey."""
     return r * RED + g * GREEN + b * BLUE
 
 
 @triton.jit
 def hue_share(sector: T) -> T:
+    """How much of the chroma a channel loses, at `sector` sixths of a turn from its own place."""
     sector -= 6 * tl.floor(sector / 6)
     return clamp(tl.minimum(sector, 4 - sector))
 
 
 @triton.jit
 def shift_hsv(r: T, g: T, b: T, turns: T, gain: T) -> tuple:
+    """Move the hue by `turns`, and raise the saturation by the share `gain`."""
     value = tl.maximum(r, tl.maximum(g, b))
     chroma = value - tl.minimum(r, tl.minimum(g, b))
     rise = tl.where(value == r, g - b, tl.where(value == g, b - r + 2 * chroma, r - g + 4 * chroma))
@@ -76,6 +80,7 @@ def jitter(r: T, g: T, b: T, row: T, mean: T, LATE: tl.constexpr) -> tuple:
 
 @triton.jit
 def restained(r: T, g: T, b: T, affine: T) -> T:
+    """One channel, from the three optical densities and its row of the stain map."""
     density = tl.load(affine) * r + tl.load(affine + 1) * g + tl.load(affine + 2) * b + tl.load(affine + 3)
     return clamp((tl.exp2(tl.minimum(density, 0.0) + 8) - 1) / 255)
 
@@ -90,11 +95,13 @@ def footprint(place: T, length: T, SIZE: tl.constexpr) -> tuple:
 
 @triton.jit
 def triangle(source: T, centre: T, reach: T, length: T) -> T:
+    """The bilinear filter's weight for a source pixel, which is 0 outside the crop."""
     return tl.where(source < length, tl.maximum(1 - tl.abs(source + 0.5 - centre) / reach, 0.0), 0.0)
 
 
 @triton.jit
 def crop_kernel(pixels: T, layout: T, table: T, image: T, sums: T, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Crop, resize, flip, restain, and jitter as far as the contrast. `sums` gets the grey that contrast needs."""
     view = tl.program_id(0).to(tl.int64)
     place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = table + view * COLUMNS
@@ -149,6 +156,7 @@ def crop_kernel(pixels: T, layout: T, table: T, image: T, sums: T, SIZE: tl.cons
 
 @triton.jit
 def colour_kernel(table: T, image: T, sums: T, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """The rest of the jitter, the HSV shift and greyscale, in place."""
     view = tl.program_id(0).to(tl.int64)
     place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = table + view * COLUMNS
@@ -189,6 +197,7 @@ def smooth(line: T, place: T, stride: T, sigma: T, inside: T, SIZE: tl.constexpr
 
 @triton.jit
 def across_kernel(table: T, image: T, out: T, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Blur along the rows."""
     view = tl.program_id(0).to(tl.int64)
     place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = place < 3 * SIZE * SIZE
@@ -200,6 +209,7 @@ def across_kernel(table: T, image: T, out: T, SIZE: tl.constexpr, BLOCK: tl.cons
 
 @triton.jit
 def finish_kernel(table: T, image: T, affine: T, out: T, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """Blur down the columns, solarise, normalise, and write channels last."""
     view = tl.program_id(0).to(tl.int64)
     place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = table + view * COLUMNS

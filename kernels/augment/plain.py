@@ -161,6 +161,7 @@ def finish(planes: np.ndarray, solarise: bool, affine: np.ndarray, out: np.ndarr
 
 @kernel
 def make_view(tile: np.ndarray, row: np.ndarray, affine: np.ndarray, image: np.ndarray, out: np.ndarray) -> None:
+    """One tile and its row of parameters -> one view in `out`. `image` is room to work in."""
     resize(crop(tile, row), row[at.FLIP_X] > 0, row[at.FLIP_Y] > 0, image)
     planes = image.reshape(3, -1)
     recolour(planes, row)
@@ -171,6 +172,7 @@ def make_view(tile: np.ndarray, row: np.ndarray, affine: np.ndarray, image: np.n
 
 @kernel
 def round_to_bfloat16(bits: np.ndarray, out: np.ndarray) -> None:
+    """The bits of float32 values -> those of the nearest bfloat16, with ties to even."""
     for i in range(len(out)):
         out[i] = uint32(bits[i] + 0x7FFF + (bits[i] >> 16 & 1)) >> 16
 
