@@ -1,7 +1,7 @@
 """Read a measured value, or a time and an event, from the rows of a label table."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.tables import Column, Row, Table, column_key
@@ -19,8 +19,8 @@ ANSWERS: dict[str | float, bool] = {
     **dict.fromkeys((1.0, "true", "yes", "y"), True),
     **dict.fromkeys((0.0, "false", "no", "n"), False),
 }
-CODED_WORD = re.compile(r"([01]) ?:\D.*")  # cBioPortal's 1:DECEASED
-OPPOSITE_HEADER = re.compile(r"cens|cnsr|alive|living|survived|survivor")  # where 1 may mean that there was no event
+CODED_WORD = re.compile(r"(\d) ?: ?(\D.*)")  # cBioPortal's 1:DECEASED
+OPPOSITE_HEADER = re.compile(r"cens|cnsr|alive|living|survived|survivor|free|vital")  # where 1 may mean no event
 
 
 class OutcomeReader:
@@ -40,6 +40,8 @@ class OutcomeReader:
             for role, column in self._columns.items()
             if role != "event"
         }
+        events = columns.get("event")
+        self._doubt = _doubt_about_codes(events.header, table.values(events)) if events else None
 
     def facts(self, row: Row, classes: ClassMap) -> dict[str, str]:
         """What the row says, as plain numbers by role. `--map` and `--drop` apply to values and to events."""
@@ -58,7 +60,7 @@ class OutcomeReader:
 
     def _read(self, role: str, cell: str, place: str) -> float:
         if role == "event":
-            return event_in(cell, self._columns[role].header, place)
+            return event_in(cell, self._columns[role].header, place, self._doubt)
         if role == "value":
             advice = f" Give it a number with --map {cell + '=NUMBER'!r}, or leave it out with --drop {cell!r}."
             return self._numbers[role].read(cell, place, advice)
@@ -68,23 +70,36 @@ class OutcomeReader:
         return time
 
 
-def event_in(cell: str, header: str, place: str) -> bool:
-    """Whether a cell says that the event was seen. If not, the time is censored: the event had not yet happened."""
-    key = class_key(cell)
-    coded = CODED_WORD.fullmatch(cell)
-    if coded:
-        return coded[1] == "1"
-    if isinstance(key, str) and key in EVENT_WORDS:
-        return EVENT_WORDS[key]
-    if key not in ANSWERS:
+def _doubt_about_codes(header: str, cells: Iterable[str]) -> str | None:
+    """Why 1 or yes in a column of events may not mean that the event was seen."""
+    codes = set(map(class_key, set(cells)))
+    if 2 in codes and 0 not in codes:  # as R's survival package codes them
+        return "beside the code 2"
+    return f"in a column called {header!r}" if OPPOSITE_HEADER.search(column_key(header)) else None
+
+
+def event_in(cell: str, header: str, place: str, doubt: str | None = None) -> bool:
+    """Whether a cell says that the event was seen. If not, the time is censored: the event had not yet happened.
+
+    Args:
+        cell: The cell, after `--map`.
+        header: Its column's name, for a refusal.
+        place: Its row, for a refusal.
+        doubt: Why the column's 0 and 1, or yes and no, cannot be trusted, if they cannot.
+    """
+    parts = CODED_WORD.fullmatch(cell)
+    keys = [class_key(text) for text in (parts.groups()[::-1] if parts else [cell])]  # a word counts before its code
+    if isinstance(keys[0], str) and keys[0] in EVENT_WORDS:
+        return EVENT_WORDS[keys[0]]
+    if keys[-1] not in ANSWERS:
         raise SlidewiseError(
             f"{place}: {header!r} holds {cell!r}, and an event must be 1 or 0, yes or no, or dead or alive. Say what "
             f"each of its codes means, as in --map {cell + '=event'!r} or --map {cell + '=censored'!r}, or leave it "
             f"out with --drop {cell!r}."
         )
-    if OPPOSITE_HEADER.search(column_key(header)):
+    if doubt:
         raise SlidewiseError(
-            f"{place}: in a column called {header!r}, {cell!r} could mean that the event was seen, or that it was not. "
-            "Say which for both of its codes, as in --map 0=event --map 1=censored."
+            f"{place}: {doubt}, {cell!r} could mean that the event was seen, or that it was not. Say which for each "
+            "code, with --map CODE=event and --map CODE=censored."
         )
-    return ANSWERS[key]
+    return ANSWERS[keys[-1]]

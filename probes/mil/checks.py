@@ -13,6 +13,11 @@ from slidewise.probes.cohort.table import Cohort
 from slidewise.probes.scoring.metrics import positive_class
 
 FEW_EVENTS = 20
+NOBODY_CENSORED = Notice(
+    "nobody-censored",
+    "Every patient had the event. If the time column, like days_to_death, is empty for the others, they have been left "
+    "out and the scores are biased: give a column that also holds their last follow-up.",
+)
 
 
 def check_target(cohort: Cohort) -> None:
@@ -65,6 +70,8 @@ def check_folds(cohort: Cohort, folds: Sequence[Fold], sensitivity: float | None
             Notice("unscored-fold", f"The test set of {lacking('test')} has {lack}, so it cannot be ranked.")
         )
     if events is not None:
+        if events.all():
+            warnings.append(NOBODY_CENSORED)
         if lacking("val"):
             warnings.append(f"Early stopping is blind to events in {lacking('val')}, whose validation set has none.")
         count = len(np.unique(groups_of(cohort)[events]))

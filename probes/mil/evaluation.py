@@ -203,7 +203,8 @@ def _saved(cohort: LabelledBags, folds: list[Fold], fit: Fit) -> SavedModel:
     pieces = [piece for bag in bags for piece in bag.pieces if piece.rows is None]
     details = fit.ensemble.details() | {"target": data.target, "cutoff": fit.cutoff}
     seen = sorted(mark for piece in pieces for mark in piece.file.fingerprints)
-    details |= {"label_column": cohort.label_column, "seen": seen}
+    details |= {name: getattr(cohort.options, name) for name in ("label_column", "map", "drop")}
+    details["seen"] = seen
     # A folder of patches has no fingerprint, so its name stands in for a patient who is not known.
     folders = [bag.name for row, bag in zip(used, bags, strict=True) if bag.is_patches and not data.patients[row]]
     patients = frozenset(data.take(used).all_patient_keys()).union(map(patient_key, folders))

@@ -45,7 +45,7 @@ class LabelledBags:
     bags: Mapping[str, Sequence[Bag]]
     kind: BagKind
     supplied: Mapping[str, Categorical]  # for each supplied split, by name, whether a bag is train, val or test
-    label_column: str | None = None  # as the user named it
+    options: TableOptions = TableOptions()  # how the tables were read
 
     @property
     def truths(self) -> np.ndarray:
@@ -132,7 +132,7 @@ def gather(
     dataset = Dataset(
         **vars(cohort), features=no_columns, source=store.root.resolve().name, made_by=made_by, trained_on=trained_on
     )
-    return LabelledBags(store, dataset, bags, kind, supplied, options.label_column)
+    return LabelledBags(store, dataset, bags, kind, supplied, options)
 
 
 def make_folds(bags: LabelledBags, settings: Mil) -> tuple[Design, list[Fold]]:

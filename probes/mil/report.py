@@ -81,6 +81,8 @@ def _bags(validation: CrossValidation) -> Html:
 def _about_curves(validation: CrossValidation) -> str:
     data = validation.cohort.dataset
     pooled = "The tests of all folds are shown together. " if len(validation.folds) > 1 else ""
+    if pooled and data.target_kind == "survival":
+        pooled += "The log-rank test and the hazard ratio compare patients only within their fold. "
     if data.target_kind != "class":
         return pooled + CAPTIONS[data.target_kind]
     if len(data.labels.names) > 2:

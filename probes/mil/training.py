@@ -217,7 +217,8 @@ def train_folds(
     folds_in_memory = int(SHARED_BYTES // check_memory(loader.bags, loader.device, settings))
     trainers = _make_trainers(loader, truths, folds, settings)
     for trainer, checkpoint in zip(trainers, checkpoints, strict=False):
-        if state := checkpoint.load():
+        state = checkpoint.load()
+        if state:
             trainer.load_state_dict(state)
 
     threads = torch.get_num_threads()

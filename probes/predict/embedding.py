@@ -91,7 +91,8 @@ def spec_for(model: TileModel, weights: str | Path | None) -> str:
 def _check_encoder(model: TileModel, embedder: Embedder) -> str:
     """The encoder's name in a store, if it is the very one that the model was fitted on."""
     ((name, identity),) = embedder.identities().items()
-    if found := difference(identity, model.fitted_on.settings, NETWORK_KEYS):
+    found = difference(identity, model.fitted_on.settings, NETWORK_KEYS)
+    if found:
         raise SlidewiseError(
             f"{embedder.specs[0]} is not the encoder that the model was fitted on: {found}. "
             "Give the right file with --weights."

@@ -1,13 +1,15 @@
 """The tables that `predict` is given: who each slide's patient is, and what the model is scored against."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.tables import TableSource
+from slidewise.probes.cohort.classes import class_key
 from slidewise.probes.cohort.join import NO_LABEL_COLUMN
-from slidewise.probes.cohort.label_tables import Tables, open_tables, table_sources
+from slidewise.probes.cohort.label_tables import LabelTable, Tables, open_tables, table_sources
 from slidewise.probes.cohort.patients import Patients
 from slidewise.probes.cohort.settings import TableOptions, is_switched_off
 from slidewise.probes.cohort.targets import Target
@@ -53,6 +55,8 @@ class Labels:
             if "-column" not in str(error):
                 raise
             raise SlidewiseError(f"{error} {ONLY_PATIENTS}") from error
+        if not options.map and not options.drop:
+            _refuse_unmapped(saved, opened)
         return cls(sources, options, target, are_scored=True)
 
     def patients(self, recorded: Mapping[str, str | None]) -> Patients:
@@ -63,3 +67,20 @@ class Labels:
     def _sheet_hint(self) -> str | None:
         """A column that is wanted anyway, so that the same sheet of a workbook is chosen as for the scores."""
         return self.target.columns().get("time", self.options.label_column)
+
+
+def _refuse_unmapped(saved: SavedModel, tables: Sequence[LabelTable]) -> None:
+    """A cell that training renamed or dropped may mean the same in the new tables, or not. Only the user knows."""
+    renamed = saved.details.get("map", {})
+    dropped = saved.details.get("drop", ())
+    named = set(map(class_key, (*renamed, *dropped)))
+    for table in tables:
+        for column in filter(None, map(table.columns.get, ("label", "value", "event"))):
+            cells = sorted(cell for cell in set(table.table.values(column)) if class_key(cell) in named)
+            if cells:
+                options = [f"--map {shlex.quote(f'{old}={new}')}" for old, new in renamed.items()]
+                options += [f"--drop {shlex.quote(cell)}" for cell in dropped]
+                raise SlidewiseError(
+                    f"The model was trained with {' '.join(options)}, and {column.header!r} in {table.name} holds "
+                    f"{cells[0]!r} too. Give those of the options that apply here, or a --map that says what it means."
+                )

@@ -105,7 +105,8 @@ class PixelPredictor:
     def earlier(self) -> Iterator[Prediction]:
         """The inputs that have a record."""
         for path in (self.out / RECORDS).rglob("[!.]*.json"):
-            if record := _read_record(path):
+            record = _read_record(path)
+            if record:
                 yield _recorded_prediction(record)
 
     def _predict_slide(self, source: Source, is_plain_image: bool, reader: SlideReader) -> Prediction:

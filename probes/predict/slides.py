@@ -107,7 +107,8 @@ class SlideJob:
         self.tissue = TissueMask(tiling, widen=not (source.mask or source.regions))
         self.grid = tiling.grid
         self.warnings = list(tiling.doubts)
-        if blur := sampled_focus_warning(self.slide, tiling, settings.tile * settings.mpp):
+        blur = sampled_focus_warning(self.slide, tiling, settings.tile * settings.mpp)
+        if blur:
             self.warnings.append(blur)
 
     def _classify(self, outputs: SlideOutputs, overlay: Overlay) -> dict[str, Any]:

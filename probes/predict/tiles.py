@@ -105,7 +105,8 @@ class TileModel:
         """The folder of `store` with the features that it was fitted on. Refuses another encoder or scale."""
         problems = []
         for encoder in sorted(store.encoders or [store.choose_encoder(None)], key=lambda name: name != self.encoder):
-            if slide := next(_readable(store, encoder), None):
+            slide = next(_readable(store, encoder), None)
+            if slide:
                 found = self._difference(slide)
                 if not found:
                     return encoder
@@ -148,7 +149,8 @@ class TileModel:
     def apply(self, bag: Bag) -> BagScores:
         """Score a bag. Refuses features that are not of the kind that the model was fitted on."""
         for piece in bag.pieces:
-            if found := self._difference(piece.file):
+            found = self._difference(piece.file)
+            if found:
                 raise SlidewiseError(f"{piece.file.path} is not what the model was fitted on: {found}.")
         if not bag.shape[0]:
             raise SlidewiseError(f"{bag.name} has no tiles.")

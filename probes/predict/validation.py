@@ -16,7 +16,7 @@ from slidewise.probes.cohort.leakage import groups_of, with_their_groups
 from slidewise.probes.cohort.overlap import overlap_warning
 from slidewise.probes.cohort.splits import Design, Split
 from slidewise.probes.cohort.table import Categorical, Cohort
-from slidewise.probes.mil.checks import check_one_outcome
+from slidewise.probes.mil.checks import NOBODY_CENSORED, check_one_outcome
 from slidewise.probes.mil.cutoffs import called
 from slidewise.probes.predict.labels import Labels
 from slidewise.probes.predict.outputs import Prediction
@@ -174,6 +174,8 @@ def _cautions(saved: SavedModel, cohort: Cohort, predictions: Sequence[Predictio
         why = "was trained without patient ids" if saved.patients is not None else "has no list of patients beside it"
         text = f"The model {why}, so a training patient is recognised only by a slide that it was trained on."
         cautions.append(Notice("training-patients-unknown", text))
+    if cohort.events is not None and cohort.events.all():
+        cautions.append(NOBODY_CENSORED)
     absent = [name for name in cohort.labels.names if not len(cohort.labels.rows(name))]
     if absent:
         text = f"This cohort has nobody of the class {some(absent)}, which means over the classes leave out."

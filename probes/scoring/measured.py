@@ -27,6 +27,7 @@ class Answers:
     rows: np.ndarray  # (n,): the first row of the cohort that each patient has
     predicted: np.ndarray  # (n,) values or risks, or (n, classes) probabilities
     is_high: np.ndarray | None = None  # whether a risk is above the median of the training patients
+    folds: np.ndarray | None = None  # where several tests have been joined, the one that each answer is from
 
 
 def by_patient(cohort: Cohort, groups: np.ndarray, rows: np.ndarray, predicted: np.ndarray) -> Answers:
@@ -50,7 +51,8 @@ def each_patient_once(tests: Sequence[Answers]) -> Answers:
     rows, first = np.unique(np.concatenate([each.rows for each in tests]), return_index=True)
     groups = [each.is_high for each in tests if each.is_high is not None]
     predicted = np.concatenate([each.predicted for each in tests])[first]
-    return Answers(rows, predicted, np.concatenate(groups)[first] if groups else None)
+    folds = np.repeat(np.arange(len(tests)), [len(each.rows) for each in tests])[first]
+    return Answers(rows, predicted, np.concatenate(groups)[first] if groups else None, folds)
 
 
 def add_answers(result: Result, plan: Design, answers: Mapping[AnyEntry, Sequence[Answers]]) -> None:
@@ -149,12 +151,15 @@ def _add_site_baseline(result: Result, plan: Design, seed: int) -> None:
 
 
 def _risk_groups(cohort: Cohort, answers: Answers) -> dict[str, Any]:
-    """The patients at high risk against those at low risk, as plain values. What cannot be computed is None."""
+    """The patients at high risk against those at low risk, as plain values. What cannot be computed is None.
+
+    They are compared within each fold, since folds differ in their network, and may differ in their hospitals.
+    """
     assert cohort.values is not None and cohort.events is not None and answers.is_high is not None
     times = cohort.values[answers.rows]
     events = cohort.events[answers.rows]
-    test = survival.log_rank(times, events, answers.is_high)
-    hazard = survival.hazard_ratio(times, events, answers.is_high)
+    test = survival.log_rank(times, events, answers.is_high, answers.folds)
+    hazard = survival.hazard_ratio(times, events, answers.is_high, answers.folds)
     groups = {"high": answers.is_high, "low": ~answers.is_high}
     return {
         **{name: {"n": int(own.sum()), "events": int(events[own].sum())} for name, own in groups.items()},

@@ -102,7 +102,8 @@ def load_model(run_or_file: str | Path, encoder: str | None = None, model: str |
         raise SlidewiseError(f"{path} is not a model that `probe linear`, `mil` or `finetune` saved.") from error
     if saved.task not in get_args(Task):
         raise SlidewiseError(f"{path} holds a model for the task {saved.task!r}, which this Slidewise does not know.")
-    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+    broken = [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
+    if broken:
         raise SlidewiseError(f"{path} is damaged: {broken[0]} holds NaN or infinity.")
     return replace(saved, patients=_patients_of(path), variant=_variant(path))
 
@@ -143,7 +144,9 @@ def _patients_of(file: Path) -> frozenset[str] | None:
                 return frozenset(json.loads(listed.read_bytes())["patients"])
             except (KeyError, TypeError, ValueError) as error:
                 raise SlidewiseError(f"{listed} is damaged, so the model's training patients are not known.") from error
-    for name in SPLIT_TABLES if file.parent.name == MODELS else ():
+    if file.parent.name != MODELS:
+        return None
+    for name in SPLIT_TABLES:
         with suppress(SlidewiseError):
             table = read_table(file.parent.with_name(name), ["patient_id"])
             patient = table.find("patient_id")

@@ -79,11 +79,14 @@ def at_risk(times: np.ndarray, when: np.ndarray) -> np.ndarray:
     return len(times) - np.searchsorted(np.sort(times), when)
 
 
-def log_rank(times: np.ndarray, events: np.ndarray, in_group: np.ndarray) -> tuple[float, float] | None:
-    """The chi-squared statistic and the p-value that a group survives as the rest do. None if it cannot be tested."""
-    distinct = np.unique(times[events])
-    followed, had_event = _life_table(distinct, times, events)
-    own_followed, own_events = _life_table(distinct, times[in_group], events[in_group])
+def log_rank(
+    times: np.ndarray, events: np.ndarray, in_group: np.ndarray, strata: np.ndarray | None = None
+) -> tuple[float, float] | None:
+    """The chi-squared statistic and the p-value that a group survives as the rest do. None if it cannot be tested.
+
+    With `strata`, a number for each patient, patients are compared only within their stratum.
+    """
+    own_followed, own_events, followed, had_event = _risk_sets(times, events, in_group, strata)
     share = own_followed / followed
     variance = (had_event * share * (1 - share) * (followed - had_event) / np.maximum(followed - 1, 1)).sum()
     if variance <= 0:
@@ -92,18 +95,20 @@ def log_rank(times: np.ndarray, events: np.ndarray, in_group: np.ndarray) -> tup
     return statistic, math.erfc(math.sqrt(statistic / 2))
 
 
-def hazard_ratio(times: np.ndarray, events: np.ndarray, in_group: np.ndarray) -> tuple[float, float, float] | None:
+def hazard_ratio(
+    times: np.ndarray, events: np.ndarray, in_group: np.ndarray, strata: np.ndarray | None = None
+) -> tuple[float, float, float] | None:
     """A group's hazard over that of the rest, and its 95% interval, by Cox's model with Efron's rule for ties.
 
-    None where it is zero or infinite, as when one group has no event.
+    None where it is zero or infinite, as when one group has no event. `strata` is as for `log_rank`.
     """
     from scipy.optimize import brentq  # slow to import
 
-    distinct, tied = np.unique(times[events], return_counts=True)
-    of_event = np.repeat(np.arange(len(distinct)), tied)
+    own_followed, own_events, followed, tied = _risk_sets(times, events, in_group, strata)
+    of_event = np.repeat(np.arange(len(tied)), tied)
     gone = (np.arange(len(of_event)) - (tied.cumsum() - tied)[of_event]) / tied[of_event]
-    tables = (_life_table(distinct, times[rows], events[rows]) for rows in (in_group, ~in_group))
-    own, others = (followed[of_event] - gone * had_event[of_event] for followed, had_event in tables)
+    own = own_followed[of_event] - gone * own_events[of_event]
+    others = (followed - own_followed)[of_event] - gone * (tied - own_events)[of_event]
     with np.errstate(divide="ignore"):
         log_odds = np.log(own) - np.log(others)
 
@@ -116,6 +121,20 @@ def hazard_ratio(times: np.ndarray, events: np.ndarray, in_group: np.ndarray) ->
     expected = expit(found + log_odds)
     half = Z95 / math.sqrt((expected * (1 - expected)).sum())
     return math.exp(found), math.exp(found - half), math.exp(found + half)
+
+
+def _risk_sets(times: np.ndarray, events: np.ndarray, in_group: np.ndarray, strata: np.ndarray | None) -> np.ndarray:
+    """(4, T): at each stratum's times of events, the `_life_table` of the group, and then that of all."""
+    strata = np.zeros(len(times)) if strata is None else strata
+    tables = []
+    for stratum in np.unique(strata):
+        everyone = strata == stratum
+        own = everyone & in_group
+        when = np.unique(times[everyone & events])
+        tables.append(
+            [*_life_table(when, times[own], events[own]), *_life_table(when, times[everyone], events[everyone])]
+        )
+    return np.concatenate(tables, 1)
 
 
 def _life_table(when: np.ndarray, times: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

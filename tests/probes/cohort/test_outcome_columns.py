@@ -56,7 +56,8 @@ def test_map_and_drop_apply_to_values(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "pair", ["1 0", "1.0 0.0", "TRUE FALSE", "Yes no", "Dead Alive", "1:DECEASED 0:LIVING", "event censored"]
+    "pair",
+    ["1 0", "1.0 0.0", "TRUE FALSE", "Yes no", "Dead Alive", "1:DECEASED 0:LIVING", "event censored", "0:Dead 1:Alive"],
 )
 def test_events_in_their_usual_spellings(tmp_path, pair):
     seen, unseen = pair.split()
@@ -67,12 +68,19 @@ def test_events_in_their_usual_spellings(tmp_path, pair):
 
 @pytest.mark.parametrize(
     ("header", "codes", "message"),
-    [("status", "21", "holds '2', and an event must be"), ("censorship", "01", "could mean that the event was seen")],
+    [
+        ("status", "21", "holds '2', and an event must be"),
+        ("censorship", "01", "could mean that the event was seen"),
+        ("vital_status", "01", "could mean"),
+        ("status", "12", "beside the code 2"),
+    ],
 )
 def test_codes_that_may_mean_the_opposite_must_be_spelt_out(tmp_path, header, codes, message):
     table = tmp_path, f"time\t{header}", [f"5\t{code}" for code in codes], Target("survival", None, header)
     with pytest.raises(SlidewiseError, match=message):
         read(*table)
+    with pytest.raises(SlidewiseError):
+        read(*table, map={codes[0]: "event"})
     assert read(*table, map={codes[0]: "event", codes[1]: "censored"}).events.tolist() == [True, False]
 
 

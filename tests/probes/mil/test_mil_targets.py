@@ -92,9 +92,12 @@ def test_survival_is_scored_by_patient_as_scikit_survival_scores_the_written_pre
     assert (results["rows"][0]["metric"], results["rows"][0]["mean"]) == ("c_index", pytest.approx(expected))
     for row in rows:
         row["high"] = row["risk_group"] == "high"
-    event, time, high = patient_means(rows, None, "event", "time", "high")
+    excess = variance = 0
+    for event, time, high in (patient_means(rows, fold, "event", "time", "high") for fold in "01"):
+        *_, table, covariance = compare_survival(Surv.from_arrays(event > 0, time), high, return_stats=True)
+        excess, variance = excess + table["statistic"].iloc[1], variance + covariance[1, 1]
     groups = results["probes"]["mil"]["risk_groups"]["enc"]
-    assert groups["log_rank_p"] == pytest.approx(compare_survival(Surv.from_arrays(event > 0, time), high)[1])
+    assert groups["log_rank_chi2"] == pytest.approx(excess**2 / variance)
     assert (
         "log-rank p" in results["found"][-1]
         and "highest and the lowest risks" in (tmp_path / "report.html").read_text()

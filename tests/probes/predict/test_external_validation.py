@@ -135,3 +135,13 @@ def test_values_and_survival_on_a_new_cohort_whose_table_gives_the_patients_bags
         assert found.result.mean("c_index") == pytest.approx(expected) and expected > 0.8
         assert [row["risk_group"] == "high" for row in rows] == list(column(answer) > found.result.details["cutoff"])
         assert "predict-survival" in found.report.read_text() and "logrank" in assert_prints_whole(found.report)
+
+
+def test_codes_that_training_renamed_are_not_read_in_another_way_unasked(trained, tmp_path, quick):
+    swap = {"c0": "c1", "c1": "c0"}
+    settings = Mil(model="mean", folds=2, epochs=3, lr=1e-3)
+    classify_slides(trained / "store", trained / "labels.csv", tmp_path / "run", settings, map=swap)
+    given = tmp_path / "run", trained / "new", tmp_path / "out"
+    with pytest.raises(SlidewiseError, match="trained with --map c0=c1 --map c1=c0"):
+        predict(*given, labels=trained / "new.csv")
+    assert predict(*given, labels=trained / "new.csv", map=swap).result.mean("auc") > 0.5

@@ -63,6 +63,14 @@ def test_the_hazard_ratio_of_the_leukaemia_trial_is_the_published_one():
     assert survival.log_rank(*trial)[0] == pytest.approx(16.8, abs=0.01)
 
 
+def test_two_hospitals_are_not_compared_with_each_other_where_they_are_strata():
+    times, events, risks = followed(1, 0.7)
+    high = risks > 1.3
+    both = np.r_[times, 50 * times + 1000], np.tile(events, 2), np.tile(high, 2), np.arange(300) // 150
+    assert survival.log_rank(*both)[0] == pytest.approx(2 * survival.log_rank(times, events, high)[0])
+    assert survival.hazard_ratio(*both)[0] == pytest.approx(survival.hazard_ratio(times, events, high)[0])
+
+
 def test_what_cannot_be_computed_is_not_made_up():
     times, first = np.arange(1.0, 7), np.arange(6) < 3
     nobody = np.zeros(6, bool)
