@@ -10,7 +10,7 @@ import numpy as np
 import shapely
 
 from slidewise.engine.core.atomic import atomic_file
-from slidewise.probes.report.figures import class_colours
+from slidewise.probes.report.palette import class_colours
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 
 from slidewise.probes.cohort.table import Categorical
 from slidewise.probes.report.names import distinct, short
-from slidewise.probes.report.palette import COLOURS, class_colours, palette  # noqa: F401
+from slidewise.probes.report.palette import COLOURS, palette
 from slidewise.probes.scoring.results import Result
 
 STYLE: dict[Any, Any] = {

@@ -35,8 +35,8 @@ from slidewise.probes.predict.embedding import spec_for, tiling_for
 from slidewise.probes.predict.features import FeaturePredictor
 from slidewise.probes.predict.geojson import Shape, write_geojson
 from slidewise.probes.predict.tiles import TileModel
-from slidewise.probes.report.figures import class_colours
 from slidewise.probes.report.overlays import Overlay
+from slidewise.probes.report.palette import class_colours
 from slidewise.probes.scoring.saved import SavedModel, load_model
 
 ONE_FIT = [probes.Linear(fractions=0.5, draws=1)]
