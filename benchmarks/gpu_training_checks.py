@@ -18,7 +18,7 @@ from slidewise.engine import Hardware, Observer, Settings, SlidewiseError, Train
 from slidewise.engine.core.settings import usable_cores
 from slidewise.engine.training.data.corpus import Corpus, open_corpus
 from slidewise.engine.training.methods import barlow_twins, dino
-from slidewise.engine.training.report import LogEntry, Run
+from slidewise.engine.training.runs.report import LogEntry, Run
 
 BACK_ENDS = {
     "DALI": "nvidia-dali",

@@ -17,9 +17,9 @@ from slidewise.engine.training.data.corpus import Corpus, open_corpus
 from slidewise.engine.training.memory_bank import MemoryBank
 from slidewise.engine.training.methods import moco_v3, srcl
 from slidewise.engine.training.methods.base import Schedule
-from slidewise.engine.training.monitor import LOG_ENTRIES
-from slidewise.engine.training.start import load_start
-from slidewise.engine.training.trainer import Trainer, build_method
+from slidewise.engine.training.runs.monitor import LOG_ENTRIES
+from slidewise.engine.training.runs.start import load_start
+from slidewise.engine.training.runs.trainer import Trainer, build_method
 from slidewise.kernels.topk import choose_search, faiss_problem
 
 PROFILED_STEPS = 3

@@ -20,8 +20,8 @@ from slidewise.engine.core.settings import usable_cores
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.data.recipes import View
 from slidewise.engine.training.methods.base import Schedule
-from slidewise.engine.training.start import load_start
-from slidewise.engine.training.trainer import Trainer, build_method
+from slidewise.engine.training.runs.start import load_start
+from slidewise.engine.training.runs.trainer import Trainer, build_method
 
 # A worker makes an eighth of a batch at a time. With whole ones, a short run would time only what lay ready.
 PARTS, PREFETCH = 8, 2

@@ -15,7 +15,7 @@ from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.text import printable
 from slidewise.engine.pipeline.report import Report
 from slidewise.engine.store.records import Record
-from slidewise.engine.training.report import Run
+from slidewise.engine.training.runs.report import Run
 
 if TYPE_CHECKING:
     from slidewise.engine.pipeline.survey import Survey

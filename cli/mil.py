@@ -10,7 +10,7 @@ from slidewise.cli.settings_options import Offer, expand_settings
 from slidewise.engine.core.settings import LABELS, SPLIT
 from slidewise.probes.cohort.settings import TableOptions
 from slidewise.probes.mil.settings import HEATMAPS, Mil
-from slidewise.probes.settings import Compute
+from slidewise.probes.solvers.settings import Compute
 
 LabelTables = Annotated[
     list[Path],

@@ -14,7 +14,7 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import LABELS, SPLIT
 from slidewise.engine.core.validation import setting, settings_class
 from slidewise.probes.cohort.settings import MIN_COVER, Protocol, TableOptions
-from slidewise.probes.settings import EXAMPLES, Compute, Linear, Probe, Retrieval, Robustness, Svm, Tsne
+from slidewise.probes.solvers.settings import EXAMPLES, Compute, Linear, Probe, Retrieval, Robustness, Svm, Tsne
 
 EXAMPLE = "Example: slidewise probe {} store/ --labels labels.csv --out report/"
 

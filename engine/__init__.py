@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from slidewise.engine.store.relink import Relinked, relink
     from slidewise.engine.store.store import Store
     from slidewise.engine.store.tile_dataset import TileDataset
-    from slidewise.engine.training.report import Run
-    from slidewise.engine.training.run import train
+    from slidewise.engine.training.runs.report import Run
+    from slidewise.engine.training.runs.run import train
 
 __all__ = [
     "BagDataset",
@@ -72,7 +72,7 @@ _MODULES = {
     "BagDataset": "store.bag_dataset",
     "TileDataset": "store.tile_dataset",
     "inspect": "inspection",
-    "Run": "training.report",
-    "train": "training.run",
+    "Run": "training.runs.report",
+    "train": "training.runs.run",
 }
 __getattr__ = lazy_names(__name__, _MODULES)

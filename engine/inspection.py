@@ -10,7 +10,7 @@ import numpy as np
 from slidewise.engine.annotations.regions import chosen_classes
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.progress import Observer, as_observer
-from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Runtime, Settings, usable_cores
+from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Runtime, Settings, reading_threads
 from slidewise.engine.core.text import counted
 from slidewise.engine.encoders.own_scale import choose_scale, off_scale, preset_of
 from slidewise.engine.encoders.presets import PRESETS
@@ -27,7 +27,6 @@ from slidewise.engine.workers.process import OnProgress
 from slidewise.engine.workers.worker import Worker
 
 OTHER_BYTES = 24  # a tile's coordinates and its two scores
-MAX_THREADS = 16
 
 
 def inspect(
@@ -105,7 +104,7 @@ def survey_all(sources: list[Source], request: Request, runtime: Runtime, observ
 
     surveys: dict[str, Survey] = {}
     tiles = 0
-    threads = min(usable_cores(), MAX_THREADS)
+    threads = reading_threads()
     with Scratch(sources, runtime, threads) as scratch, Worker() as worker:
         events = dispatch(scratch, len(sources), {worker: threads}, lambda _: None, look_at)
         with closing(events):

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from slidewise.engine.core.lazy import lazy_names
 from slidewise.probes.cohort.settings import Protocol, TableOptions
-from slidewise.probes.settings import Compute, Linear, Retrieval, Robustness, Svm, Tsne
+from slidewise.probes.solvers.settings import Compute, Linear, Retrieval, Robustness, Svm, Tsne
 
 if TYPE_CHECKING:
     from slidewise.probes.cohort.annotations import Annotations as Annotations

@@ -11,7 +11,7 @@ from slidewise.engine.sample.files import write_sample
 from slidewise.engine.store.sheet import write_sheet
 from slidewise.probes.cohort.stored import from_store
 from slidewise.probes.evaluation import Evaluation, evaluate
-from slidewise.probes.settings import Linear, Retrieval, Svm, Tsne
+from slidewise.probes.solvers.settings import Linear, Retrieval, Svm, Tsne
 
 PROBES = (Linear(fractions=(0.1, 0.3, 0.5, 0.7)), Svm(folds=4), Retrieval(), Tsne(perplexity=10))  # for four patients
 SYNTHETIC = "These slides are synthetic drawings. The scores show how a report reads, not how good an encoder is."

@@ -18,7 +18,16 @@ from slidewise.probes.retrieval import retrieval_probe
 from slidewise.probes.robustness import balanced_rows, robustness_probe
 from slidewise.probes.scoring.results import Result
 from slidewise.probes.scoring.saved import model_file
-from slidewise.probes.settings import ALL_PROBES, EXAMPLES, PROBES, Compute, Linear, Probe, Retrieval, Robustness
+from slidewise.probes.solvers.settings import (
+    ALL_PROBES,
+    EXAMPLES,
+    PROBES,
+    Compute,
+    Linear,
+    Probe,
+    Retrieval,
+    Robustness,
+)
 from slidewise.probes.svm import svm_probe
 from slidewise.probes.tsne import tsne_probe
 

@@ -22,9 +22,9 @@ from slidewise.probes.scoring.metrics import best_marginal_fraction
 from slidewise.probes.scoring.results import Result, Row
 from slidewise.probes.scoring.rows import ClassScorer, Scored, add_scored, add_site_baseline
 from slidewise.probes.scoring.saved import SavedModel
-from slidewise.probes.settings import FRACTIONS, Compute, Linear
 from slidewise.probes.solvers import backends, rapids
 from slidewise.probes.solvers.logistic import MAX_LOGITS, LinearModel, fit_logistic, logits, working_bytes
+from slidewise.probes.solvers.settings import FRACTIONS, Compute, Linear
 
 FAR_BELOW = 0.8  # of the share of labels that was asked for
 MIN_SAMPLE = 1000  # a device that cannot hold so many tiles is refused

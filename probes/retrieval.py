@@ -18,9 +18,9 @@ from slidewise.probes.scoring.classes import ScoreKey
 from slidewise.probes.scoring.intervals import Resamples, Score, known_mean, ratio
 from slidewise.probes.scoring.results import Neighbours, Result
 from slidewise.probes.scoring.rows import Scored, add_by_site, add_scored, add_site_baseline, score_rows
-from slidewise.probes.settings import Compute, Retrieval
 from slidewise.probes.solvers import backends
 from slidewise.probes.solvers.mosaics import MOSAIC_TILES, mosaic, nearest_mosaics
+from slidewise.probes.solvers.settings import Compute, Retrieval
 
 QUERY_BYTES = 128 << 20  # of the queries searched in one pass over the database
 GPU_MEMORY_PARTS = 32  # on a GPU, where each pass uploads the database again, they take one such part of its memory

@@ -18,9 +18,9 @@ from slidewise.probes.cohort.splits import Split, missing_ids, stratified_folds
 from slidewise.probes.scoring.intervals import Resamples, ratio
 from slidewise.probes.scoring.results import Result
 from slidewise.probes.scoring.rows import Scored, add_scored, score_rows
-from slidewise.probes.settings import Compute, Linear, Robustness
 from slidewise.probes.solvers import backends
 from slidewise.probes.solvers.logistic import fit_logistic, logits
+from slidewise.probes.solvers.settings import Compute, Linear, Robustness
 
 MIN_TILES = 10  # of a class at a site, for that pair to take part
 FOLDS = 5  # of the linear probe of the site

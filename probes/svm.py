@@ -13,9 +13,9 @@ from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.scoring.classes import Outcome
 from slidewise.probes.scoring.results import Result
 from slidewise.probes.scoring.rows import ClassScorer, add_scored, add_site_baseline
-from slidewise.probes.settings import Compute, Svm
 from slidewise.probes.solvers import backends
 from slidewise.probes.solvers.rbf import MAX_TRAIN_ROWS, fit_predict
+from slidewise.probes.solvers.settings import Compute, Svm
 
 
 def svm_probe(

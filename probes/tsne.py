@@ -9,8 +9,8 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.scoring.results import Layout, Result
-from slidewise.probes.settings import Compute, Tsne
 from slidewise.probes.solvers import backends, rapids
+from slidewise.probes.solvers.settings import Compute, Tsne
 from slidewise.probes.solvers.tsne_solver import lay_out
 
 MIN_POINTS = 4

@@ -3,6 +3,8 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -43,3 +45,22 @@ def test_imports_run_one_way():
         or (layer != "cli" and name.startswith(("typer", "argparse")))
     ]
     assert wrong == []
+
+
+def folder_of(name):
+    """The folder of the module from which `slidewise.engine.core.errors.cause`, for example, is imported."""
+    path = ROOT.joinpath(*name.split(".")[1:])
+    return next(each for each in (path, *path.parents) if each.is_dir())
+
+
+def test_no_folders_import_each_other_in_a_cycle():
+    """An `__init__.py` only gathers public names from the folders below it, so those imports do not count."""
+    needs = defaultdict(set)
+    for layer in LAYERS:
+        for path in (ROOT / layer).rglob("*.py"):
+            folders = {folder_of(name) for name in imported(path) if name.startswith("slidewise.")} - {path.parent}
+            if path.name == "__init__.py":
+                folders = {folder for folder in folders if not folder.is_relative_to(path.parent)}
+            needs[path.parent] |= folders
+    order = list(TopologicalSorter(needs).static_order())  # a cycle raises, and names its folders
+    assert order.index(ROOT / "engine/core") < order.index(ROOT / "engine/pipeline") < order.index(ROOT / "probes/mil")

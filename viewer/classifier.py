@@ -46,8 +46,8 @@ def fit_classifier(features: Sequence[np.ndarray], labels: Sequence[str], classe
     """Fit the model of `probe linear`, with its default penalty, on a (D,) row of `features` for each label."""
     import torch
 
-    from slidewise.probes.settings import Linear
     from slidewise.probes.solvers.logistic import fit_logistic
+    from slidewise.probes.solvers.settings import Linear
 
     if len({len(row) for row in features}) > 1:
         raise SlidewiseError("The labelled slides were embedded with different settings.")

@@ -13,6 +13,7 @@ DEFAULT_ENCODER = "resnet50"
 DEFAULT_MPP = 0.5
 DEFAULT_TILE = 256
 SCRATCH_GB = 50
+MAX_READING_THREADS = 16
 MICROSCOPE_MPP = (0.02, 20.0)  # a stated scale outside this range is not taken at its word
 UNKNOWN_WEIGHTS = "unknown"  # the `weights_hash` of features that were imported from another tool
 
@@ -37,6 +38,11 @@ def usable_cores() -> int:
     """The cores that this job was given, which under Slurm or in a container are fewer than the machine's."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, cpu_quota() or cores)
+
+
+def reading_threads() -> int:
+    """How many threads read slides through one supervised process."""
+    return min(usable_cores(), MAX_READING_THREADS)
 
 
 def keep_libraries_to_quota() -> None:

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.core.progress import Notice, Observer, as_observer
-from slidewise.engine.core.settings import MICROSCOPE_MPP, Settings, usable_cores
+from slidewise.engine.core.settings import MICROSCOPE_MPP, Settings, reading_threads
 from slidewise.engine.core.text import counted, some
 from slidewise.engine.core.validation import check_choice, check_range
 from slidewise.engine.inputs.collect import Inputs, collect
@@ -26,7 +26,6 @@ from slidewise.engine.workers.worker import Worker
 from slidewise.kernels.resample import resize_to_planes
 
 Interpolation = Literal["bilinear", "bicubic"]
-MAX_THREADS = 16
 
 
 class TileItem(TypedDict):
@@ -116,7 +115,7 @@ class TileDataset(Dataset[TileItem]):
                 return None, Record(source.id, "").failed(str(error))
             return tiles, Record(source.id, "", "done", doubts=doubts)
 
-        with ThreadPoolExecutor(min(usable_cores(), MAX_THREADS)) as pool, Worker() as worker:
+        with ThreadPoolExecutor(reading_threads()) as pool, Worker() as worker:
             found = list(pool.map(tile, sources))
         left_out = {record.id: str(record.reason) for tiles, record in found if tiles is None}
         warnings = summarise(record for _, record in found)

@@ -1,1 +1,1 @@
-"""Self-supervised training. `run.train` is the entry point, and `loop.py` the loop that all methods share."""
+"""Self-supervised training. `runs` drives one of the `methods` on `data`; the files here are the parts they share."""

@@ -13,7 +13,7 @@ from slidewise.probes.report.opening import Opening, opening_of
 from slidewise.probes.report.sections import Figures, report_page
 from slidewise.probes.scoring.metrics import positive_class
 from slidewise.probes.scoring.results import Result
-from slidewise.probes.settings import EXAMPLES
+from slidewise.probes.solvers.settings import EXAMPLES
 
 POINTS = "tsne.csv"
 NEAREST_SLIDES = "nearest_slides.csv"

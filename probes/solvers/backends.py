@@ -13,10 +13,10 @@ from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.errors import SlidewiseError, cause, missing_extra
 from slidewise.engine.core.timings import fastest
 from slidewise.kernels.topk import Backend, faiss_problem, top_k
-from slidewise.probes.settings import Compute, Linear, Tsne
 from slidewise.probes.solvers import rapids
 from slidewise.probes.solvers.logistic import fit_logistic, logits
 from slidewise.probes.solvers.rbf import fit_predict
+from slidewise.probes.solvers.settings import Compute, Linear, Tsne
 from slidewise.probes.solvers.tsne_solver import lay_out
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from slidewise.kernels.products import products
-from slidewise.probes.settings import Linear
+from slidewise.probes.solvers.settings import Linear
 
 HISTORY = 12
 LINE_STEPS = 20

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from slidewise.probes.settings import Linear, Tsne
+from slidewise.probes.solvers.settings import Linear, Tsne
 from slidewise.probes.solvers.tsne_solver import EARLY_ITERATIONS, EXAGGERATION, MOMENTUM, learning_rate
 
 

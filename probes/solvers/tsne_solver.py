@@ -9,7 +9,7 @@ from scipy import fft, sparse
 from torch import Tensor
 
 from slidewise.kernels.topk import top_k
-from slidewise.probes.settings import Tsne
+from slidewise.probes.solvers.settings import Tsne
 
 EXAGGERATION, EARLY_ITERATIONS = 12.0, 250
 MOMENTUM = 0.8

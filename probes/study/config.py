@@ -17,7 +17,7 @@ from slidewise.probes.dense.settings import SETTINGS as TUNINGS
 from slidewise.probes.dense.settings import Tuning
 from slidewise.probes.mil.settings import OWN, Mil
 from slidewise.probes.predict.settings import Scoring
-from slidewise.probes.settings import PROBES, Linear, Probe, Tsne
+from slidewise.probes.solvers.settings import PROBES, Linear, Probe, Tsne
 from slidewise.probes.study.tables import Table, build, keyed, read_toml
 
 NAME = re.compile(r"\w[\w.+=-]{0,39}")  # it names a folder

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slidewise.engine.training.report import Run
+from slidewise.engine.training.runs.report import Run
 from slidewise.probes.scoring.results import Result, Row
 from slidewise.probes.study.config import Study
 from slidewise.probes.study.holdout import Holdout

@@ -14,7 +14,7 @@ from slidewise.engine.inputs.splits import SPLITS
 from slidewise.engine.store.records import Record
 from slidewise.engine.training.data.corpus import Corpus, open_corpus, sample
 from slidewise.engine.training.data.members import Member
-from slidewise.engine.training.folder import ABOUT, TrainingFolder
+from slidewise.engine.training.runs.folder import ABOUT, TrainingFolder
 from slidewise.probes.cohort.aligned import Tiles
 from slidewise.probes.cohort.annotations import Annotations
 from slidewise.probes.cohort.dataset import Dataset, Origin, Places
@@ -25,7 +25,7 @@ from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.cohort.splits import Split, design, sites_on_both_sides, stratified_folds, whole_sites
 from slidewise.probes.cohort.table import Categorical, Cohort
 from slidewise.probes.evaluation import check_probe
-from slidewise.probes.settings import Probe, Robustness
+from slidewise.probes.solvers.settings import Probe, Robustness
 from slidewise.probes.study.config import Data, Study
 from slidewise.probes.study.leakage import keep_rows, sharing_with_held_out
 

@@ -24,7 +24,7 @@ from slidewise.probes.report.sections import (
 )
 from slidewise.probes.scoring.results import Result, Row
 from slidewise.probes.scoring.sites import SITE_WARNING
-from slidewise.probes.settings import EXAMPLES
+from slidewise.probes.solvers.settings import EXAMPLES
 from slidewise.probes.study import figures
 from slidewise.probes.study.conclusions import conclusions, task_metrics
 from slidewise.probes.study.findings import Candidate, Findings, TaskScores

@@ -15,8 +15,8 @@ from slidewise.engine.inputs.splits import SPLITS
 from slidewise.engine.pipeline.embedder import Embedder
 from slidewise.engine.sample.files import write_sample
 from slidewise.engine.training import ranks
-from slidewise.engine.training.report import Run
-from slidewise.engine.training.run import check_run, train
+from slidewise.engine.training.runs.report import Run
+from slidewise.engine.training.runs.run import check_run, train
 from slidewise.engine.training.settings import Hardware
 from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.cohort.settings import Protocol
@@ -26,7 +26,7 @@ from slidewise.probes.evaluation import RUNNERS
 from slidewise.probes.linear import linear_probe
 from slidewise.probes.report.folder import ReportFolder, unlisted_manifest
 from slidewise.probes.report.opening import scale_text
-from slidewise.probes.settings import Compute, Linear, Tsne
+from slidewise.probes.solvers.settings import Compute, Linear, Tsne
 from slidewise.probes.study.config import Study, read_study
 from slidewise.probes.study.external import score_external
 from slidewise.probes.study.findings import Candidate, Findings

@@ -9,8 +9,8 @@ from slidewise.engine.training import ranks
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods import METHODS, barlow_twins, byol, dino, moco_v3
 from slidewise.engine.training.methods.base import Schedule
+from slidewise.engine.training.runs.trainer import Trainer
 from slidewise.engine.training.settings import Hardware, Training, views_of
-from slidewise.engine.training.trainer import Trainer
 
 WIDTH = 12
 NARROW = [(barlow_twins, "WIDTH", 256), (dino, "OUTPUTS", 512)]  # at full width the heads take seconds a step

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from slidewise.engine.core.devices import to_device
 from slidewise.engine.core.errors import SlidewiseError, StoppedError
-from slidewise.engine.core.settings import DecoderName, usable_cores
+from slidewise.engine.core.settings import DecoderName, reading_threads
 from slidewise.engine.core.validation import check_range
 from slidewise.engine.pipeline.batches import ahead
 from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS, Pixels
@@ -29,7 +29,6 @@ from slidewise.engine.training.data.recipes import Augment, View, plain
 from slidewise.engine.training.data.tile_map import AROUND
 
 AHEAD = 2  # batches
-MAX_THREADS = 16
 TASK_TILES = 16  # at least, where there are so many to read
 SUBSTITUTES = 64  # tried for one damaged tile, before the data counts as gone
 TRIED_SLIDES = 8  # before a decoder that was asked for counts as unusable
@@ -119,7 +118,7 @@ class Feed:
         tried = [*views, plain(views[0].size)] if neighbours else self.views
         self._augmenter, self.notes = choose_augmenter(augment, tried, mean, std, dtype, device, largest)
         self._reader = TileReader(corpus, decoder, device)
-        threads = threads or min(usable_cores(), MAX_THREADS)
+        threads = threads or reading_threads()
         self._pool = ThreadPoolExecutor(threads, "feed", self._prepare_thread)
         try:
             self._pool.submit(self._try_decoder, decoder).result()

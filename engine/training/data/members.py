@@ -10,11 +10,10 @@ import numpy as np
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.identity import stored_settings
 from slidewise.engine.core.progress import Observer
-from slidewise.engine.core.settings import usable_cores
+from slidewise.engine.core.settings import reading_threads
 from slidewise.engine.inputs.copies import Originals
 from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.inspection import MAX_THREADS
 from slidewise.engine.pipeline.task import STORED_SETTINGS, Request
 from slidewise.engine.store.records import Record
 from slidewise.engine.training.data.tile_map import FORMAT_VERSION, TileMap, find_tiles, load_tile_map, save_tile_map
@@ -102,7 +101,7 @@ def check_sources(
 
     originals = Originals()
     finder = TissueFinder(request, cache)
-    pool = ThreadPoolExecutor(min(usable_cores(), MAX_THREADS))
+    pool = ThreadPoolExecutor(reading_threads())
     try:
         fingerprints = {source: pool.submit(checked_fingerprint, source) for source in wanted}
         searches = {}

@@ -19,7 +19,7 @@ from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.data.recipes import plain, recipe
 from slidewise.engine.training.methods import METHODS
 from slidewise.engine.training.optimisers import make_optimiser
-from slidewise.engine.training.trainer import Trainer
+from slidewise.engine.training.runs.trainer import Trainer
 from slidewise.probes.dense.model import ModelSpec, TaskModel
 from slidewise.probes.search import quantiser
 
@@ -96,7 +96,7 @@ def test_float16_trains_with_each_optimiser(method, corpus, tmp_path):
 SIGNALLED = f"""
 import os, signal, sys
 from slidewise.engine import Hardware, Settings, Training, train
-from slidewise.engine.training.trainer import Trainer
+from slidewise.engine.training.runs.trainer import Trainer
 
 def step(self, batch, number, step=Trainer.step):
     if number == 1 and os.environ["RANK"] == "1":

@@ -35,10 +35,10 @@ from slidewise.engine.training.data.corpus import open_corpus
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.methods import METHODS
 from slidewise.engine.training.methods.base import Schedule
-from slidewise.engine.training.monitor import collapse
+from slidewise.engine.training.runs.monitor import collapse
+from slidewise.engine.training.runs.start import load_start
+from slidewise.engine.training.runs.trainer import Trainer, build_method
 from slidewise.engine.training.settings import views_of
-from slidewise.engine.training.start import load_start
-from slidewise.engine.training.trainer import Trainer, build_method
 from slidewise.engine.workers.worker import Worker
 from slidewise.probes.mil.labelled import gather
 

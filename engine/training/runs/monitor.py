@@ -9,7 +9,7 @@ from torch import Tensor
 
 from slidewise.engine.training import ranks
 from slidewise.engine.training.methods.base import Schedule
-from slidewise.engine.training.report import LogEntry
+from slidewise.engine.training.runs.report import LogEntry
 
 LOG_ENTRIES = 100  # about so many in a run
 LONGEST_GAP = 100  # steps between two entries

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from slidewise.engine.core.errors import writing
-from slidewise.engine.training.report import LogEntry
+from slidewise.engine.training.runs.report import LogEntry
 
 
 class TensorBoardLog:

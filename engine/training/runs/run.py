@@ -24,15 +24,15 @@ from slidewise.engine.training import ranks
 from slidewise.engine.training.data.corpus import Corpus, Keep, open_corpus
 from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.data.recipes import View
-from slidewise.engine.training.folder import TILES, TrainingFolder, TrainingState
-from slidewise.engine.training.loop import TrainingLoop
 from slidewise.engine.training.methods import method_class
 from slidewise.engine.training.methods.base import Schedule
-from slidewise.engine.training.monitor import collapse
-from slidewise.engine.training.report import Run
+from slidewise.engine.training.runs.folder import TILES, TrainingFolder, TrainingState
+from slidewise.engine.training.runs.loop import TrainingLoop
+from slidewise.engine.training.runs.monitor import collapse
+from slidewise.engine.training.runs.report import Run
+from slidewise.engine.training.runs.start import load_start
+from slidewise.engine.training.runs.trainer import Trainer, build_method, choose_dtype
 from slidewise.engine.training.settings import Hardware, Training
-from slidewise.engine.training.start import load_start
-from slidewise.engine.training.trainer import Trainer, build_method, choose_dtype
 from slidewise.kernels.topk import faiss_problem
 
 MIN_LOCAL_BATCH = 4  # in each process: batch norm needs two rows, and MoCo halves them

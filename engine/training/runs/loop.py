@@ -10,11 +10,11 @@ from slidewise.engine.core.errors import StoppedError
 from slidewise.engine.core.progress import Notice, Observer
 from slidewise.engine.training import ranks
 from slidewise.engine.training.data.feed import Feed, ViewBatch
-from slidewise.engine.training.folder import TENSORBOARD, TrainingFolder, TrainingState
-from slidewise.engine.training.monitor import Monitor, collapse
-from slidewise.engine.training.report import LogEntry
-from slidewise.engine.training.tensorboard_log import open_tensorboard_log
-from slidewise.engine.training.trainer import Trainer
+from slidewise.engine.training.runs.folder import TENSORBOARD, TrainingFolder, TrainingState
+from slidewise.engine.training.runs.monitor import Monitor, collapse
+from slidewise.engine.training.runs.report import LogEntry
+from slidewise.engine.training.runs.tensorboard_log import open_tensorboard_log
+from slidewise.engine.training.runs.trainer import Trainer
 
 MAX_SHARE_OUT_OF_REACH = 0.1  # of the tiles: a long run outlives a lost slide, but not a lost disk
 

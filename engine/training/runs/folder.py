@@ -13,7 +13,7 @@ from slidewise.engine.core.errors import SlidewiseError, check_format, reading
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.run_folder import Manifest, RunFolder, difference
 from slidewise.engine.training import curves
-from slidewise.engine.training.report import LogEntry
+from slidewise.engine.training.runs.report import LogEntry
 
 FORMAT_VERSION = 1
 ABOUT = "run.json"
