@@ -47,7 +47,8 @@ def linear_probe(
     dataset.check_classes()
     whole_plan = splits.design(dataset, protocol)
     device, cuml = backends.choose(compute, "linear")
-    sample, plan = dataset, whole_plan
+    sample = dataset
+    plan = whole_plan
     room = tiles_that_fit(dataset, settings, device)
     if MIN_SAMPLE <= room < len(dataset):
         sample, plan = sampled(dataset, plan, room // 2 if plan.supplied else room, protocol.seed)
@@ -177,12 +178,14 @@ def _marginal_benefit(result: Result) -> dict[str, dict[str, float]]:
 
 def _warnings(result: Result, plan: Design, draws: dict[float, list[Split]]) -> list[str]:
     found: list[str] = []
-    if stalled := [f"{row.encoder} at {row.fraction:g}" for row in result.find("accuracy") if not row.converged]:
+    stalled = [f"{row.encoder} at {row.fraction:g}" for row in result.find("accuracy") if not row.converged]
+    if stalled:
         text = f"NOT CONVERGED: {some(stalled, 12)}. Do not quote these scores; raise --max-iterations."
         found.append(Notice("not-converged", text))
     pool = len(plan.supplied.train if plan.supplied else plan.groups)
     shares = {fraction: np.mean([len(split.train) for split in drawn]) / pool for fraction, drawn in draws.items()}
-    if off := [f"{share:.3g} for {f:g}" for f, share in shares.items() if not FAR_BELOW < share / f < 1 / FAR_BELOW]:
+    off = [f"{share:.3g} for {f:g}" for f, share in shares.items() if not FAR_BELOW < share / f < 1 / FAR_BELOW]
+    if off:
         text = f"The classes or {plan.kept_apart}s are too few to divide finely"
         found.append(Notice("coarse-fractions", f"{text}: the share of labels used is {some(off, 12)}."))
     return found

@@ -118,7 +118,8 @@ def _check_classes(folds: Sequence[Fold], labels: Categorical, unit: Unit) -> It
         absent = [sorted(set(labels.names) - set(labels.take(getattr(fold, split)).names)) for fold in folds]
         return [f"fold {number} lacks {some(names)}" for number, names in enumerate(absent) if names]
 
-    if found := lacking("train"):
+    found = lacking("train")
+    if found:
         raise SlidewiseError(
             f"A class that no training bag has cannot be learnt: {'; '.join(found)}. "
             "Merge that class into another with --map, leave it out with --drop, or split in another way."
@@ -126,9 +127,11 @@ def _check_classes(folds: Sequence[Fold], labels: Categorical, unit: Unit) -> It
     fewest = min(len(fold.val) for fold in folds)
     if not fewest:
         raise SlidewiseError(f"There are too few {unit}s: a fold has none to spare for validation.")
-    if found := lacking("test"):
+    found = lacking("test")
+    if found:
         yield f"Not every test set has every class: {'; '.join(found)}."
-    if found := lacking("val"):
+    found = lacking("val")
+    if found:
         yield f"Early stopping is blind to a class that validation does not have: {'; '.join(found)}."
     if fewest < FEW_VALIDATION_BAGS:
         yield f"Early stopping rests on as few as {fewest} validation bag(s), so it is noisy. See --held-out."

@@ -134,15 +134,18 @@ class _Problem:
         along = self.penalty * _dot(parameters[..., :-1], direction[..., :-1])
         stiffness = self.penalty * _dot(direction[..., :-1], direction[..., :-1])
         change = change - (change * self.truth).sum(1, keepdim=True)
-        step, found = torch.ones_like(along), torch.zeros_like(along, dtype=torch.bool)
-        low, high = torch.zeros_like(step), torch.full_like(step, torch.inf)
+        step = torch.ones_like(along)
+        found = torch.zeros_like(along, dtype=torch.bool)
+        low = torch.zeros_like(step)
+        high = torch.full_like(step, torch.inf)
         for _ in range(LINE_STEPS):
             weighted = torch.addcmul(logits, change, step).softmax(1).mul_(change)
             expected = weighted.sum(1, keepdim=True)
             spread = weighted.mul_(change).sum(1, keepdim=True) - expected**2
             slope = _dot(expected, self.share) + along + step * stiffness
             newton = step - slope / (_dot(spread, self.share).clamp(min=0) + stiffness)
-            low, high = torch.where(slope < 0, step, low), torch.where(slope < 0, high, step)
+            low = torch.where(slope < 0, step, low)
+            high = torch.where(slope < 0, high, step)
             inside = (newton >= low.maximum(step / 4)) & (newton <= high.minimum(4 * step))
             halfway = torch.where(low > 0, (low * high).sqrt().minimum(4 * step), high / 4)
             step = torch.where(found, step, torch.where(inside, newton, halfway))
@@ -215,7 +218,8 @@ def _minimise(problem: _Problem, parameters: Tensor, settings: Linear) -> list[L
         moved = direction.mul_(step)
         parameters += moved
         logits.addcmul_(change, step)
-        previous, gradient = gradient, problem.gradient(parameters, logits)
+        previous = gradient
+        gradient = problem.gradient(parameters, logits)
         curvature = _dot(moved, turned := gradient - previous)
         history.append((moved, turned, torch.where(curvature > 1e-30, 1 / curvature, 0)))
     return [models[fit] for fit in range(fits)]
@@ -223,7 +227,8 @@ def _minimise(problem: _Problem, parameters: Tensor, settings: Linear) -> list[L
 
 def _direction(gradient: Tensor, history: deque[tuple[Tensor, ...]], precondition: _Preconditioner) -> Tensor:
     """The two-loop recursion of L-BFGS (Nocedal 1980), for every fit at once."""
-    direction, shares = -gradient, []
+    direction = -gradient
+    shares = []
     for moved, turned, inverse in reversed(history):
         shares.append(inverse * _dot(moved, direction))
         direction.addcmul_(turned, shares[-1], value=-1)

@@ -19,9 +19,11 @@ def fit_predict(
     from sklearn.svm import SVC
 
     centre = train.median(0).values
-    train, test = train - centre, test - centre
+    train = train - centre
+    test = test - centre
     mean, scale = (each.float() for each in moments(train, train.new_ones((1, len(train)), dtype=torch.bool)))
-    train, test = train.sub_(mean).mul_(scale), test.sub_(mean).mul_(scale)
+    train = train.sub_(mean).mul_(scale)
+    test = test.sub_(mean).mul_(scale)
     gamma = 1 / max(1, int(scale.count_nonzero()))
     if cuml:
         model = rapids.svc(c, gamma).fit(train.cpu().numpy(), labels)
@@ -40,7 +42,8 @@ def fit_predict(
 
 
 def _kernel(rows: Tensor, train: Tensor, gamma: float) -> np.ndarray:
-    kernel, lengths = torch.empty(len(rows), len(train), dtype=torch.float64), train.norm(dim=1).square()
+    kernel = torch.empty(len(rows), len(train), dtype=torch.float64)
+    lengths = train.norm(dim=1).square()
     for block, out in zip(rows.split(BLOCK_ROWS), kernel.split(BLOCK_ROWS), strict=True):
         distances = products(block, train).mul_(-2).add_(lengths).add_(block.square().sum(1, keepdim=True))
         out.copy_(distances.clamp_(min=0).mul_(-gamma).exp_())

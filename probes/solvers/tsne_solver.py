@@ -11,13 +11,15 @@ from torch import Tensor
 from slidewise.kernels.topk import top_k
 from slidewise.probes.solvers.settings import Tsne
 
-EXAGGERATION, EARLY_ITERATIONS = 12.0, 250
+EXAGGERATION = 12.0
+EARLY_ITERATIONS = 250
 MOMENTUM = 0.8
 MAX_STEP = 5.0
 SEGMENT = 32  # a point's neighbours are stored in runs of this many, so that every run has one shape
 SEGMENTS_AT_ONCE = {"cpu": 4096, "cuda": 1 << 22}
 EXACT_POINTS = 800  # up to here, all pairs cost less than a grid
-NODE_SPACING, GRID_NODES = 1 / 3, (48, 1024)
+NODE_SPACING = 1 / 3
+GRID_NODES = (48, 1024)
 
 
 def learning_rate(count: int) -> float:
@@ -29,7 +31,8 @@ def lay_out(features: Tensor, settings: Tsne, seed: int) -> np.ndarray:
     """(N, D) -> (N, 2), by the distances between L2-normalised rows."""
     attraction = Attraction(affinities(features, settings.perplexity), features.device)
     points = 1e-4 * torch.randn(2, len(features), generator=torch.Generator().manual_seed(seed)).to(features.device)
-    velocity, gains = torch.zeros_like(points), torch.ones_like(points)
+    velocity = torch.zeros_like(points)
+    gains = torch.ones_like(points)
     repulsion = exact_repulsion if len(features) <= EXACT_POINTS else grid_repulsion
     for iteration in range(settings.iterations):
         gradient = attraction(points) * (EXAGGERATION if iteration < EARLY_ITERATIONS else 1) - repulsion(points)
@@ -43,7 +46,8 @@ def lay_out(features: Tensor, settings: Tsne, seed: int) -> np.ndarray:
 
 def affinities(features: Tensor, perplexity: float) -> sparse.csr_array:
     """The symmetric P over each point's 3 x perplexity nearest. It sums to 1."""
-    count, own = len(features), torch.arange(len(features))
+    count = len(features)
+    own = torch.arange(len(features))
     cosines, neighbours = top_k(features, features, min(count - 1, int(3 * perplexity)), (own, own), "torch")
     distances = cosines[:, :1] - cosines
     distances /= distances.mean(1, keepdim=True).clamp(min=1e-20)
@@ -66,7 +70,8 @@ class Attraction:
         degrees = np.diff(joint.indptr)
         self.runs = torch.as_tensor(runs := -(-degrees // SEGMENT), device=device)
         slots = np.arange(joint.nnz) + np.repeat((runs.cumsum() - runs) * SEGMENT - joint.indptr[:-1], degrees)
-        weights, others = np.zeros(runs.sum() * SEGMENT, np.float32), np.zeros(runs.sum() * SEGMENT, np.int64)
+        weights = np.zeros(runs.sum() * SEGMENT, np.float32)
+        others = np.zeros(runs.sum() * SEGMENT, np.int64)
         weights[slots], others[slots] = joint.data, joint.indices
         tables = np.repeat(np.arange(len(runs)), runs), others.reshape(-1, SEGMENT), weights.reshape(-1, SEGMENT)
         parts = (torch.as_tensor(table, device=device).split(SEGMENTS_AT_ONCE[device.type]) for table in tables)

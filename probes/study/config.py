@@ -165,10 +165,12 @@ def _study(table: Table, folder: Path) -> Study:
         tasks[name] = _task(name, own, top.seed, folder)
         if external is not None:
             externals[name] = _external(name, external, tasks[name][0], folder)
-    if twice := probes.keys() & tasks.keys():
+    twice = probes.keys() & tasks.keys()
+    if twice:
         raise SlidewiseError(f"{min(twice)} names both a probe and a task, whose rows could not be told apart.")
     baselines = {spec: _absolute_spec(spec, folder) for spec in top.baselines}
-    if twice := baselines.keys() & runs.keys():
+    twice = baselines.keys() & runs.keys()
+    if twice:
         raise SlidewiseError(f"{min(twice)} names both a run and a baseline.")
     data = _with_absolute_paths(data, folder)
     return Study(top.title, top.rank_by, top.seed, data, tiles, baselines, runs, probes, tasks, externals)

@@ -143,7 +143,8 @@ def _evaluate(
     options = {"encoders": folders, "split_file": data.split_file, **data.table_options()}
     stored = from_store(embedded.store, data.labels, annotations_of(data), **options)
     dataset = holdout.applied(stored).sample(data.probe_tiles, study.seed).noting(*study.notes)
-    if lost := [part for part in SPLITS if part not in dataset.splits.names]:
+    lost = [part for part in SPLITS if part not in dataset.splits.names]
+    if lost:
         raise SlidewiseError(
             f"No tile of {lost[0]} is left to probe: raise probe_tiles, or mend the slides that failed."
         )
