@@ -82,16 +82,19 @@ def _lost_parts(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The parts of pieces that a smaller region covers, and for each of those the number of its piece."""
     loser, winner = shapely.STRtree(pieces).query(pieces)
-    own, other = owners[loser], owners[winner]
+    own = owners[loser]
+    other = owners[winner]
     # Equal regions of one class count once. Those of two classes both count, and so tie.
     is_twin = (areas[other] == areas[own]) & (codes[other] == codes[own]) & (other < own)
     corners = shapely.bounds(pieces)
     overlap = np.minimum(corners[loser, 2:], corners[winner, 2:]) - np.maximum(corners[loser, :2], corners[winner, :2])
     keep = ((areas[other] < areas[own]) | is_twin) & (overlap > 0).all(axis=1)
-    loser, winner = loser[keep], winner[keep]
+    loser = loser[keep]
+    winner = winner[keep]
     shapely.prepare(pieces[loser])
     keep = shapely.intersects(pieces[loser], pieces[winner])
-    loser, winner = loser[keep], winner[keep]
+    loser = loser[keep]
+    winner = winner[keep]
 
     numbers, starts = np.unique(loser, return_index=True)
     unions = [
@@ -137,10 +140,12 @@ def _clipped_areas(rings: np.ndarray, tiles: np.ndarray) -> np.ndarray:
     height = height[edge]
     slope = (y[edge + 1] - y[edge]) / (x[edge + 1] - x[edge])
     ends = [y[edge] + slope * (inner_x[at] - x[edge]) for at in (edge, edge + 1)]
-    low, high = np.minimum(*ends), np.maximum(*ends)
+    low = np.minimum(*ends)
+    high = np.maximum(*ends)
 
     # The mean of clip(y, 0, height) as y runs from `low` to `high`.
-    inner_low, inner_high = np.clip(low, 0, height), np.clip(high, 0, height)
+    inner_low = np.clip(low, 0, height)
+    inner_high = np.clip(high, 0, height)
     within = (inner_high - inner_low) * (inner_high + inner_low) / 2
     beyond = (np.maximum(high, height) - np.maximum(low, height)) * height
     mean = np.divide(within + beyond, high - low, out=inner_low, where=high > low)

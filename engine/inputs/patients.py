@@ -105,7 +105,8 @@ def patient_key(patient: str) -> str:
     """
     text = patient if patient.isascii() else _as_typed(patient)
     text = text.casefold().strip(" '")
-    if barcode := barcode_in(text):
+    barcode = barcode_in(text)
+    if barcode:
         return barcode.patient
     text = re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", text)
     if re.fullmatch(r"\d{1,3}([, ]\d{3})+", text):  # thousands, as a spreadsheet shows them

@@ -171,7 +171,8 @@ def share_nodes(nodes: list[cluster.Node], runtime: Runtime) -> list[tuple[clust
     A node's CPUs, up to `runtime.threads`, are shared among its workers. Nodes that are alive come first.
     """
     on_gpus = runtime.device == "cuda" or (runtime.device == "auto" and any(node.gpus for node in nodes))
-    alive, autoscaled = [], []
+    alive = []
+    autoscaled = []
     for node in nodes:
         cpus = min(node.cpus, runtime.threads or node.cpus)
         if on_gpus:

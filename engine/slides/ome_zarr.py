@@ -176,6 +176,7 @@ def zarr_slide(folder: Path, images: list[ZarrImage]) -> Slide:
 
 
 def is_scene(sizes: dict[str, int], largest: dict[str, int]) -> bool:
+    """Whether an image of these `sizes` is too large to be a label or macro image beside the `largest` one."""
     return sizes == largest or max(sizes["x"], sizes["y"]) > MAX_ASSOCIATED_PX
 
 

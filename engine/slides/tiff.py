@@ -154,6 +154,7 @@ class Stack:
 
 
 def area(page: TiffPage) -> int:
+    """The number of pixels of a page."""
     return page.imagewidth * page.imagelength
 
 

@@ -85,6 +85,7 @@ def join_planes(planes: list[np.ndarray], page: TiffPage) -> np.ndarray:
 
 
 def check_eight_bits(page: TiffPage) -> None:
+    """Refuse a page whose samples are not 8-bit."""
     if page.dtype != np.uint8 or page.bitspersample != 8:
         raise not_brightfield(f"it has {page.bitspersample}-bit samples")
 

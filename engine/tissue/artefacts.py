@@ -35,5 +35,5 @@ def grey_lines(cells: Cells, solid: np.ndarray, grey: np.ndarray, outside: np.nd
     is_edge = is_line & (pieces.reach_border() | pieces.overlap(outside))
     is_edge &= np.any(lengths[is_edge] >= EDGE_LENGTH_MM)
     # Following takes in the corners where two edges meet, which are broad.
-    edges = cells.grow(cells.follow(pieces.select(is_edge) & thin, grey, LINE_WIDTH_UM))
+    edges = cells.grow(cells.grow_within(pieces.select(is_edge) & thin, grey, LINE_WIDTH_UM))
     return edges, pieces.select(is_line) & ~edges

@@ -38,7 +38,7 @@ class Cells:
         """Erode by `um`, and by one cell at least."""
         return spread(mask, self.count(um), np.minimum)
 
-    def follow(self, mask: np.ndarray, within: np.ndarray, um: float) -> np.ndarray:
+    def grow_within(self, mask: np.ndarray, within: np.ndarray, um: float) -> np.ndarray:
         """Grow by up to `um` without leaving `within`."""
         if not mask.any():
             return mask

@@ -42,7 +42,7 @@ TISSUE_DETAIL_SHARE = 0.04  # ink over tissue darkens it and hides its detail
 TISSUE_ISOTROPY = 0.4
 
 
-class Sight(enum.Enum):
+class Verdict(enum.Enum):
     """What a close-up shows."""
 
     TISSUE = enum.auto()
@@ -50,11 +50,11 @@ class Sight(enum.Enum):
     UNCLEAR = enum.auto()
 
 
-def judge(pixels: np.ndarray, glass: Colour) -> Sight:
+def judge(pixels: np.ndarray, glass: Colour) -> Verdict:
     """What a (48, 48, 3) uint8 close-up at 4 µm/px shows."""
     darkness = (glass - pixels.mean((0, 1))).max()
     if darkness < MIN_DARKNESS:
-        return Sight.UNCLEAR
+        return Verdict.UNCLEAR
     grey = pixels.mean(2, dtype=np.float32)
     nucleus_sized = ndimage.gaussian_filter(grey, 0.8) - ndimage.gaussian_filter(grey, 2)
     slopes = np.array(np.gradient(nucleus_sized))[:, 5:-5, 5:-5].reshape(2, -1)
@@ -62,10 +62,10 @@ def judge(pixels: np.ndarray, glass: Colour) -> Sight:
     is_film = least < min(FILM_DETAIL, FILM_DETAIL_SHARE * darkness)
     is_edge = most > EDGE_DETAIL and least < EDGE_ISOTROPY * most
     if is_film or is_edge:
-        return Sight.NO_TISSUE
+        return Verdict.NO_TISSUE
     if least > max(TISSUE_DETAIL_SHARE * darkness, TISSUE_ISOTROPY * most):
-        return Sight.TISSUE
-    return Sight.UNCLEAR
+        return Verdict.TISSUE
+    return Verdict.UNCLEAR
 
 
 class CloseUps:
@@ -85,14 +85,14 @@ class CloseUps:
         """Whether no more close-ups may be read."""
         return self.closeups_left <= 0 or self.pixels_left <= 0
 
-    def all_show(self, sight: Sight, centres: np.ndarray) -> bool:
+    def all_show(self, verdict: Verdict, centres: np.ndarray) -> bool:
         """Whether the close-ups around all (N, 2) level-0 `centres` show this. It stops at the first that does not."""
-        return all(self._look(centre) is sight for centre in centres)
+        return all(self._look(centre) is verdict for centre in centres)
 
-    def _look(self, centre: np.ndarray) -> Sight:
+    def _look(self, centre: np.ndarray) -> Verdict:
         room = np.subtract((self.level.width, self.level.height), self.size)
         if self.spent or room.min() < 0:
-            return Sight.UNCLEAR
+            return Verdict.UNCLEAR
         left, top = np.clip(centre / self.level.downsample - self.size / 2, 0, room)
         box = (left, top, left + self.size[0], top + self.size[1])
         decoded = len(self.reader.touched)
@@ -100,7 +100,7 @@ class CloseUps:
         self.closeups_left -= 1
         self.pixels_left -= (len(self.reader.touched) - decoded) * self.level.chunk_px
         if self.reader.is_damaged(int(left), int(top), math.ceil(self.size[0]), math.ceil(self.size[1])):
-            return Sight.UNCLEAR
+            return Verdict.UNCLEAR
         return judge(pixels, self.glass)
 
 
@@ -121,8 +121,8 @@ def settle(slide: Slide, scale: Scale, overview: Overview, tissue: Tissue) -> Ti
     side = cell_side(overview.mpp)
     cell_um = side * overview.mpp
 
-    def proven(mask: np.ndarray, sight: Sight, block: int) -> np.ndarray:
-        """The places of `mask` whose close-ups all show `sight`."""
+    def proven(mask: np.ndarray, verdict: Verdict, block: int) -> np.ndarray:
+        """The places of `mask` whose close-ups all show `verdict`."""
         if not mask.any():
             return mask
         cells = reduce(mask.view(np.uint8) * np.uint8(255), side) > 0
@@ -132,14 +132,14 @@ def settle(slide: Slide, scale: Scale, overview: Overview, tissue: Tissue) -> Ti
                 break
             corner = (box[1].start, box[0].start)
             centres = (_spots(place) + corner + 0.5) * side * overview.downsample
-            if closeups.all_show(sight, centres):
+            if closeups.all_show(verdict, centres):
                 chosen[box] |= place
         return enlarge(chosen, side, mask.shape) & mask
 
     # Losing tissue is the worse error, so it has the first claim on the budget. A mark is given back whole or not at
     # all, since thin ink over tissue may look like tissue in places.
-    restored = proven(tissue.removed, Sight.TISSUE, max(tissue.mask.shape))
-    rejected = proven(tissue.uncertain, Sight.NO_TISSUE, round(BLOCK_UM / cell_um))
+    restored = proven(tissue.removed, Verdict.TISSUE, max(tissue.mask.shape))
+    rejected = proven(tissue.uncertain, Verdict.NO_TISSUE, round(BLOCK_UM / cell_um))
     mask = tissue.mask & ~rejected
     mask[restored] = (overview.pixels[restored] <= np.subtract(glass, FIRM_CONTRAST)).any(1)
     removed = (tissue.removed & ~restored) | rejected

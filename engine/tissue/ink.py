@@ -124,7 +124,7 @@ def _cool_ink(
     np.minimum(limit, MAX_SHOWN_THROUGH, out=limit, where=~vivid)
     film = Pieces(seeds | _mostly(cells, unevenness <= limit, inky), cells.um)
     ink = film.select(film.overlap(seeds) & (film.areas_mm2() >= MIN_MARK_MM2))
-    return cells.follow(ink, inky, EDGE_UM)
+    return cells.grow_within(ink, inky, EDGE_UM)
 
 
 def _thin_green_ink(cells: Cells, green_ink: np.ndarray, green_over_tissue: np.ndarray) -> np.ndarray:
@@ -136,7 +136,7 @@ def _thin_green_ink(cells: Cells, green_ink: np.ndarray, green_over_tissue: np.n
         return np.zeros_like(green_ink)
     bands = cells.grow(cells.shrink(close(green_over_tissue, 1), EDGE_UM), EDGE_UM)
     pieces = Pieces(close(bands | green_ink, cells.count(GAP_UM)), cells.um)
-    return cells.follow(pieces.select(pieces.overlap(green_ink)) & bands, green_over_tissue, EDGE_UM)
+    return cells.grow_within(pieces.select(pieces.overlap(green_ink)) & bands, green_over_tissue, EDGE_UM)
 
 
 def _red_ink(cells: Cells, hues: Hues, unevenness: np.ndarray, in_stroke: np.ndarray) -> np.ndarray:
@@ -150,7 +150,7 @@ def _red_ink(cells: Cells, hues: Hues, unevenness: np.ndarray, in_stroke: np.nda
     coloured = hues.reddish & in_stroke
     marks = Pieces(close(coloured, cells.count(GAP_UM)), cells.um)
     ink = marks.select(_are_strokes(marks) | marks.overlap(seeds))
-    return cells.follow(ink, hues.reddish, EDGE_UM)
+    return cells.grow_within(ink, hues.reddish, EDGE_UM)
 
 
 def _are_strokes(pieces: Pieces) -> np.ndarray:

@@ -18,7 +18,8 @@ from slidewise.engine.slides.regions import RegionReader
 from slidewise.engine.tissue.tiling import Tiling
 from slidewise.kernels.filters import InputFormat
 
-TISSUE, FOCUS = 0, 1  # the columns of the scores
+TISSUE = 0  # the columns of the scores
+FOCUS = 1
 
 # Colours are in grey levels of 255.
 DEFAULT_GLASS = (236, 236, 236)  # for patches, and for slides that show no glass

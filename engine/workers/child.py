@@ -88,6 +88,7 @@ def serve(connection: Connection, memory: mmap.mmap) -> None:
 
 
 def main() -> None:
+    """Serve the parent, over the socket and the shared memory whose descriptors are on the command line."""
     if sys.platform == "linux":  # a decoder that hangs with the interpreter's lock would keep us from seeing the end
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     socket, memory = map(int, sys.argv[1:])

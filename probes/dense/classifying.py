@@ -17,6 +17,7 @@ from slidewise.engine.core.text import some
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.inputs.splits import SPLITS
 from slidewise.engine.slides.images import read_patch
+from slidewise.engine.slides.supervised import SlideReader
 from slidewise.probes.cohort.classes import check_spelling
 from slidewise.probes.cohort.table import MAX_CLASSES, Categorical
 from slidewise.probes.dense.crops import flip_and_rotate
@@ -54,9 +55,10 @@ def classify_patches(model: TaskModel, patches: Iterable[np.ndarray]) -> np.ndar
     return whole.numpy()
 
 
-def _read(example: Example) -> np.ndarray:
+def _read(example: Example, reader: SlideReader | None = None) -> np.ndarray:
+    """With a `reader`, the patch is decoded in its child process. A patch that has once passed there needs none."""
     try:
-        return read_patch(example.source.path)
+        return reader.worker.call(read_patch, example.source.path) if reader else read_patch(example.source.path)
     except SlideError as error:
         raise SlidewiseError(f"{example.source.path} cannot be read: {error}.") from error
 
@@ -70,10 +72,10 @@ class ClassificationTask(TuningTask):
     )
     legend = "Each caption gives the true class, then the predicted one and its probability."
 
-    def __init__(self, found: Found, settings: Classify, preset: Preset) -> None:
+    def __init__(self, found: Found, settings: Classify, preset: Preset, reader: SlideReader) -> None:
         self.found = found
         self.preset = preset
-        found.examples = [replace(example, size=_read(example).shape[1::-1]) for example in found.examples]
+        found.examples = [replace(example, size=_read(example, reader).shape[1::-1]) for example in found.examples]
         found.classes = classes = Categorical.of([example.label for example in found.examples]).names
         check_spelling(classes)
         if not 2 <= len(classes) <= MAX_CLASSES:
@@ -82,7 +84,8 @@ class ClassificationTask(TuningTask):
                 "A patch's class is its folder, unless --labels gives it."
             )
         for part in SPLITS:
-            if lacking := sorted(set(classes) - {example.label for example in found.subset(part)}):
+            lacking = sorted(set(classes) - {example.label for example in found.subset(part)})
+            if lacking:
                 if part == "train":
                     raise SlidewiseError(f"No training image has the class {some(lacking)}.")
                 text = f"No {part} image has the class {some(lacking)}, so means leave it out."

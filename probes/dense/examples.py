@@ -137,14 +137,15 @@ def _images_in(root: Path, out: Path) -> list[Source]:
 
 
 def _id_without(source: Source, folder: str) -> str | None:
-    """Its id less `folder`, if it lies in one so named: train/images/a and images/train/a are both train/a."""
+    """Its id without `folder`, or None if it lies in no such folder. `train/images/a` gives `train/a`."""
     *folders, name = source.id.split("/")
     rest = [each for each in folders if each.lower() != folder]
     return "/".join([*rest, name]) if len(rest) < len(folders) else None
 
 
 def _with_masks(root: Path, sources: list[Source], class_name: str) -> Found:
-    images = {name: source for source in sources if (name := _id_without(source, IMAGES))}
+    named = [(_id_without(source, IMAGES), source) for source in sources]
+    images = {name: source for name, source in named if name}
     masks = defaultdict(list)
     for source in sources:
         name = _id_without(source, MASKS)

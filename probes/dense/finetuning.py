@@ -151,7 +151,7 @@ def _prepare(found: Found, settings: Tuning, preset: Preset, reader: SlideReader
     if isinstance(settings, Segment):
         return SegmentationTask(found, settings, reader)
     assert isinstance(settings, Classify)
-    return ClassificationTask(found, settings, preset)
+    return ClassificationTask(found, settings, preset, reader)
 
 
 def _overlap(found: Found, seen: Seen, encoder: str) -> list[str]:
@@ -203,8 +203,10 @@ def _unlisted_run(path: Path) -> Manifest | None:
     manifest = unlisted_manifest(path)
     if manifest is None or manifest.command != "finetune":
         return manifest
-    if state := read_released_checkpoint(path / RELEASED_CHECKPOINT):
+    state = read_released_checkpoint(path / RELEASED_CHECKPOINT)
+    if state:
         return replace(manifest, job=state["run"])
-    if encoders := saved_encoders(path):
+    encoders = saved_encoders(path)
+    if encoders:
         return replace(manifest, job=load_model(path, encoders[0]).details.get("run", {}))
     return manifest

@@ -134,11 +134,13 @@ def open_corpus(
     observer = as_observer(observer)
     request = Request(settings, slide_mpp, own_masks=masks is not None)
     check_range("max_tiles", max_tiles, 1)
-    if unknown := set(splits) - set(SPLITS):
+    unknown = set(splits) - set(SPLITS)
+    if unknown:
         raise SlidewiseError(f"A split is train, val or test, not {min(unknown)!r}.")
     found = collect(inputs, kind, masks, skip)
     named = {Path(origin).resolve() for origin in {source.origin for source in found.sources} if origin}
-    if both := named.intersection(map(Path.resolve, skip)):
+    both = named.intersection(map(Path.resolve, skip))
+    if both:
         raise SlidewiseError(f"{min(both)} is both an input and --out: its plots would be taken for patches.")
     wanted, notes = select(found.sources, keep, splits, any_split)
     notes = [*found.notes, *notes]
@@ -178,7 +180,8 @@ def select(
     """The sources that are wanted, each with those of its patches that are, and notes on the rest."""
     if keep is not None and not callable(keep):
         names = {keep} if isinstance(keep, str) else set(keep)
-        if unknown := names.difference(name for source in sources for name in source.patches or [source.id]):
+        unknown = names.difference(name for source in sources for name in source.patches or [source.id])
+        if unknown:
             raise SlidewiseError(f"These were to be trained on, and are not among the inputs: {some(sorted(unknown))}.")
         return select(sources, lambda name, _: name in names, splits, any_split)
     wanted = {}

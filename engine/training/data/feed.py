@@ -201,17 +201,17 @@ class Feed:
         order = EpochOrder(self.corpus.block_starts, self.corpus.block_sizes, self.batch, self.seed, epoch)
         in_use: dict[int, PendingTile] = {}  # the first tile of each run that has been asked for, by its id
         for step in range(start, self.steps):
-            picks = order.picks(step, self.slots)
-            runs = zip(picks.first.tolist(), picks.count.tolist(), strict=True)
+            chosen = order.tiles_at(step, self.slots)
+            runs = zip(chosen.first.tolist(), chosen.count.tolist(), strict=True)
             in_use |= self._start_reading([run for run in runs if run[0] not in in_use])
             tiles = []
-            for tile, first in zip(picks.ids.tolist(), picks.first.tolist(), strict=True):
+            for tile, first in zip(chosen.ids.tolist(), chosen.first.tolist(), strict=True):
                 reading, offset = in_use[first]
                 tiles.append((reading, offset + tile - first))
-            for first in picks.first[picks.last].tolist():
+            for first in chosen.first[chosen.last].tolist():
                 del in_use[first]
-            around = [self._pool.submit(read) for read in self._neighbourhoods(epoch, step, picks.ids)]
-            yield self._pool.submit(self._make, order, epoch, step, picks.ids, tiles, around)
+            around = [self._pool.submit(read) for read in self._neighbourhoods(epoch, step, chosen.ids)]
+            yield self._pool.submit(self._make, order, epoch, step, chosen.ids, tiles, around)
 
     def _start_reading(self, runs: list[tuple[int, int]]) -> dict[int, PendingTile]:
         """Read these runs, several to a task. Returns where the first tile of each will be, by its id."""
@@ -277,7 +277,7 @@ class Feed:
         """A random tile, and where there is a choice, none that is in the global batch already."""
         rng = generator(self.seed, Purpose.SUBSTITUTES, epoch, step, slot)
         candidates = rng.integers(len(self.corpus), size=SUBSTITUTES)
-        taken = np.isin(candidates, order.picks(step, range(self.batch)).ids)
+        taken = np.isin(candidates, order.tiles_at(step, range(self.batch)).ids)
         for candidate in candidates[taken.argsort(kind="stable")].tolist():
             tile = self._reader.read_tile(candidate)
             if not isinstance(tile, Damage):

@@ -107,7 +107,8 @@ def check_sources(
         searches = {}
         for source, future in fingerprints.items():
             try:
-                if original := originals.claim(source, future.result()):
+                original = originals.claim(source, future.result())
+                if original:
                     raise SlideError(f"it is a duplicate of {original.id}, and is not trained on twice")
                 member = Member(replace(source, patches=wanted[source]), future.result())
                 searches[source] = pool.submit(finder.find, member)

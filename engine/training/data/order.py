@@ -17,12 +17,12 @@ STRIDES = np.array([37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97])  # 
 
 
 @dataclass(frozen=True)
-class Picks:
-    """For each of some slots at one step: its tile, and the run of one block's tiles that its strand is in."""
+class StepTiles:
+    """The tile that each of some slots gets at one step, and its run: the tiles of one block that are read with it."""
 
     ids: np.ndarray
     first: np.ndarray  # the run's lowest id
-    count: np.ndarray
+    count: np.ndarray  # the number of tiles in the run
     last: np.ndarray  # bool: the run ends with this step
 
 
@@ -40,7 +40,8 @@ class EpochOrder:
         room = self.steps // (MIN_STRAND_BLOCKS * int(block_sizes.max()))
         self.strands = max(1, min(-(-MIN_STRANDS // batch), room))
 
-    def picks(self, step: int, slots: range) -> Picks:
+    def tiles_at(self, step: int, slots: range) -> StepTiles:
+        """The tiles that these slots (rows of the global batch) get at this step of the epoch."""
         turn, strand = divmod(step, self.strands)
         length, longer = divmod(self.steps, self.strands)
         begin = np.array(slots) * self.steps + strand * length + min(strand, longer)
@@ -54,4 +55,4 @@ class EpochOrder:
         first = self.starts[block] + low - block_begin
         count = high - low
         shuffled = ((position - low) * STRIDES[salt % len(STRIDES)] + salt // len(STRIDES)) % count
-        return Picks(first + shuffled, first, count, position == high - 1)
+        return StepTiles(first + shuffled, first, count, position == high - 1)

@@ -166,7 +166,8 @@ class TileReader:
         """The first that matches the CPU decoder on this slide. None is timed, so a resumed run chooses the same."""
         source = slide.source
         cpu = CpuDecoder(partial(self.worker.call, decoding.read_chunk, slide, subject=slide))
-        if name := self.decoders.get(source.id):
+        name = self.decoders.get(source.id)
+        if name:
             return LIBRARY_DECODERS[name](source.path, level, slide.number, self.device, cpu)
         blocks = tile_map.blocks()[0]
         grid = tile_map.lattice.grid(tile_map.cells(blocks[len(blocks) // 2 :][:TRIAL_BLOCKS]))

@@ -121,7 +121,8 @@ class SlideCache:
     def _load(self, key: Key, opened: OpenLevel) -> None:
         wanted = key[0]
         path = wanted.source.path
-        if parsed := self._parsed.get(key):
+        parsed = self._parsed.get(key)
+        if parsed:
             with failing_the_slide():
                 file = opened.resources.enter_context(path.open("rb", buffering=0))
             opened.profile = parsed.profile

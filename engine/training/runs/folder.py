@@ -70,7 +70,8 @@ class TrainingFolder:
         if stored is None:
             return
         compared = stored if whole else {key: stored.get(key) for key in identity}
-        if differences := difference(compared, identity):
+        differences = difference(compared, identity)
+        if differences:
             raise SlidewiseError(
                 f"{self.root} holds a run with other settings or data ({differences}). Use the same, or another --out."
             )

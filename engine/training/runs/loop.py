@@ -46,7 +46,8 @@ class TrainingLoop:
                     raise self._stop(why_stop, vote)
                 metrics = self.trainer.step(batch, state.done)
                 state.done += 1
-                if entry := self._monitor.add(metrics, state.done, self.trainer.lr, self.feed.waited_s):
+                entry = self._monitor.add(metrics, state.done, self.trainer.lr, self.feed.waited_s)
+                if entry:
                     self._log(entry)
                 self.observer.stepped(state.done, schedule.steps, state.history[-1] if state.history else None)
                 self._save_what_is_due()

@@ -11,7 +11,7 @@ from slide_files import corrupt_chunks, write_tiff
 from slidewise.engine.core.settings import Settings
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.tissue import closeup
-from slidewise.engine.tissue.closeup import Sight, judge, settle
+from slidewise.engine.tissue.closeup import Verdict, judge, settle
 from slidewise.engine.tissue.grid import tile_shares
 from slidewise.engine.tissue.overview import read_overview
 from slidewise.engine.tissue.rule import find_tissue
@@ -115,19 +115,19 @@ def test_the_edge_of_a_coverslip_or_a_bubble_is_no_tissue(degrees, radius_um):
     angle = np.radians(degrees)
     distance = np.hypot(x - radius_um * np.cos(angle), y - radius_um * np.sin(angle)) - radius_um
     image = Image.fromarray(np.where(np.abs(distance) < 20, 90, 240).astype(np.uint8)).convert("RGB")
-    assert judge(np.asarray(image.resize((48, 48), Image.Resampling.BILINEAR)), GLASS) is Sight.NO_TISSUE
+    assert judge(np.asarray(image.resize((48, 48), Image.Resampling.BILINEAR)), GLASS) is Verdict.NO_TISSUE
 
 
 def test_real_kidney_is_never_judged_to_be_no_tissue_even_when_blurred(real_data):
     paths = [path for name in ("pt", "dt", "vessel") for path in sorted((real_data / "kidney" / name).glob("*.jpg"))]
-    sights = []
+    verdicts = []
     for path in paths:
         image = Image.open(path).convert("RGB").crop((32, 32, 224, 224))  # about 1 µm/px
-        sights.append(judge(np.asarray(image.reduce(4)), GLASS))
+        verdicts.append(judge(np.asarray(image.reduce(4)), GLASS))
         blurred = image.filter(ImageFilter.GaussianBlur(6)).reduce(4)
-        assert judge(np.asarray(blurred), GLASS) is not Sight.NO_TISSUE, path.name
-    assert Sight.NO_TISSUE not in sights
-    assert sights.count(Sight.TISSUE) > 0.85 * len(paths) > 0
+        assert judge(np.asarray(blurred), GLASS) is not Verdict.NO_TISSUE, path.name
+    assert Verdict.NO_TISSUE not in verdicts
+    assert verdicts.count(Verdict.TISSUE) > 0.85 * len(paths) > 0
 
 
 def test_every_real_immunostained_fragment_has_tiles(real_data):

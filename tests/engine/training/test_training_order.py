@@ -11,7 +11,7 @@ from slidewise.engine.training.data.tile_map import Lattice, TileMap
 
 def order_of(sizes, batch, epoch=0):
     order = EpochOrder(np.cumsum(sizes) - sizes, sizes.astype(np.uint8), batch, 0, epoch)
-    return [order.picks(step, range(batch)) for step in range(order.steps)]
+    return [order.tiles_at(step, range(batch)) for step in range(order.steps)]
 
 
 def test_any_blocks_and_batch_give_each_tile_at_most_once_and_free_every_run():
@@ -20,12 +20,12 @@ def test_any_blocks_and_batch_give_each_tile_at_most_once_and_free_every_run():
         sizes = rng.integers(1, rng.choice([2, 5, 26]), rng.integers(1, 150))
         batch = rng.integers(1, min(sizes.sum(), 40) + 1)
         seen, unfinished = [], Counter()
-        for picks in order_of(sizes, batch):
-            seen += picks.ids.tolist()
-            unfinished.update(picks.first.tolist())
-            assert ((picks.ids >= picks.first) & (picks.ids < picks.first + picks.count)).all()
-            ended = [unfinished.pop(first) for first in picks.first[picks.last].tolist()]
-            assert ended == picks.count[picks.last].tolist()
+        for chosen in order_of(sizes, batch):
+            seen += chosen.ids.tolist()
+            unfinished.update(chosen.first.tolist())
+            assert ((chosen.ids >= chosen.first) & (chosen.ids < chosen.first + chosen.count)).all()
+            ended = [unfinished.pop(first) for first in chosen.first[chosen.last].tolist()]
+            assert ended == chosen.count[chosen.last].tolist()
         assert len(set(seen)) == len(seen) == sizes.sum() // batch * batch
         assert max(seen) < sizes.sum()
         assert not unfinished
@@ -37,7 +37,7 @@ def test_a_batch_mixes_slides_as_a_full_shuffle_does_and_memory_is_bounded():
     block = np.repeat(np.arange(len(sizes)), sizes)
     slide = block // 40
     steps = order_of(sizes, 64)
-    ids = np.array([picks.ids for picks in steps])
+    ids = np.array([chosen.ids for chosen in steps])
     full = rng.permutation(len(slide))[: ids.size].reshape(ids.shape)
 
     def distinct(groups):
@@ -47,10 +47,10 @@ def test_a_batch_mixes_slides_as_a_full_shuffle_does_and_memory_is_bounded():
     assert distinct(block[ids[: len(ids) // 4 * 4].reshape(-1, 4 * 64)]) > 255  # nor do four steps share a block
     assert abs(np.corrcoef(np.arange(len(ids)), ids.mean(1))[0, 1]) < 0.35
     held = set()
-    for picks in steps:
-        held.update(picks.first.tolist())
+    for chosen in steps:
+        held.update(chosen.first.tolist())
         assert len(held) <= 256
-        held.difference_update(picks.first[picks.last].tolist())
+        held.difference_update(chosen.first[chosen.last].tolist())
 
 
 def test_places_keep_any_cells_and_know_their_neighbours():

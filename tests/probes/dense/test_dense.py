@@ -25,6 +25,7 @@ from tifffile import TiffFile
 from typer.testing import CliRunner
 
 from slidewise.cli.finetune import app
+from slidewise.engine.core import allocator
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.settings import Runtime
@@ -403,7 +404,9 @@ def test_ctrl_c_saves_the_step_that_it_came_in(data, tmp_path):
     assert models[0].read_bytes() == models[1].read_bytes()
 
 
-def test_of_two_jobs_on_one_folder_the_second_is_refused_and_neither_changes_the_process(data, tmp_path):
+def test_of_two_jobs_on_one_folder_the_second_is_refused_and_neither_changes_the_process(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(allocator, "_allowed", False)  # a command that ran in this process may have allowed it
+    monkeypatch.setattr(allocator, "ctypes", None)  # so any call of mallopt would fail
     settings = replace(SEGMENT, steps=1, examples=0)
     refusals = []
 
