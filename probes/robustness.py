@@ -71,7 +71,7 @@ def robustness_probe(
         paired = {"robustness_index": index} | ({"site_probe_accuracy": accuracy} if converged else {})
         scored[encoder] = Scored(found, paired)
 
-    chance = (site_count - 1) / (site_count + class_count - 2)
+    chance = _chance(labels, sites, groups)
     method = (
         f"A sample of {len(sample):,} tiles has equally many of each of {class_count} classes at each of {site_count} "
         f"sites. Among each tile's {settings.neighbours} nearest from other {unit}s, SO counts those of the same class "
@@ -101,7 +101,7 @@ def balanced_rows(dataset: Dataset, most: int, seed: int) -> np.ndarray:
         known = f"all tiles are from {dataset.sites.names[0]}" if dataset.sites.names else "none is known"
         raise SlidewiseError(f"The robustness probe compares sites, and {known}: name their column with --site-column.")
     site_count = len(dataset.sites.names)
-    cells = np.where(dataset.sites.codes < 0, -1, dataset.labels.codes * site_count + dataset.sites.codes)
+    cells = np.where(_at_shared_site(dataset), dataset.labels.codes * site_count + dataset.sites.codes, -1)
     sizes = np.bincount(cells[cells >= 0], minlength=len(dataset.labels.names) * site_count)
     classes, sites = _full_grid(sizes.reshape(-1, site_count) >= MIN_TILES)
     chosen = (classes[:, None] * site_count + sites).ravel()
@@ -110,13 +110,39 @@ def balanced_rows(dataset: Dataset, most: int, seed: int) -> np.ndarray:
     return np.sort(np.concatenate([rng.choice(np.flatnonzero(cells == cell), each, replace=False) for cell in chosen]))
 
 
+def _at_shared_site(dataset: Dataset) -> np.ndarray:
+    """(N,) bool: the rows whose site has other patients. A site's only patient has no neighbour of that site."""
+    sites = dataset.sites.codes
+    return (sites >= 0) & (_alike(sites) > _alike(sites, groups_of(dataset, dataset.unit)))
+
+
+def _chance(labels: np.ndarray, sites: np.ndarray, groups: np.ndarray) -> float:
+    """The index if each tile's neighbours were drawn at random from the other patients."""
+
+    def of_others(*columns: np.ndarray) -> np.ndarray:
+        return (_alike(*columns) - _alike(*columns, groups)) / (len(groups) - _alike(groups))
+
+    both = of_others(labels, sites)
+    by_class = (of_others(labels) - both).sum()
+    by_site = (of_others(sites) - both).sum()
+    return float(by_class / (by_class + by_site))
+
+
+def _alike(*columns: np.ndarray) -> np.ndarray:
+    """(N,): how many rows have the same codes as each row in all these columns."""
+    keys = np.ravel_multi_index([column + 1 for column in columns], [column.max() + 2 for column in columns])
+    _, places, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return counts[places]
+
+
 def _full_grid(has: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Classes and sites with no gap in `has` (classes, sites): the two classes that share most sites, and then more."""
     shared = np.triu(has.astype(int) @ has.T, 1)
     if shared.max() < 2:
         raise SlidewiseError(
-            f"The robustness probe needs two sites that both have {MIN_TILES} tiles of the same two classes, and there "
-            "are none. Where the site goes with the class, no probe can tell which of them the features show."
+            f"The robustness probe needs two sites that both have several patients, and {MIN_TILES} tiles of the same "
+            "two classes, and there are none. Where the site goes with the class, no probe can tell which of them the "
+            "features show."
         )
     classes = list(np.unravel_index(shared.argmax(), shared.shape))
     while len(classes) < len(has):
@@ -146,7 +172,8 @@ def _warnings(dataset: Dataset, sample: Dataset, counts: dict[str, dict[str, int
     for things, whole, used in (("classes", dataset.labels, sample.labels), ("sites", dataset.sites, sample.sites)):
         lost = [name for name in whole.names if name not in used.names]
         if lost:
-            text = f"The robustness probe leaves out the {things} {some(lost)}: it needs each class at each site."
+            text = f"The robustness probe leaves out the {things} {some(lost)}: it needs each class, and several "
+            text += "patients, at each site."
             found.append(Notice("unbalanced-sites", text))
     for encoder, own in counts.items():
         if not any(own.values()):

@@ -107,6 +107,11 @@ def score_tables(result: Result, things: str = "tiles") -> Iterator[Html]:
         yield site_table(result.by_site, metrics, len(result.dataset.sites.names))
 
 
+def scoring_notes(result: Result) -> list[str]:
+    """How a result's scores were pooled and are to be read, for a page that keeps only its rows."""
+    return [result.pooling, *metric_notes(summary.headline_metrics(result), result.dataset.labels.names)]
+
+
 def interval_notes(rows: Sequence[Row]) -> list[str]:
     """Sentences that explain the small figures of a table of these rows."""
     estimates = [row.value for row in rows if row.value.ci95]
@@ -161,7 +166,8 @@ def site_table(rows: Sequence[Row], metrics: Sequence[str], site_count: int) -> 
         [*headers[:2], str(rows[0].value.over).capitalize(), *headers[2:]],
         ([*names, f"{counts[names[0], names[1]]:,}", *map(cell, cells)] for names, cells in lines.items()),
     )
-    note = "Each site's predictions are scored together. An AUC that falls within each site owes something to the site."
+    note = "A site's predictions from all folds or draws are scored together, which can itself lower a score a little."
+    note += " A score that falls far within every site may owe something to the site."
     if site_count > MAX_SITES:
         note += f" These are the {MAX_SITES} largest of {site_count:,} sites."
     if len(lines) > FEW_SITE_LINES:

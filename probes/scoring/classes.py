@@ -7,13 +7,16 @@ from functools import partial
 import numpy as np
 
 from slidewise.probes.scoring import metrics
-from slidewise.probes.scoring.intervals import RESAMPLES, Resamples, Score
+from slidewise.probes.scoring.intervals import RESAMPLES, Resamples, Score, known_mean
 from slidewise.probes.scoring.results import Calibration
 
 ScoreKey = tuple[str, str | None]  # the metric and the class; None is the whole
 
 MAX_STEPS = 128  # of a resampled ROC or precision-recall curve. The headline value is always exact
 OF_THE_POSITIVE_CLASS = ("auprc", "sensitivity", "specificity")
+# The means over classes whose parts differ much between a rare class and a common one, with the metric of those parts.
+CLASS_MEANS = {name: name for name in ("precision", "recall", "f1", *OF_THE_POSITIVE_CLASS)}
+CLASS_MEANS["balanced_accuracy"] = "recall"
 CALIBRATION_BINS = 10
 FEWEST_IN_A_BIN = 10  # a bin with fewer predictions, or with under 1% of all, joins the next
 
@@ -60,9 +63,12 @@ def class_scores(
     trials = _trials(resamples, np.concatenate(tests), np.concatenate([each.truth for each in outcomes]))
     missing = np.full(1 + RESAMPLES, np.nan)
     keys = sorted({key: None for fit in fits for key in fit}, key=lambda key: -1 if key[1] is None else key[1])
+    lines = {key: np.array([fit.get(key, missing) for fit in fits]) for key in keys}
+    for mean, part in CLASS_MEANS.items():
+        by_class = [_filled(own) for (metric, code), own in lines.items() if metric == part and code is not None]
+        lines[mean, None] = known_mean(np.array(by_class))
     found: dict[ScoreKey, Score] = {}
-    for metric, code in keys:
-        values = np.array([fit.get((metric, code), missing) for fit in fits])
+    for (metric, code), values in lines.items():
         label = None if code is None else classes[code]
         found[metric, label] = resamples.score(values, trials=trials.get((metric, code)))
     positive = metrics.positive_class(classes)
@@ -78,6 +84,18 @@ def _resampled(resamples: Resamples, test: np.ndarray, outcome: Outcome) -> metr
     exact = metrics.classification(*predictions)
     coarse = metrics.classification(*predictions, partial(resamples.tally, test), MAX_STEPS)
     return {key: values - values[0] + exact[key] for key, values in coarse.items()}
+
+
+def _filled(lines: np.ndarray) -> np.ndarray:
+    """One class's (fits, 1 + RESAMPLES) scores, also for the resamples that lack the class in some fit.
+
+    The class's mean over the other fits stands in, or else its score on the data. Leaving it out would turn a balanced
+    accuracy into the recall of the common class.
+    """
+    of_data = lines[:, :1]
+    of_others = known_mean(lines)
+    stand_in = np.where(np.isnan(of_others) | np.isnan(of_data), of_data, of_others)
+    return np.where(np.isnan(lines), stand_in, lines)
 
 
 def _trials(resamples: Resamples, rows: np.ndarray, truth: np.ndarray) -> dict[tuple[str, int | None], int]:

@@ -13,7 +13,7 @@ from slidewise.probes.scoring import sites, survival, values
 from slidewise.probes.scoring.intervals import CORRELATION, POSITIVE, Resamples, Score
 from slidewise.probes.scoring.metrics import ranks
 from slidewise.probes.scoring.results import Result, Row, name_of
-from slidewise.probes.scoring.rows import AnyEntry, add_by_site, add_scores
+from slidewise.probes.scoring.rows import AnyEntry, add_by_site, add_scores, uneven_folds
 
 FEWEST_TO_CORRELATE = 5  # patients
 # For a site-only score: chance, what is warned of if its interval is above chance, and what always is.
@@ -75,6 +75,7 @@ def add_answers(result: Result, plan: Design, answers: Mapping[AnyEntry, Sequenc
         result.pooling = (
             f"Each score is computed on the {plan.unit}s of each of the {len(tests)} folds, and then averaged."
         )
+        result.pooling += uneven_folds([each.rows for each in tests])
     if plan.unit == "patient" and len(cohort) > plan.groups.max() + 1:
         result.pooling += " A patient's prediction is the mean over their slides."
 

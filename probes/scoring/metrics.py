@@ -12,8 +12,9 @@ Scores = dict[tuple[str, int | None], np.ndarray]  # by metric and class; None i
 Tally = Callable[[np.ndarray, int], np.ndarray]
 
 NEGATIVE_CLASS = re.compile(
-    r"(0|0\.0|-|-1|n|no|false|neg|negative|normal|benign|healthy|control|absent|wt|wild[ _-]?type|mss|pmmr|low|other)"
-    r"|(no|not|normal|benign|low)[ _-].*|non.+|.*[ _-](neg|negative|wt|wild[ _-]?type|low|normal)|.*-",
+    r"(0|0\.0|-|-1|n|no|false|neg|negative|normal|benign|healthy|control|absent|mss|pmmr|low|other)"
+    r"|(no|not|normal|benign|low)[ _-].*|non.+|.*[ _-](neg|negative|low|normal)|.*-"
+    r"|.*(wt|wild[ _-]?type)|un(methylated|mutated|amplified)|living|alive|msi[ _-]?l|hrp",
     re.IGNORECASE,
 )
 
@@ -72,6 +73,16 @@ def areas(
     roc = ratio((negatives * (found - positives / 2)).sum(0), pairs)
     precision = found / np.maximum(found + false, 1)
     return roc, ratio((positives * precision).sum(0), np.where(pairs > 0, found[-1], 0))
+
+
+def auprc_by_chance(positive: np.ndarray) -> float:
+    """The mean average precision of random scores. On few rows it is far above the positives' share."""
+    rows = len(positive)
+    count = int(positive.sum())
+    if not 0 < count < rows:
+        return np.nan
+    harmonic = (1 / np.arange(1, rows + 1)).sum()
+    return float((count - 1 + harmonic * (rows - count) / rows) / (rows - 1))
 
 
 def _joined_steps(positive: np.ndarray, steps: np.ndarray, most: int) -> np.ndarray:

@@ -12,10 +12,11 @@ from slidewise.probes.cohort.splits import Design
 from slidewise.probes.cohort.table import Cohort
 from slidewise.probes.scoring import metrics, sites
 from slidewise.probes.scoring.classes import Outcome, ScoreKey, calibration, class_scores, together
-from slidewise.probes.scoring.intervals import Resamples, Score
+from slidewise.probes.scoring.intervals import Resamples, Score, known_mean
 from slidewise.probes.scoring.results import Calibration, Entry, Result, Row, encoder_and_model, name_of
 
 PAIRED = ("accuracy", "balanced_accuracy", "f1", "auc", "auprc", "sensitivity", "specificity")
+UNEVEN_FOLDS = 2  # the page says so where one fold is this many times the size of another
 BY_SITE = ("accuracy", "balanced_accuracy", "auc")
 
 ScoresOf = Callable[[Resamples, np.ndarray], Mapping[str, Score]]  # of some of the predictions, by metric
@@ -128,6 +129,18 @@ class ClassScorer:
             result.pooling = f"Each score is computed in each of the {len(tests)} {over}, and then averaged."
         elif not result.pooling:
             result.pooling = "Each score comes from the one test set."
+        if over == "folds":
+            scored_apart = [self.tested] if self.is_pooled else tests
+            result.pooling += uneven_folds(scored_apart) + self._auprc_by_chance(scored_apart)
+
+    def _auprc_by_chance(self, tests: Sequence[np.ndarray]) -> str:
+        """A sentence, since small tests lift the AUPRC of random scores far above the class's share."""
+        labels = self.cohort.labels
+        positive = metrics.positive_class(labels.names)
+        codes = range(len(labels.names)) if positive is None else [positive]
+        chances = [[metrics.auprc_by_chance(labels.codes[test] == code) for test in tests] for code in codes]
+        chance = known_mean(known_mean(np.array(chances)))
+        return "" if np.isnan(chance) else f" Random scores would have an AUPRC of {chance:.2f} here."
 
     def score(self, entry: Entry, outcomes: Sequence[Outcome], by_site: bool = True) -> Scored:
         """`outcomes` has one for each test. With `by_site`, each site's predictions are also scored on their own."""
@@ -153,6 +166,15 @@ class ClassScorer:
 
         rows = site_rows(self.cohort, self.plan.groups, self.plan.unit, self.tested, entry, scores_of, self.seed)
         return [replace(row, fraction=self.fraction, converged=whole.converged) for row in rows]
+
+
+def uneven_folds(tests: Sequence[np.ndarray]) -> str:
+    """A further sentence on a mean over these folds, if their sizes differ much, as those of whole sites may."""
+    fewest = min(map(len, tests))
+    most = max(map(len, tests))
+    if most < UNEVEN_FOLDS * fewest:
+        return ""
+    return f" Every fold counts equally, though they hold from {fewest:,} to {most:,} predictions."
 
 
 def add_by_site(result: Result, plan: Design, tested: np.ndarray, entry: Entry, scores_of: ScoresOf) -> None:

@@ -67,4 +67,7 @@ def _identical(findings: Findings) -> Iterator[str]:
 def _task(name: str, task: TaskScores) -> str:
     metrics = task_metrics(task)
     rows = [row for row in task.rows if row.label is None and [row.metric] == metrics[:1]]
-    return f"Task {name}: {score_sentence(max(rows, key=lambda row: row.value.mean))}" if rows else ""
+    if not rows:
+        return ""
+    text = f"Task {name}: {score_sentence(max(rows, key=lambda row: row.value.mean))}"
+    return f"{text} It is the highest of {len(rows)} scores." if len(rows) > 1 else text

@@ -11,6 +11,7 @@ from slidewise.engine.pipeline.embedder import Embedder
 from slidewise.probes.mil.settings import OWN, Mil
 from slidewise.probes.predict.run import predict
 from slidewise.probes.report import summary
+from slidewise.probes.report.sections import scoring_notes
 from slidewise.probes.scoring.results import Result
 from slidewise.probes.scoring.rows import Scored, paired_differences
 from slidewise.probes.scoring.saved import model_file
@@ -67,6 +68,7 @@ def score_external(
         *summary.statements(results),
         by_site=[row for result in results for row in result.by_site],
     )
+    scores.statements.extend(scoring_notes(results[0]))
     if len({result.dataset.slides.names for result in results}) == 1:
         paired = {entry: Scored([], own) for result in results for entry, own in result.paired.items()}
         scores.differences.extend(paired_differences(paired))

@@ -20,6 +20,7 @@ from slidewise.probes.dense.report import Finetuned
 from slidewise.probes.mil.evaluation import classify_slides
 from slidewise.probes.mil.settings import Mil
 from slidewise.probes.report import summary
+from slidewise.probes.report.sections import scoring_notes
 from slidewise.probes.scoring.intervals import Estimate
 from slidewise.probes.scoring.results import Row
 from slidewise.probes.scoring.rows import Scored, paired_differences
@@ -157,6 +158,7 @@ def _mil(
         **data.table_options(),
     ).result
     scores = TaskScores(data.task, result.rows, *summary.statements([result]), result.differences, result.by_site)
+    scores.statements.extend(scoring_notes(result))
     kept = asdict(scores) | {"codes": list(map(code_of, scores.warnings)), "digest": digest.hexdigest()}
     write_atomically(out / FINISHED, json.dumps(kept).encode())
     return scores

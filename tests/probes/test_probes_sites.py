@@ -13,6 +13,7 @@ from slidewise import probes
 from slidewise.engine import SlidewiseError
 from slidewise.probes import Linear, Protocol, Retrieval, Robustness, Svm, from_arrays, linear, svm
 from slidewise.probes.cohort import splits
+from slidewise.probes.report.conclusions import conclusion
 from slidewise.probes.robustness import balanced_rows
 from slidewise.probes.solvers.mosaics import MOSAIC_TILES
 
@@ -43,6 +44,24 @@ def test_the_robustness_index_matches_a_count():
         assert result.mean("robustness_index", encoder) == pytest.approx(by_class / (by_class + by_site))
     assert result.difference("robustness_index", "biology", "laboratory").value.ci95[0] > 0.8
     assert result.mean("site_probe_accuracy", "biology") < 0.45 < 0.9 < result.mean("site_probe_accuracy", "laboratory")
+
+
+def test_random_features_score_the_stated_chance_when_patients_have_several_classes():
+    patients = np.arange(240) // 40
+    noise = np.random.default_rng(0).normal(size=(240, 8))
+    result = probes.robustness_probe(from_arrays(noise, np.arange(240) % 2, patients=patients, sites=patients // 3))
+    # A tile can find its class in the other site's three patients, and the other class in two of its own site.
+    assert result.details["chance"] == pytest.approx(3 / 5)
+    assert result.mean("robustness_index") == pytest.approx(3 / 5, abs=0.03)
+    assert "Neither" in conclusion(result)
+    with pytest.raises(SlidewiseError, match="several patients"):
+        probes.robustness_probe(from_arrays(noise, np.arange(240) % 2, patients=patients, sites=patients))
+
+
+def test_the_page_gives_the_sizes_of_uneven_folds_and_their_auprc_by_chance():
+    sites = (PATIENTS >= 4).astype(int)
+    result = probes.svm_probe(from_arrays(features(1, 0), CLASSES, patients=PATIENTS, sites=sites))
+    assert "from 48 to 432 predictions" in result.pooling and "an AUPRC of 0.52" in result.pooling
 
 
 def test_the_sample_is_balanced_and_what_it_leaves_out_is_named():

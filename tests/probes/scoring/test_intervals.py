@@ -48,6 +48,14 @@ def test_the_interval_of_the_auc_covers_the_truth_in_simulated_cohorts():
     assert 0.90 <= np.mean((bounds[:, 0] < truth) & (truth < bounds[:, 1])) <= 0.98
 
 
+def test_a_rare_class_that_resamples_of_a_fold_lack_does_not_lift_the_balanced_accuracy():
+    truth = (np.arange(60) < 5).astype(int)
+    tests = [np.arange(fold, 60, 5) for fold in range(5)]
+    never_positive = [Outcome(truth[test], np.zeros(12, int), np.zeros((12, 2))) for test in tests]
+    scores = class_scores(Resamples(np.arange(60), "patient"), tests, never_positive, ("a", "b"))
+    assert scores["balanced_accuracy", None].values == pytest.approx(0.5)
+
+
 def test_sixteen_perfectly_separated_patients_have_an_exact_bound():
     truth = np.arange(16) % 2
     _, perfect = scored(truth, truth - 0.5 + np.arange(16) / 100, np.arange(16))

@@ -1,5 +1,6 @@
 import warnings
 from collections import Counter
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -39,7 +40,8 @@ def test_classification_matches_scikit_learn_with_ties_and_absent_classes():
 @pytest.mark.parametrize(
     ("classes", "positive"),
     [("0 1", "1"), ("MSI MSS", "MSI"), ("carcinoma normal", "carcinoma"), ("ER+ ER-", "ER+"), ("mutant WT", "mutant"),
-     ("high low", "high"), ("no yes", "yes"), ("LUAD LUSC", "LUSC"), ("cancer non-cancer", "cancer")],
+     ("high low", "high"), ("no yes", "yes"), ("LUAD LUSC", "LUSC"), ("cancer non-cancer", "cancer"),
+     ("methylated unmethylated", "methylated"), ("IDHmut IDHwt", "IDHmut"), ("dead living", "dead")],
 )  # fmt: skip
 def test_the_positive_class_is_not_the_one_that_says_normal(classes, positive):
     assert classes.split()[metrics.positive_class(classes.split())] == positive
@@ -85,3 +87,10 @@ def test_ranks_match_scipy_with_ties_infinities_and_nan():
         rng = np.random.default_rng(seed)
         values = rng.choice([-np.inf, -0.0, 0.0, 1.5, 2.0, np.inf, *[np.nan] * (seed % 5 == 0)], rng.integers(1, 30))
         np.testing.assert_array_equal(metrics.ranks(values), stats.rankdata(values))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_auprc_by_chance_is_the_mean_over_all_rankings(count):
+    rankings = [np.isin(range(7), places) for places in combinations(range(7), count)]
+    expected = np.mean([reference.average_precision_score(positive, range(7)) for positive in rankings])
+    assert metrics.auprc_by_chance(rankings[0]) == pytest.approx(expected)
