@@ -1,7 +1,7 @@
 """A classifier's predictions, scored on every resample of the patients."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -71,6 +71,9 @@ def class_scores(
     for (metric, code), values in lines.items():
         label = None if code is None else classes[code]
         found[metric, label] = resamples.score(values, trials=trials.get((metric, code)))
+    for mean, part in CLASS_MEANS.items():
+        parts = tuple(found[part, name] for name in classes if (part, name) in found)
+        found[mean, None] = replace(found[mean, None], parts=parts)
     positive = metrics.positive_class(classes)
     if positive is not None:
         for metric in OF_THE_POSITIVE_CLASS:

@@ -46,12 +46,14 @@ class Score:
     trials: int | None  # of a share: how many independent patients, or pairs of them, stand behind it
     n: int
     over: str
+    parts: tuple["Score", ...] = ()  # of a mean over classes: each class's own score
 
     def __sub__(self, other: "Score") -> "Score":
         """The paired difference. Both must come from the same resamples."""
         span = self.limits[1] - self.limits[0]
         values = self.values - other.values
-        return replace(self, values=values, repeats=self.repeats - other.repeats, limits=(-span, span), trials=None)
+        repeats = self.repeats - other.repeats
+        return replace(self, values=values, repeats=repeats, limits=(-span, span), trials=None, parts=())
 
     def estimate(self) -> Estimate | None:
         """None if the data give no score, as with the AUC of one class."""
@@ -75,6 +77,11 @@ class Score:
         widening = float(stdtrit(self.n - 1, 0.975) / ndtri(0.975)) * (self.n / (self.n - 1)) ** 0.5
         low = max(self.limits[0], mean - widening * max(0, mean - float(drawn[tail])))
         high = min(self.limits[1], mean + widening * max(0, float(drawn[-1 - tail]) - mean))
+        for part in self.parts:  # a rare class that is never or always found does not vary between the resamples
+            own = part.estimate()
+            if own and own.ci95:
+                low = min(low, mean - (own.mean - own.ci95[0]) / len(self.parts))
+                high = max(high, mean + (own.ci95[1] - own.mean) / len(self.parts))
         has_width = high - low > 1e-6
         if self.trials and (has_width or mean in SHARE):
             # Resampling cannot show an error that the sample lacks, so no bound is tighter than a perfect score's.

@@ -54,6 +54,8 @@ def test_a_rare_class_that_resamples_of_a_fold_lack_does_not_lift_the_balanced_a
     never_positive = [Outcome(truth[test], np.zeros(12, int), np.zeros((12, 2))) for test in tests]
     scores = class_scores(Resamples(np.arange(60), "patient"), tests, never_positive, ("a", "b"))
     assert scores["balanced_accuracy", None].values == pytest.approx(0.5)
+    # Five positives that are all missed allow a sensitivity of up to this.
+    assert scores["balanced_accuracy", None].estimate().ci95[1] == pytest.approx((1 + 1 - 0.05 ** (1 / 5)) / 2)
 
 
 def test_sixteen_perfectly_separated_patients_have_an_exact_bound():
