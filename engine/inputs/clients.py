@@ -6,6 +6,7 @@ No library's own message is passed on, since it may quote a signed URL or a head
 import asyncio
 import logging
 import os
+import re
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -166,7 +167,7 @@ class WebClient(Client):
     async def _get(self, address: str, start: int, stop: int) -> Any:
         """fsspec's own calls log the whole URL, and take the whole file for a part where a server sends that."""
         session = await self.files.set_session()
-        url = self.files.encode_url(quote(address.partition("#")[0], URL_SIGNS))
+        url = self.files.encode_url(quote(address, URL_SIGNS))
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         response = await session.get(url, headers=self.files.kwargs.get("headers", {}) | headers)
         if response.status != 416:
@@ -216,8 +217,15 @@ def checked_url(url: str) -> str:
     if scheme in ("http", "https"):
         host = public_url(url).split("/")[2]
         _, colon, port = host.rpartition("]")[2].partition(":")
-        if not host or (colon and not port.isdecimal()):
-            raise SlidewiseError(f"An {scheme}:// URL has no valid host. In a password, write / as %2F and ? as %3F.")
+        # Where a sign in a password ends the host early, the user's name would be taken for the host.
+        authority = re.split("[/?#]", rest)[0]
+        has_cut_login = "@" not in authority and re.match(r"[^/]*#.*@|[^/?#.]*:\d+[/?].*@", rest)
+        if not host or (colon and not port.isdecimal()) or has_cut_login:
+            raise SlidewiseError(
+                f"An {scheme}:// URL has no valid host. In a password, write / as %2F, ? as %3F and # as %23. "
+                "In a path, write @ as %40."
+            )
+        url = url.partition("#")[0]  # which is never sent, and may hold a token
     elif rest[:1] in ("", "/") or "?" in rest or {":", "@"} & set(rest.partition("/")[0]):
         raise SlidewiseError(f"A bucket's URL is {scheme}://BUCKET/PATH, with no key before it and no query after it.")
     return url

@@ -34,8 +34,9 @@ def read_manifest(location: Path | str, finder: Finder, buckets: BucketFinder) -
         table = read_table(location, columns.PATH)
         folder: Path | str = location.parent
     else:
-        table = _fetch_table(buckets.checked(location), buckets)
-        folder = table.name.rpartition("/")[0]
+        url = buckets.checked(location)
+        table = _fetch_table(url, buckets)
+        folder = url.partition("?")[0].rpartition("/")[0]  # a login serves the whole host, and a signature one file
     path = Path(table.name)
     if not table:
         raise SlidewiseError(f"{table.name} lists no slides.")
@@ -117,15 +118,25 @@ def _slides(table: Table, column: Column, folder: Path | str, finder: Finder, bu
             if isinstance(folder, Path) or text.startswith("/"):
                 slides[index] = _local_slide(text, Path(folder), finder)
                 continue
-            scheme, _, below = folder.partition("://")
-            text = f"{scheme}://{posixpath.normpath(f'{below}/{text}')}"
+            text = _url_below(folder, text, row.place)
         try:
             urls[index] = buckets.checked(text)
         except SlidewiseError as error:
             raise SlidewiseError(f"{row.place}: {error}") from error
     for index, slide in zip(urls, buckets.slides(list(urls.values())), strict=True):
-        slides[index] = _named_below(slide, folder) if isinstance(folder, str) else slide
+        slides[index] = _named_below(slide, public_url(folder)) if isinstance(folder, str) else slide
     return [slides[index] for index in range(len(table))]
+
+
+def _url_below(folder: str, relative: str, place: str) -> str:
+    """The URL of a path that starts at the URL `folder`. It is always in the same bucket, or on the same host."""
+    scheme, _, rest = folder.partition("://")
+    host, _, below = rest.partition("/")
+    path, mark, query = relative.partition("?")
+    path = posixpath.normpath(posixpath.join(below, path))
+    if path.partition("/")[0] == "..":
+        raise SlidewiseError(f"{place}: its path leads out of the manifest's bucket or host. Give the slide's URL.")
+    return f"{scheme}://{host}/{path}{mark}{query}"
 
 
 def _local_slide(text: str, folder: Path, finder: Finder) -> Source:

@@ -17,6 +17,8 @@ from slidewise.engine import SlidewiseError
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.tables import read_table
 from slidewise.engine.core.urls import public_url
+from slidewise.engine.inputs.clients import checked_url
+from slidewise.engine.inputs.manifest import _url_below
 from slidewise.engine.inputs.names import Names
 from slidewise.probes.predict.embedding import given_store
 
@@ -87,6 +89,28 @@ def test_a_url_is_never_taken_for_a_folder(out):
     with pytest.raises(SlidewiseError, match="not a URL"):
         user_path(out)
     assert given_store([SIGNED]) is None
+
+
+@pytest.mark.parametrize("root", ["s3://lab", "https://reader:hidden@127.0.0.1:9"])
+def test_a_manifests_relative_path_stays_in_its_bucket(root):
+    assert _url_below(f"{root}/lists", "../scans/a.svs", "row 2") == f"{root}/scans/a.svs"
+    assert _url_below(root, "./a.svs?mark=x//y", "row 2") == f"{root}/a.svs?mark=x//y"
+    for folder, path in ((root, "../scans/a.svs"), (f"{root}/lists", "../../scans/a.svs")):
+        with pytest.raises(SlidewiseError, match="row 2: its path leads out"):
+            _url_below(folder, path, "row 2")
+
+
+@pytest.mark.parametrize("password", ["hid#den", "12#hidden", "12/hidden", "12?hidden"])
+def test_a_sign_in_a_password_does_not_make_the_users_name_a_host(password):
+    with pytest.raises(SlidewiseError, match="# as %23") as refusal:
+        checked_url(f"https://reader:{password}@127.0.0.1/a.svs")
+    assert "hid" not in str(refusal.value)
+
+
+def test_a_url_keeps_all_but_its_fragment():
+    for url in (SIGNED, "https://127.0.0.1:9/a@2x.svs?by=a@b", "s3://lab/case #2.svs"):
+        assert checked_url(url) == url
+    assert checked_url("https://127.0.0.1/a.svs#token=hidden") == "https://127.0.0.1/a.svs"
 
 
 def test_a_table_without_a_header_is_refused_without_its_credentials(tmp_path):
