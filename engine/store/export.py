@@ -1,9 +1,9 @@
 """Write a store's features as other tools read them."""
 
 import io
-import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from shutil import copyfileobj
 from typing import Any
 
 import h5py
@@ -21,10 +21,8 @@ from slidewise.engine.store.export_anndata import to_anndata
 from slidewise.engine.store.export_tiles import to_tiles
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store, as_store
-from slidewise.engine.store.writer import Rows, write_feature_file
 
 ROWS_A_GROUP = 8192
-COLUMNS = ("coords", "tissue_share", "focus")
 
 
 def export(
@@ -93,7 +91,7 @@ def _refuse_unless_empty(folder: RunFolder) -> None:
 
 
 def to_clam(store: Store, slides: list[SlideFeatures], encoder: str, staging: Staging) -> None:
-    """A tensor, a feature file and a file of patches for each slide. One without coordinates gets only the tensor."""
+    """A tensor, a copy of the feature file and a file of patches. A slide without coordinates gets only the tensor."""
     import torch
 
     for slide in slides:
@@ -104,18 +102,12 @@ def to_clam(store: Store, slides: list[SlideFeatures], encoder: str, staging: St
             file.write(tensor_file.getbuffer())
         if not slide.has_coords:
             continue
-        attributes = _clam_attributes(slide)
-        stored = {name: slide.dataset(name) for name in COLUMNS}
-        datasets = {name: values for name, values in stored.items() if values is not None}
-        dtype = np.dtype(slide.rows.dtype)
-        rows = Rows(slide.rows.shape, dtype, [features.astype(dtype, copy=False)])
-        with staging.open(f"h5_files/{slide.id}.h5") as file:
-            write_feature_file(
-                file, rows, {"provenance": json.dumps(slide.provenance)}, datasets, {"coords": attributes}
-            )
+        with staging.open(f"h5_files/{slide.id}.h5") as file, slide.path.open("rb") as original:
+            copyfileobj(original, file)
+        coords = slide.placed_coords()  # read after the copy, so that a file replaced meanwhile is refused
         patches = io.BytesIO()
         with h5py.File(patches, "w") as target:
-            target.create_dataset("coords", data=datasets["coords"]).attrs.update(attributes)
+            target.create_dataset("coords", data=coords).attrs.update(_clam_attributes(slide))
         with staging.open(f"patches/{slide.id}.h5") as file:
             file.write(patches.getbuffer())
 

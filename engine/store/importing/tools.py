@@ -66,7 +66,8 @@ def read_file(found: FoundFile) -> ToolFile:
         raise SlideError(f"its features are {file.features.dtype}, not floating-point numbers")
     if file.coords is not None and len(file.coords) != count:
         raise SlideError(f"it has {count:,} rows of features, but {len(file.coords):,} coordinates")
-    if found.patches and file.tool != "STAMP" and "patch_size" not in file.attrs:
+    states_scale = "target_magnification" in file.attrs or "patch_level" in file.attrs
+    if found.patches and file.tool != "STAMP" and not (states_scale and "patch_size" in file.attrs):
         return _with_patches(file, found.patches)
     return file
 

@@ -35,20 +35,16 @@ def test_clam_gets_a_bare_tensor_and_the_hdf5_file(store, tmp_path):
         bag = torch.load(tmp_path / f"out/pt_files/{slide_id}.pt", weights_only=True)
         assert (type(bag), bag.dtype) == (torch.Tensor, torch.float32)
         assert np.array_equal(bag, read(store, slide_id))
-        with h5py.File(tmp_path / f"out/h5_files/{slide_id}.h5") as file:
-            assert file["features"].dtype == read(store, slide_id).dtype
-            for name in ("features", "coords", "tissue_share", "focus"):
-                assert np.array_equal(file[name], read(store, slide_id, name))
+        assert (tmp_path / f"out/h5_files/{slide_id}.h5").read_bytes() == h5_path(store, slide_id).read_bytes()
 
 
 def test_clams_patch_reader_sees_the_tiles_that_were_embedded(store, tmp_path):
     export(store, "clam", tmp_path / "out")
-    for folder in ("patches", "h5_files"):
-        with h5py.File(tmp_path / f"out/{folder}/007.h5") as file, OpenSlide(tmp_path / "a.svs") as opened:
-            attrs = file["coords"].attrs
-            seen = opened.read_region(file["coords"][2], attrs["patch_level"], (attrs["patch_size"],) * 2)
-        resized = seen.convert("RGB").resize((128, 128), Image.Resampling.BICUBIC)
-        assert np.array_equal(resized, Store(store).tile_image("007", 2))
+    with h5py.File(tmp_path / "out/patches/007.h5") as file, OpenSlide(tmp_path / "a.svs") as opened:
+        attrs = file["coords"].attrs
+        seen = opened.read_region(file["coords"][2], attrs["patch_level"], (attrs["patch_size"],) * 2)
+    resized = seen.convert("RGB").resize((128, 128), Image.Resampling.BICUBIC)
+    assert np.array_equal(resized, Store(store).tile_image("007", 2))
 
 
 def test_slides_gets_the_mean_of_each(store, tmp_path):
