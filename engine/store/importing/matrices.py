@@ -72,6 +72,7 @@ def _hdf5_blocks(path: Path, stamp: str, name: str, shape: tuple[int, int], dtyp
     step = _block_rows(shape[1], dtype)
     with open_hdf5(path) as file:
         dataset = file[name]
+        _check_written(dataset)
         offsets = _row_offsets(dataset) if Path(dataset.file.filename) == path else None  # it may be a link
         if offsets is None:
             yield from (dataset[start : start + step] for start in range(0, shape[0], step))
@@ -81,14 +82,18 @@ def _hdf5_blocks(path: Path, stamp: str, name: str, shape: tuple[int, int], dtyp
         raise SlideError(f"{path} changed while it was being read")
 
 
+def _check_written(dataset: h5py.Dataset) -> None:
+    """HDF5 gives zeros, and no error, for rows that were never written or whose own file is missing."""
+    if dataset.is_virtual or dataset.external:
+        raise SlideError("its rows are kept in other files; save them in this one")
+    if dataset.id.get_space_status() != h5py.h5d.SPACE_STATUS_ALLOCATED:
+        raise SlideError(f"not all of its {len(dataset):,} rows were written")
+
+
 def _row_offsets(dataset: h5py.Dataset) -> np.ndarray | None:
     """Where each row starts in the file, or None if it is for HDF5 to read them, as when they are compressed."""
     count, width = dataset.shape
     row_bytes = width * dataset.dtype.itemsize
-    if dataset.is_virtual or dataset.external:
-        return None
-    if not dataset.id.get_storage_size():
-        raise SlideError("its rows were never written")
     if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype) or dataset.file.userblock_size:
         return None
     if dataset.chunks is None:
@@ -96,8 +101,6 @@ def _row_offsets(dataset: h5py.Dataset) -> np.ndarray | None:
         return None if start is None else start + row_bytes * np.arange(count)
     if dataset.chunks != (1, width) or dataset.id.get_create_plist().get_nfilters():
         return None
-    if dataset.id.get_storage_size() < count * row_bytes:
-        raise SlideError(f"only some of its {count:,} rows were written")
     return row_chunk_offsets(dataset)
 
 

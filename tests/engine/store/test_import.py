@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from itertools import product
 
 import h5py
 import numpy as np
@@ -16,6 +17,7 @@ from slidewise.engine import SlidewiseError, Store, Units, export, import_featur
 from slidewise.engine.core.progress import code_of
 from slidewise.engine.slides.formats import open_slide
 from slidewise.engine.store.importing.chunk_index import row_chunk_offsets
+from slidewise.engine.store.importing.matrices import hdf5_matrix
 
 SIZE = (1024, 1024)  # at 0.25 µm/px, with levels 1 and 4
 CORNERS = np.array([(256, 0), (512, 0), (0, 256), (256, 256), (512, 256), (512, 512)])  # tiles of 256 px, or 64 µm
@@ -291,6 +293,44 @@ def test_any_way_of_storing_the_rows_gives_what_h5py_reads(seed, tmp_path, monke
             file.flush()
     stored = import_features(tmp_path / "a.h5", tmp_path / "store", "x").store["a"]
     assert np.array_equal(stored.rows[:], values.astype(np.float32))
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("layout", [{"chunks": (1, 12)}, {"chunks": (4, 5)}, {"chunks": (1, 12), "compression": "lzf"}])
+def test_rows_that_were_never_written_are_not_taken_for_zeros(layout, libver, tmp_path):
+    for name, written in (("half", 3), ("whole", 6)):
+        with h5py.File(tmp_path / f"slides/{name}.h5", "w", libver=libver) as file:
+            file.create_dataset("features", VALUES.shape, "f4", **layout)[:written] = VALUES[:written]
+    with h5py.File(tmp_path / "slides/virtual.h5", "w") as file:
+        parts = h5py.VirtualLayout(VALUES.shape, "f4")
+        parts[:] = h5py.VirtualSource("lost.h5", "features", VALUES.shape)
+        file.create_virtual_dataset("features", parts)
+    store = import_features(tmp_path / "slides", tmp_path / "store", "x").store
+    found = reasons(store.root)
+    assert "not all of its 6 rows" in found["half"] and "other files" in found["virtual"]
+    assert np.array_equal(store["whole"].features, VALUES)
+
+
+@pytest.mark.parametrize("layout", ["TRIDENT", "CLAM, level 1", "STAMP 2.4"])
+def test_the_clam_export_comes_back_with_its_places(layout, tmp_path, slides):
+    features, options = LAYOUTS[layout](tmp_path)
+    store = import_features(features, tmp_path / "store", "x", slides=slides, **options).store
+    export(store, "clam", tmp_path / "out")
+    back = import_features(tmp_path / "out", tmp_path / "back", "x").store["a"]
+    assert np.array_equal(back.coords, CORNERS) and back.attrs["patch_size_level0"] == 256
+
+
+def test_every_filter_and_byte_order_reads_as_hdf5_reads_it(tmp_path):
+    filters = ({}, {"shuffle": True}, {"fletcher32": True}, {"compression": "lzf"}, {"track_order": True})
+    layouts = [{}, *({"chunks": (1, 12), "maxshape": (None, 12)} | each for each in filters)]
+    for number, options in enumerate(({}, {"libver": "latest"}, {"userblock_size": 512})):
+        with h5py.File(path := tmp_path / f"{number}.h5", "w", **options) as file:
+            for dtype, layout in product(("<f4", ">f4", ">f2", ">f8"), layouts):
+                file.create_dataset(str(len(file)), data=VALUES.astype(dtype), **layout)
+        put(shifted := tmp_path / f"{number}-shifted.h5", bytes(512) + path.read_bytes())
+        for each in (path, shifted):
+            with h5py.File(each, "r", locking=False) as file:
+                assert all(np.array_equal(hdf5_matrix(each, file, name).read(), VALUES) for name in file)
 
 
 def test_the_tools_chunks_are_found_where_hdf5_lists_them(tmp_path):
