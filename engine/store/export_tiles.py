@@ -21,20 +21,22 @@ def to_tiles(
     store: Store, slides: list[SlideFeatures], staging: Staging, table: TableSource | None, per_slide: int | None
 ) -> int:
     """Write the tiles in `table`, or else all, but at most `per_slide` of each slide. Returns the number of slides."""
+    from slidewise.engine.slides.supervised import SlideReader
     from slidewise.engine.store.tiles import stored_pictures
 
     listed = None if table is None else _listed_rows(table, slides)
     chosen = [slide for slide in slides if listed is None or slide.id in listed]
-    for slide in chosen:
-        coords = slide.placed_coords()
-        rows = np.arange(len(slide)) if listed is None else listed[slide.id]
-        if per_slide is not None and len(rows) > per_slide:
-            rng = np.random.default_rng(zlib.crc32(os.fsencode(slide.id)))
-            rows = np.sort(rng.choice(rows, per_slide, replace=False))
-        pictures = stored_pictures(slide, store.record(slide.id), rows.tolist())
-        for (x, y), picture in zip(coords[rows].tolist(), pictures, strict=True):
-            with staging.open(f"{slide.id}/{x}_{y}.png") as file:
-                picture.save(file, "PNG", compress_level=QUICK_COMPRESSION)
+    with SlideReader() as reader:
+        for slide in chosen:
+            coords = slide.placed_coords()
+            rows = np.arange(len(slide)) if listed is None else listed[slide.id]
+            if per_slide is not None and len(rows) > per_slide:
+                rng = np.random.default_rng(zlib.crc32(os.fsencode(slide.id)))
+                rows = np.sort(rng.choice(rows, per_slide, replace=False))
+            pictures = stored_pictures(slide, store.record(slide.id), rows.tolist(), opener=reader.open)
+            for (x, y), picture in zip(coords[rows].tolist(), pictures, strict=True):
+                with staging.open(f"{slide.id}/{x}_{y}.png") as file:
+                    picture.save(file, "PNG", compress_level=QUICK_COMPRESSION)
     return len(chosen)
 
 

@@ -29,6 +29,8 @@ CHUNK_CACHE_BYTES = 128 << 20  # room for the decoded chunks under a row or two 
 MAX_OPEN_SLIDES = 64
 MAX_PICTURE_SIDE_PX = 4096
 
+Opener = Callable[..., Slide]  # `open_slide`, or `SlideReader.open` to decode in a child process
+
 
 @dataclass(frozen=True)
 class SlideTiles:
@@ -53,10 +55,10 @@ class SlideTiles:
         icc = bool(file.provenance["settings"].get("icc"))
         return cls(source, coords, tile_level0(attrs), int(attrs["level"]), int(attrs["patch_size"]), icc)
 
-    def open(self) -> Slide:
+    def open(self, opener: Opener = open_slide) -> Slide:
         """Open the slide."""
         try:
-            return open_slide(*self.source.files)
+            return opener(*self.source.files)
         except SlideError as error:
             raise SlideError(f"{self.source.path} cannot be opened: {error}.") from error
 
@@ -79,12 +81,15 @@ class SlideTiles:
             return level.read_box(*box, read_chunk)
         except BrokenChunkError as error:
             raise SlideError(f"The tile of {self.source.id} at {x}, {y} is damaged: {error}.") from error
+        except SlideError as error:
+            raise SlideError(f"The tile of {self.source.id} at {x}, {y} cannot be read: {error}.") from error
 
 
 class TileReader:
     """One process's open slides and decoded chunks."""
 
-    def __init__(self) -> None:
+    def __init__(self, opener: Opener = open_slide) -> None:
+        self._opener = opener
         self._slides = Cache[Slide](MAX_OPEN_SLIDES, _share_of_cache)
         self._chunks = Cache[np.ndarray](CHUNK_CACHE_BYTES, lambda chunk: chunk.nbytes)
 
@@ -92,7 +97,7 @@ class TileReader:
         """(H, W, 3) uint8: one tile as its level stores it."""
 
         def open_until_dropped() -> Slide:
-            slide = tiles.open()
+            slide = tiles.open(self._opener)
             weakref.finalize(slide, slide.open_files.close)
             return slide
 
@@ -117,7 +122,11 @@ def find_tiles(source: Source, settings: Settings, slide_mpp: float | None) -> t
 
 
 def stored_pictures(
-    file: SlideFeatures, record: Record | None, rows: Iterable[int], size: int | None = None
+    file: SlideFeatures,
+    record: Record | None,
+    rows: Iterable[int],
+    size: int | None = None,
+    opener: Opener = open_slide,
 ) -> Iterator[Image.Image]:
     """The pictures of some tiles or patches of one feature file.
 
@@ -126,6 +135,7 @@ def stored_pictures(
         record: Their record, which says where the source is.
         rows: The rows of the features.
         size: The pictures' side in pixels. By default a tile has its own size, and a patch is not resized.
+        opener: Opens the slide.
     """
     check_range("size", size, 1, MAX_PICTURE_SIDE_PX)
 
@@ -140,7 +150,7 @@ def stored_pictures(
         yield from pictures(partial(_read_stored_patch, file, record, file.paths or []), size)
         return
     tiles = SlideTiles.of_stored(file, record)
-    yield from pictures(partial(TileReader().read, tiles), size or tiles.size)
+    yield from pictures(partial(TileReader(opener).read, tiles), size or tiles.size)
 
 
 def _read_stored_patch(file: SlideFeatures, record: Record | None, paths: list[str], row: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from shapely import Geometry
@@ -23,6 +24,9 @@ from slidewise.engine.store.features import NO_COORDS
 from slidewise.engine.store.sources import recorded_source, scanned_bounds
 from slidewise.probes.cohort.aligned import Tiles
 from slidewise.probes.cohort.settings import MIN_COVER
+
+if TYPE_CHECKING:
+    from slidewise.engine.slides.base import Slide
 
 ROUNDING = 1e-9
 NO_CLASS = "None"  # how --map names the regions that have no class
@@ -166,17 +170,22 @@ def _bounds(slide: Tiles) -> Box | None:
     record = slide.origin.record
     try:
         if slide.files:
-            return scanned_bounds(slide.files[0], record)
+            return scanned_bounds(slide.files[0], record, _open_in_child)
         if record is None or not record.source.lower().endswith(SUFFIXES_WITH_BOUNDS):
             return None
-        from slidewise.engine.slides.formats import open_slide
-
-        with open_slide(*recorded_source(record).files) as opened:
-            return opened.bounds
+        return _open_in_child(*recorded_source(record).files).bounds
     except SlideError as error:
         raise SlidewiseError(
             f"To place its annotations, the scanned area of {slide.origin.id} is needed. {error}"
         ) from error
+
+
+def _open_in_child(*files: Path) -> "Slide":
+    """A slide's description, without its pixels. A crash of its library is then only an error."""
+    from slidewise.engine.slides.supervised import SlideReader
+
+    with SlideReader() as reader:
+        return reader.open(*files)
 
 
 def _tile_mask(corners: np.ndarray, tile: tuple[int, int]) -> np.ndarray:

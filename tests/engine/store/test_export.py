@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
-from archives import with_tmpfs
+from archives import Faults, with_tmpfs
 from conftest import command, needs, run_command
 from openslide import OpenSlide
 from PIL import Image
@@ -89,6 +89,16 @@ def test_tiles_are_chosen_by_a_table_or_by_number(store, tmp_path):
         with pytest.raises(SlidewiseError, match=message):
             export(store, "tiles", tmp_path / "refused", **choice)
     assert not (tmp_path / "refused").exists()
+
+
+def test_a_decoders_crash_stops_an_export_of_tiles_with_a_message(store, tmp_path, monkeypatch):
+    faults = Faults(tmp_path / "faults")
+    faults.order("a.segfault")
+    for name, value in faults.variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SlidewiseError, match=r"(007|a\.svs).*crashed"):
+        export(store, "tiles", tmp_path / "out", per_slide=1)
+    assert not (tmp_path / "out").exists()
 
 
 def test_stamp_gets_half_precision_and_microns(store, tmp_path):
