@@ -12,7 +12,7 @@ from slidewise.engine.core.checkpoint import Checkpoint
 from slidewise.engine.core.errors import SlidewiseError, check_format, reading
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.run_folder import Manifest, RunFolder, difference
-from slidewise.engine.training import curves
+from slidewise.engine.training.runs import curves
 from slidewise.engine.training.runs.report import LogEntry
 
 FORMAT_VERSION = 1
