@@ -27,6 +27,7 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 
 def note(text: str) -> None:
+    """Print a line on standard error."""
     err.print(printable(text))
 
 
@@ -37,6 +38,7 @@ def warn(*texts: str) -> None:
 
 
 def alarm(text: str) -> None:
+    """Print a line in red on standard error."""
     err.print(printable(text), style="red")
 
 
@@ -56,6 +58,7 @@ def print_scores(headers: Sequence[str], lines: Mapping[tuple[str, ...], Sequenc
 
 
 def tally(records: Sequence[Record]) -> str:
+    """How many slides have each status: `3 done, 1 failed`."""
     counts = Counter(record.status for record in records)
     return ", ".join(
         f"{counts[status]:,} {status}" for status in ("done", "empty", "failed", "pending") if counts[status]
@@ -133,6 +136,7 @@ class Display(Observer):
 
 
 def print_report(report: Report) -> None:
+    """Sum up a run of `embed`: what was done, how fast, and where the time went."""
     earlier = f" ({report.already_done:,} by an earlier run)" if report.already_done else ""
     out.print(printable(f"{tally(report.records) or 'Nothing to do'}{earlier}: {report.store.root}"))
     if report.tiles:
@@ -147,6 +151,7 @@ def print_report(report: Report) -> None:
 
 
 def print_run(run: Run) -> None:
+    """Sum up a run of `train`, and say how to use its snapshot."""
     if run.damaged:
         warn(f"{len(run.damaged):,} unreadable tile(s) were passed over, such as {run.damaged[0]}")
     if run.collapsed:
@@ -159,6 +164,8 @@ def print_run(run: Run) -> None:
 
 
 def print_surveys(surveys: Sequence["Survey"]) -> None:
+    """The table of `inspect`, and its totals."""
+
     def row(survey: "Survey") -> tuple[object, ...]:
         size = survey.width and f"{survey.width} x {survey.height}"
         scale = survey.mpp and " x ".join(dict.fromkeys(f"{mpp:.3g}" for mpp in survey.mpp))

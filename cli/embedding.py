@@ -17,7 +17,7 @@ StoreEncoders = Annotated[
     Option(
         "--encoder",
         metavar="NAME",
-        help="The encoder, as NAME or NAME@WEIGHTS. Repeat the option to run several on one decode.",
+        help=options.ENCODER_HELP,
         show_default=f"the store's if it has just one, or else {DEFAULT_ENCODER}",
     ),
 ]

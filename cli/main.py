@@ -21,6 +21,7 @@ RARE_FULL_COLLECTIONS = (700, 10, 100)  # at the default of 10, importing torch 
 
 
 def make_app() -> "Typer":
+    """The command line, with every command."""
     from typer import Exit, Option, Typer
 
     from slidewise.cli import (
@@ -76,6 +77,7 @@ def make_app() -> "Typer":
 
 
 def run_commands() -> None:
+    """Run the command that was typed, and turn a user's mistake into a message."""
     from slidewise.engine.core.allocator import allow_memory_recycling
     from slidewise.engine.core.errors import SlidewiseError, StoppedError
     from slidewise.engine.core.settings import keep_libraries_to_quota
@@ -119,6 +121,7 @@ class StopSignals:
 
 
 def main() -> None:
+    """The entry point, which stops cleanly on Ctrl-C or SIGTERM."""
     gc.set_threshold(*RARE_FULL_COLLECTIONS)
     signals = StopSignals()
     sys.unraisablehook = signals.raise_again

@@ -7,6 +7,11 @@ from typer import Argument, Option
 
 from slidewise.engine.core.settings import DEFAULT_ENCODER, TILES, InputKind
 
+ENCODER_HELP = (
+    "The encoder, as NAME, NAME@WEIGHTS, timm:NAME, hf:OWNER/REPO or py:MODULE:FUNCTION. "
+    "Repeat the option to run several on the same tiles."
+)
+
 # As text: a Path would turn "" into the current folder, and one unreadable file would stop the run.
 Inputs = Annotated[
     list[str], Argument(metavar="INPUT...", help="Slides, folders of slides or of patches, or manifest tables.")
@@ -17,7 +22,7 @@ Encoders = Annotated[
     Option(
         "--encoder",
         metavar="NAME",
-        help="The encoder, as NAME or NAME@WEIGHTS. Repeat the option to run several on the same tiles.",
+        help=ENCODER_HELP,
         show_default=DEFAULT_ENCODER,
     ),
 ]

@@ -81,7 +81,7 @@ class SettingOption:
     def parameter(self) -> inspect.Parameter:
         flags = self.flags
         kind = self.kind
-        default = self.default
+        default: Any = self.default
         shown: bool | str = self.info.default_text or True
         if self.several and kind in (int, float):
             kind = str

@@ -43,7 +43,7 @@ def _read_header(stream: np.ndarray, width: int, height: int) -> tuple[int, int,
         return 0, 0, 0
     unit_width = 8 * np.int64(stream[frame + 11] >> 4)
     units = -(-width // unit_width) * (height // 8)
-    return frame, at, units if units <= MAX_UNITS else 0
+    return frame, at, int(units) if units <= MAX_UNITS else 0
 
 
 @kernel

@@ -36,7 +36,7 @@ PADDING_BYTES = 512  # more than the longest block, so that the walk need look f
 @kernel
 def word_at(data: np.ndarray, at: int) -> int:
     """Two bytes as a number, the high one first."""
-    return np.int64(data[at]) << 8 | np.int64(data[at + 1])
+    return int(np.int64(data[at]) << 8 | np.int64(data[at + 1]))
 
 
 @kernel
@@ -171,7 +171,7 @@ def _unstuff(stream: np.ndarray, at: int, coded: np.ndarray) -> tuple[int, int, 
         if byte == 0xFF:
             at += 1
             if stream[at - 1] != 0:
-                return count, np.int64(stream[at - 1]), at
+                return count, int(np.int64(stream[at - 1])), at
         coded[uint64(count)] = byte
         count += 1
     return count, 0, at
@@ -210,7 +210,7 @@ def _codes_fit(
             if uint64(64) < covered < uint64(END_OF_BLOCK) or taken > uint64(length + 8):
                 return False
     spare_bits = 8 * (length - np.int64(taken)) + np.int64(held)
-    return 0 <= spare_bits < 8
+    return 0 <= int(spare_bits) < 8
 
 
 @kernel

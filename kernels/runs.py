@@ -23,7 +23,7 @@ def plan_runs(offsets: np.ndarray, lengths: np.ndarray, wanted: np.ndarray) -> t
     spans = np.zeros((len(wanted), 2), np.int64)
     count = 0
     size = 0
-    run_offset = 0
+    run_offset = np.int64(0)
     run_start = 0
     for number, piece in enumerate(wanted):
         offset = np.int64(offsets[piece])
@@ -35,7 +35,7 @@ def plan_runs(offsets: np.ndarray, lengths: np.ndarray, wanted: np.ndarray) -> t
             run_start = size
             count += 1
         start = run_start + offset - run_offset
-        size = max(size, start + length)
+        size = max(size, int(start + length))
         spans[number] = start, start + length
         runs[count - 1] = run_offset, run_start, size
     return runs[:count], spans, size

@@ -32,6 +32,7 @@ def _pid_namespace() -> str:
 
 @contextmanager
 def temporary_beside(path: Path) -> Iterator[Path]:
+    """A temporary name in the folder of `path`, whose file is deleted when the block ends."""
     temporary = path.with_name(f".{path.name}.{writer_name()}.tmp")
     with writing(path):
         if not path.parent.is_dir():

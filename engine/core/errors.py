@@ -29,6 +29,7 @@ class StoppedError(SlidewiseError):
 
 
 def missing_extra(package: str, extra: str) -> SlidewiseError:
+    """The error for an optional package that is absent, which names the extra that brings it."""
     return SlidewiseError(f"{package} is not installed. It comes with the `{extra}` extra: pip install '.[{extra}]'.")
 
 
@@ -42,6 +43,7 @@ def needs_encoder(folder: str) -> SlidewiseError:
 
 
 def check_format(path: Path, version: int, newest: int) -> None:
+    """Refuse the file at `path` if its format's `version` is later than the `newest` that this release reads."""
     if version > newest:
         raise SlidewiseError(f"{path} has format {version}, from a newer Slidewise than this one.")
 

@@ -76,6 +76,7 @@ def setting(
 
 
 def setting_info(declared: Field[Any]) -> SettingInfo:
+    """The help, range and flags of a field of a settings class."""
     return declared.metadata.get(SettingInfo, SettingInfo())
 
 
@@ -104,6 +105,7 @@ def settings_class(cls: type[T]) -> type[T]:
 
 @cache
 def field_types(cls: type) -> dict[str, Any]:
+    """The type of each field of a settings class."""
     return get_type_hints(cls)
 
 

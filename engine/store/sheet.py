@@ -94,10 +94,12 @@ def write_sheet(store: Store, records: list[Record], out: Path) -> list[Path]:
 
 
 def page_path(first: Path, number: int) -> Path:
+    """Where the page of this number lies, counting from 1."""
     return first if number == 1 else first.with_name(f"{first.stem}-{number}{first.suffix}")
 
 
 def is_sheet(path: Path) -> bool:
+    """Whether Slidewise wrote this file as a contact sheet."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -138,10 +140,12 @@ def opening(store: Store, cards: list[Card]) -> str:
 
 
 def link(page: Path, number: int) -> str:
+    """A link to a page in the same folder."""
     return f'<a href="./{quote(page.name, errors="surrogateescape")}">{number}</a>'
 
 
 def navigation(pages: list[Path], current: Path) -> str:
+    """Links to the other pages, if there are any."""
     if len(pages) == 1:
         return ""
     links = [f"<a><b>{n}</b></a>" if page == current else link(page, n) for n, page in enumerate(pages, 1)]
@@ -149,6 +153,7 @@ def navigation(pages: list[Path], current: Path) -> str:
 
 
 def figure(store: Store, card: Card) -> str:
+    """One slide's picture and caption."""
     record = card.record
     lines = [counted(record.tiles, "tile") if record.tiles else None, record.reason, *card.doubts]
     caption = "".join(f"<p>{text(line)}</p>" for line in lines if line)
@@ -170,4 +175,5 @@ def picture(overlay: Path) -> str:
 
 
 def text(words: str) -> str:
+    """A user's words as text in a page."""
     return escape(printable(words))

@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 def _mean_over_processes(values: Tensor) -> Tensor:
+    assert dist.group.WORLD is not None
     total = collectives.all_reduce(values.contiguous(), "sum", dist.group.WORLD)
     return collectives.wait_tensor(total) / dist.get_world_size()
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.paths import user_path
@@ -115,7 +116,7 @@ def table_sources(given: Tables | None) -> list[TableSource]:
     if given is None:
         return []
     is_several = isinstance(given, Iterable) and not isinstance(given, str) and not is_data_frame(given)
-    sources = list(given) if is_several else [given]  # type: ignore[arg-type]
+    sources: list[Any] = list(given) if is_several else [given]  # type: ignore[arg-type]
     return [user_path(os.fspath(each)) if isinstance(each, str | os.PathLike) else each for each in sources]
 
 

@@ -30,7 +30,7 @@ def _drawn_key(entries: tuple[Entry, ...], width: int) -> Image.Image:
     line_px = round(text_px * LINE_SPACING)
     margin = text_px // 2
     labels = readable_labels([name for name, _ in entries])
-    fonts = [ImageFont.truetype(font_for(label), text_px) for label in labels]
+    fonts = [ImageFont.truetype(font_for(label) or default_font(), text_px) for label in labels]
     longest = max(font.getlength(label) for font, label in zip(fonts, labels, strict=True))
     column_px = math.ceil(longest) + line_px + 2 * margin
     rows = math.ceil(len(entries) / max(1, width // column_px))
@@ -57,10 +57,14 @@ def readable_labels(names: list[str]) -> list[str]:
 @lru_cache(maxsize=1024)
 def font_for(text: str) -> str | None:
     """The file of a font that has every character of `text`: matplotlib's own, or else one of the system's."""
-    default = str(findfont("DejaVu Sans"))
-    if _covers(default, text):
-        return default
+    if _covers(default_font(), text):
+        return default_font()
     return next((path for path in _system_fonts() if _covers(path, text)), None)
+
+
+def default_font() -> str:
+    """The file of the font that comes with matplotlib."""
+    return str(findfont("DejaVu Sans"))
 
 
 @cache
