@@ -74,4 +74,26 @@ def as_encoder(given: object, refusal: str) -> Encoder:
     if not isinstance(encoder.module, nn.Module):
         raise SlidewiseError(f"{refusal} a {type(encoder.module).__name__}.")
     module = getattr(encoder.module, "_orig_mod", encoder.module)  # as it was before `torch.compile`
+    if encoder is not given:
+        _refuse_other_colours(module)
     return replace(encoder, module=module.module if isinstance(module, nn.DataParallel) else module)
+
+
+def _refuse_other_colours(network: nn.Module) -> None:
+    """What a library notes on its model may be of other weights than it now holds, so it can only raise a doubt."""
+    advice = "Say how its tiles are normalised, as Encoder(network, mean=..., std=...)."
+    for layer in network.modules():
+        listed = getattr(layer, "pretrained_cfg", None) or getattr(layer, "preprocess_cfg", None)  # timm, open_clip
+        if isinstance(listed, dict):
+            mean = tuple(listed.get("mean") or IMAGENET_MEAN)
+            std = tuple(listed.get("std") or IMAGENET_STD)
+            if (mean, std) != (IMAGENET_MEAN, IMAGENET_STD):
+                raise SlidewiseError(
+                    f"The {type(layer).__name__} lists mean {mean} and std {std}, and a bare network would get "
+                    f"ImageNet's. {advice}"
+                )
+        if hasattr(getattr(layer, "config", None), "model_type"):
+            raise SlidewiseError(
+                f"A {type(layer).__name__} from transformers does not hold its preprocessing. Give its repository as "
+                f"hf:OWNER/REPO, or else keep the network. {advice}"
+            )

@@ -148,6 +148,8 @@ def stored_spec(folder: str, weights_hash: str, recorded: Iterable[str | None], 
         return str(weights)
     label = folder.removesuffix(f"-{weights_hash[:8]}")
     name = re.sub("^timm-", TIMM, label.removesuffix("-random"))
+    if Spec(name).runs_code:  # where no spec is recorded, the folder's name stands in for one
+        raise CodeNotAskedForError(folder, name)
     moved = None
     for text in filter(None, recorded):
         spec = parse_spec(text)

@@ -36,6 +36,16 @@ class Candidate:
     problems: dict[str, list[str]]
     named: int  # how many of the backbone's names it has
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has every weight of the backbone, whatever it has besides."""
+        return not self.problems["missing"] and not self.problems["misshapen"]
+
+    @property
+    def fits(self) -> bool:
+        """Whether it can be loaded."""
+        return not any(self.problems.values())
+
 
 def convert_as_timm(tensors: dict[str, Any], backbone: Any) -> dict[str, Any]:
     """Apply timm's own conversions. They resize what does not fit, so they are only for the files timm names."""
@@ -58,9 +68,10 @@ def load_strictly(backbone: nn.Module, preset: Preset, tensors: Tensors, source:
     if not groups:
         raise SlidewiseError(f"Cannot use the weights of {source}: it has no network under the name '{part}'.")
     candidates = [_examine(prefix, group, backbone, preset, wanted) for prefix, group in groups.items()]
-    fitting = [each for each in candidates if not any(each.problems.values())]
-    if fitting:
-        backbone.load_state_dict(backbone.state_dict() | _choose(fitting, source, part).tensors)
+    if any(each.fits for each in candidates):
+        chosen = _choose(candidates, source, part)
+        _refuse_other_heads(chosen, backbone, source)
+        backbone.load_state_dict(backbone.state_dict() | chosen.tensors)
         # Checked after the copy, where float64 may have overflowed.
         problems = {"with NaN or infinity": [name for name, tensor in wanted.items() if not _finite(tensor)]}
     else:
@@ -121,19 +132,36 @@ def _is_unused(name: str, backbone: nn.Module) -> bool:
     return not has_weights and bool(TRAINING_PARTS.search(layer))
 
 
-def _choose(fitting: list[Candidate], source: str, part: str) -> Candidate:
-    """The one network that is meant. Several that hold the same values are one."""
+def _choose(candidates: list[Candidate], source: str, part: str) -> Candidate:
+    """The one network that is meant. Several that hold the same values are one.
+
+    One with further layers counts too, or a frozen teacher would be taken for the student that has them.
+    """
+    fitting = [each for each in candidates if each.fits]
+    whole = [each for each in candidates if each.is_whole]
     by_prefix = {each.prefix: each for each in fitting}
     for prefix in (part,) if part else RESULTS:
         if prefix in by_prefix:
             return by_prefix[prefix]
     first = fitting[0]
-    if all(torch.equal(each.tensors[name], value) for each in fitting[1:] for name, value in first.tensors.items()):
+    if all(torch.equal(each.tensors[name], value) for each in whole for name, value in first.tensors.items()):
         return first
+    prefixes = ", ".join(each.prefix or "its top level" for each in whole)
     raise SlidewiseError(
-        f"{source} holds {len(fitting)} networks that fit: {', '.join(by_prefix)}. Choose one by adding #NAME to the "
-        f"file's name, as in #{fitting[-1].prefix}."
+        f"{source} holds {len(whole)} networks that fit: {prefixes}. Choose one by adding #NAME to the file's name, "
+        f"as in #{fitting[-1].prefix}."
     )
+
+
+def _refuse_other_heads(chosen: Candidate, backbone: nn.Module, source: str) -> None:
+    """MoCo v3's ViT-S has twice the usual number of attention heads, which no tensor's shape shows."""
+    is_moco_v3 = chosen.prefix.endswith(("module.base_encoder", "module.momentum_encoder"))
+    heads = {getattr(layer, "num_heads", None) for layer in backbone.modules()}
+    if is_moco_v3 and getattr(backbone, "embed_dim", None) == 384 and 6 in heads and hasattr(backbone, "pos_embed"):
+        raise SlidewiseError(
+            f"{source} was saved by MoCo v3, whose ViT-S has 12 attention heads, and this network has 6. Build yours "
+            "with num_heads=12, and give py:MODULE:FUNCTION@FILE. If it did have 6, save its weights alone."
+        )
 
 
 def _form(value: Any) -> str:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torchvision
 from torch import nn
@@ -165,6 +166,19 @@ def test_a_store_cannot_make_code_run():
         with pytest.raises(SlidewiseError, match="as --weights"):
             stored_spec("py-net-00000000", "0" * 64, [recorded], None)
         assert stored_spec("py-net-00000000", "0" * 64, [recorded], "py:nets:build") == "py:nets:build"
+    for folder, weights in (("py:nets:build", None), ("py:nets:build-random", None), ("hf-code:a/b", "last.pt")):
+        with pytest.raises(SlidewiseError, match="runs code"):
+            stored_spec(folder, "0" * 64, [None], weights)
+
+
+def test_a_bare_network_that_may_want_other_colours_is_refused():
+    halves = timm.create_model("test_vit", num_classes=0, img_size=224)
+    assert halves.pretrained_cfg["mean"] == (0.5, 0.5, 0.5)
+    for network in (halves, nn.Sequential(halves)):
+        with pytest.raises(SlidewiseError, match=r"lists mean \(0.5, 0.5, 0.5\).*Encoder\(network"):
+            loaded(network)
+    assert loaded(Encoder(halves, mean=(0.5,) * 3, std=(0.5,) * 3)).mean == (0.5, 0.5, 0.5)
+    assert loaded(timm.create_model("resnet10t", num_classes=0)).mean == (0.485, 0.456, 0.406)
 
 
 @pytest.mark.slow

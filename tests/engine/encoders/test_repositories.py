@@ -16,6 +16,7 @@ from slidewise.engine.encoders.cpu.rewrite import tune_for_cpu
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.encoders.presets import PRESETS
 from slidewise.engine.encoders.spec import stored_spec
+from slidewise.engine.encoders.user_code import PackedNetwork
 from slidewise.engine.reference import encode_plainly
 
 SIZE = 32
@@ -177,6 +178,12 @@ def test_what_is_not_understood_is_refused(pixels, changes, message, transformer
         (tmp_path / "preprocessor_config.json").unlink()
     with pytest.raises(SlidewiseError, match=message):
         load_encoder(f"hf:{tmp_path}")
+
+
+def test_a_bare_transformers_model_is_refused(transformers):
+    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    with pytest.raises(SlidewiseError, match="Give its repository as hf:OWNER/REPO"):
+        PackedNetwork.of(transformers.ViTModel(transformers.ViTConfig(**shape)))
 
 
 def test_transformers_may_not_make_up_a_missing_weight(transformers, tmp_path):

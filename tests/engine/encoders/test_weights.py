@@ -304,6 +304,29 @@ def test_a_momentum_copy_is_taken_only_by_name(result, copy, small, path):
     assert load_encoder(f"timm:test_resnet@{path}#{copy[:-1]}").weights_hash == small.hashes[1]
 
 
+def test_a_teacher_is_not_taken_because_its_student_has_further_layers(small, path):
+    student, teacher = (network.state_dict() for network in small.networks)
+    torch.save({"student": student | {"adapter.weight": EXTRA}, "teacher": teacher}, path)
+    spec = f"timm:test_resnet@{path}"
+    with pytest.raises(SlidewiseError, match="2 networks that fit: student, teacher"):
+        load_encoder(spec)
+    with pytest.raises(SlidewiseError, match="unexpected: adapter"):
+        load_encoder(f"{spec}#student")
+    assert load_encoder(f"{spec}#teacher").weights_hash == small.hashes[1]
+
+
+def test_moco_v3s_small_transformer_is_not_run_with_half_its_heads(tile, path):
+    network = timm.create_model("vit_small_patch16_224", num_classes=0, depth=1, num_heads=12).eval()
+    torch.save({"state_dict": prefixed("module.base_encoder.", network.state_dict())}, path)
+
+    def load(**options):
+        return load_encoder(f"timm:vit_small_patch16_224@{path}", lambda preset: replace(preset, options=options))
+
+    with pytest.raises(SlidewiseError, match="12 attention heads"):
+        load(depth=1)
+    torch.testing.assert_close(load(depth=1, num_heads=12).module(tile), network(tile))
+
+
 @pytest.mark.parametrize("registers", [False, True])
 def test_dinov2s_own_training_checkpoint(registers, tile, path):
     """The reference is timm's own conversion of the same tensors."""
