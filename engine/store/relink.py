@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from slidewise.engine.core.urls import is_url
 from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.source import Source, part_of
-from slidewise.engine.store.ledger import fingerprint_if_there, is_there
+from slidewise.engine.store.ledger import fingerprint_if_there, is_there, new_record
 from slidewise.engine.store.records import Record, write_record
 from slidewise.engine.store.store import Store, as_store
 
@@ -50,37 +51,41 @@ def relink(store: Store | str | Path, inputs: Inputs) -> Relinked:
     relinked = Relinked([], [], [])
     for record in records:
         rivals = [other for other in holders[record.fingerprint] if other is not record and not other.copy_of]
-        found_at = _new_place(record, found[record.fingerprint], needs_its_name=bool(rivals))
+        found_at = _new_place(record, found[record.fingerprint], rivals)
         if found_at is None:
             if not is_there(record) and not is_url(record.source):
                 relinked.missing.append(record.id)
             continue
-        companions = [str(path) for path in found_at.companions]
-        if (str(found_at.path), companions) == (record.source, record.companions):
+        place = new_record(found_at, [])
+        if (place.source, place.companions) == (record.source, record.companions):
             relinked.unchanged.append(record.id)
             continue
         moved = replace(
-            record, source=str(found_at.path), companions=companions, version=None, origin=str(found_at.origin)
+            record, source=place.source, companions=place.companions, version=place.version, origin=place.origin
         )
         write_record(store.record_path(record.id), moved)
         relinked.moved.append(record.id)
     return relinked
 
 
-def _new_place(record: Record, candidates: Sequence[Source], needs_its_name: bool) -> Source | None:
+def _new_place(record: Record, candidates: Sequence[Source], rivals: Sequence[Record]) -> Source | None:
     """Of the files with the record's fingerprint, the one whose path ends most like the recorded path.
 
-    A fingerprint samples a file. So where two stored slides share one, only a file's name tells which it is.
+    A fingerprint samples a file. So where other stored slides, the `rivals`, share it, only a file's path tells which
+    it is. The file must then suit the record better than any other file does, and better than it suits any rival.
     """
-    recorded = Path(record.source).parts[::-1]
-
-    def shared_parts(source: Source) -> int:
-        pairs = zip(recorded, source.path.parts[::-1], strict=False)
-        return next((number for number, (old, new) in enumerate(pairs) if old != new), len(recorded))
-
-    ranked = sorted(candidates, key=shared_parts, reverse=True)
-    if not ranked:
+    if not candidates:
         return None
-    best = shared_parts(ranked[0])
-    is_ambiguous = best == 0 or any(shared_parts(other) == best and other.path != ranked[0].path for other in ranked)
-    return None if needs_its_name and is_ambiguous else ranked[0]
+    best = max(candidates, key=partial(_shared_parts, record))
+    if not rivals:
+        return best
+    contenders = [_shared_parts(record, other) for other in candidates if other.location != best.location]
+    contenders += [_shared_parts(rival, best) for rival in rivals if rival.id != record.copy_of]
+    return best if _shared_parts(record, best) > max(contenders, default=0) else None
+
+
+def _shared_parts(record: Record, source: Source) -> int:
+    """How many names, counted from the end, the source's path has in common with the recorded one."""
+    recorded = Path(record.source).parts[::-1]
+    pairs = zip(recorded, Path(source.location).parts[::-1], strict=False)
+    return next((number for number, (old, new) in enumerate(pairs) if old != new), len(recorded))

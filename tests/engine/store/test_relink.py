@@ -1,6 +1,9 @@
 """`relink` finds moved slides by their content, and changes nothing but their records."""
 
 import shutil
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import stores
@@ -9,6 +12,10 @@ from PIL import Image
 
 from slidewise.cli import view
 from slidewise.engine import SlidewiseError, relink
+from slidewise.engine.inputs.fingerprint import WINDOW_BYTES, fingerprint
+from slidewise.engine.inputs.remote import RemoteSlide
+from slidewise.engine.inputs.source import Source
+from slidewise.engine.store.records import write_record
 from slidewise.engine.store.sources import checked_source
 
 
@@ -44,6 +51,29 @@ def test_a_copy_is_taken_only_if_the_original_is_not_named_too(store, tmp_path):
     shutil.copytree(tmp_path / "old", tmp_path / "copy")
     assert relink(store, [tmp_path / "copy", tmp_path / "old"]).moved == []
     assert relink(store, tmp_path / "copy").moved == ["1", "2", "3"]
+
+
+def test_a_slide_never_takes_the_file_of_another_with_its_fingerprint_and_name(store, tmp_path):
+    for name in "12":
+        content = bytearray(100 * WINDOW_BYTES)
+        content[WINDOW_BYTES] = int(name)  # between two of the windows that are sampled
+        path = stores.put(tmp_path / "old" / f"case{name}" / "scan.svs", bytes(content))
+        record = replace(store.record(name), source=str(path), fingerprint=fingerprint(Source(name, path)))
+        write_record(store.record_path(name), record)
+    assert store.record("1").fingerprint == store.record("2").fingerprint
+    (tmp_path / "new").mkdir()
+    (tmp_path / "old" / "case2").rename(tmp_path / "new" / "case2")
+    assert relink(store, tmp_path / "new").moved == ["2"]
+    (tmp_path / "old" / "case1").rename(tmp_path / "new" / "unnamed")
+    assert relink(store, tmp_path / "new").missing == ["1"]
+
+
+def test_a_slide_in_a_bucket_is_recorded_by_its_url(store, monkeypatch):
+    remote = RemoteSlide("s3://bucket/a.svs", fingerprint=store.record("1").fingerprint)
+    listed = SimpleNamespace(sources=[Source("a", Path("a.svs"), remote=remote)])
+    monkeypatch.setitem(relink.__globals__, "collect", lambda *_: listed)
+    assert relink(store, remote.url).moved == ["1"] and store.record("1").source == remote.url
+    assert relink(store, remote.url).unchanged == ["1"]
 
 
 def test_a_folder_of_patches_is_relinked(tmp_path, embedder):
