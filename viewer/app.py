@@ -127,7 +127,8 @@ def create_app(
 
     @app.get("/api/search")
     def search(slide: str, x: Pixel, y: Pixel, exclude: Exclude | None = None) -> Response:
-        return as_json(neighbours.of(catalog.entry(slide), x, y, exclude))
+        entry = catalog.entry(slide)
+        return as_json(neighbours.of(entry, x, y, exclude) | {"version": entry.version})
 
     if annotation_folder is not None:
         from slidewise.viewer.annotations import SlideAnnotations  # it imports torch

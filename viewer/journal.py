@@ -38,6 +38,13 @@ class Change(BaseModel, extra="forbid"):
     remove: list[str] = []  # classes, which stay for as long as any tile has them
 
 
+class Step(NamedTuple):
+    """A change that this viewer has made, and the one that takes it back."""
+
+    made: Change
+    opposite: Change
+
+
 class Journal:
     """The classes and labels that a file's changes add up to. One thread at a time may use it.
 
@@ -60,8 +67,8 @@ class Journal:
         self._bytes_read = 0
         self._last_line = b""
         self._is_on_disk = True
-        self._undos: list[Change] = []  # the opposites of this viewer's changes
-        self._redos: list[Change] = []
+        self._undos: list[Step] = []
+        self._redos: list[Step] = []
         if path.suffix != SUFFIX:
             raise SlidewiseError(f"The journal's name must end in {SUFFIX}, unlike {path}. The page can load a table.")
         self.refresh()
@@ -105,15 +112,30 @@ class Journal:
 
     def undo(self) -> None:
         """Take back this viewer's last change, by adding its opposite."""
-        if self._undos:
-            self._redos.append(self._append(self._undos[-1]))
-            self._undos.pop()
+        self._take_back(self._undos, self._redos)
 
     def redo(self) -> None:
         """Take back the last undo."""
-        if self._redos:
-            self._undos.append(self._append(self._redos[-1]))
-            self._redos.pop()
+        self._take_back(self._redos, self._undos)
+
+    def _take_back(self, steps: list[Step], taken_back: list[Step]) -> None:
+        """Take back the last of `steps`. One that would spoil another viewer's work is refused and forgotten."""
+        if not steps:
+            return
+        self.refresh()
+        if not self._still_stands(steps[-1].made):
+            steps.pop()
+            raise SlidewiseError("That step cannot be taken back: another viewer has changed the same labels since.")
+        taken_back.append(self._append(steps[-1].opposite))
+        steps.pop()
+
+    def _still_stands(self, change: Change) -> bool:
+        """Whether its tiles have the labels that it gave them, and a name that it freed is still free."""
+        if change.rename:
+            old, new = change.rename
+            if self.classes.keys() & {old, new} != {new}:
+                return False
+        return all(self.labels.get(tile) == label for tile, label in change.labels)
 
     def _read_from(self, position: int) -> bytes:
         with reading(self.path):
@@ -124,8 +146,8 @@ class Journal:
             except FileNotFoundError:
                 return b""
 
-    def _append(self, change: Change) -> Change:
-        """Add the change to the file, and return its opposite."""
+    def _append(self, change: Change) -> Step:
+        """Add the change to the file."""
         self.refresh()
         opposite = self._opposite(change)
         changes = [change]
@@ -148,7 +170,7 @@ class Journal:
             ) from error
         self._is_on_disk = True
         self.refresh()
-        return opposite
+        return Step(change, opposite)
 
     def _apply(self, change: Change) -> None:
         for name in change.add:

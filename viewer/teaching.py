@@ -49,13 +49,17 @@ class Teaching:
         """The classes, the labels in use and the warnings, for the page."""
         with self._current() as journal:
             labels = self._labels_in_use()
-            counts = Counter(labels.values())
+            in_use = Counter(labels.values())
+            saved = Counter(journal.labels.values())
             if journal.classes and not self._is_preparing:  # while the user looks for the first examples
                 self._is_preparing = True
                 in_background(load_libraries)
-            classes = sorted(journal.classes, key=journal.classes.__getitem__)
+            classes = [
+                {"name": name, "number": journal.classes[name], "tiles": in_use[name], "saved": saved[name]}
+                for name in sorted(journal.classes, key=journal.classes.__getitem__)
+            ]
             return {
-                "classes": [{"name": name, "number": journal.classes[name], "tiles": counts[name]} for name in classes],
+                "classes": classes,
                 "labels": [(tile.slide, tile.x, tile.y, label) for tile, label in labels.items()],
                 "revision": journal.revision,
                 "canUndo": journal.can_undo,
@@ -76,11 +80,13 @@ class Teaching:
             self._check_known(old)
             journal.write(Change(rename=(old, checked_name(new, journal.classes.keys() - {old}))))
 
-    def remove_class(self, name: str) -> None:
-        """Remove a class and the labels of its tiles."""
+    def remove_class(self, name: str, saved: int | None = None) -> None:
+        """Remove a class and the labels of its tiles. It is refused if there are more than the `saved` agreed to."""
         with self._current() as journal:
             self._check_known(name)
             tiles = [tile for tile, label in journal.labels.items() if label == name]
+            if saved is not None and len(tiles) > saved:
+                raise SlidewiseError(f"“{name}” has gained labels that this page does not show. Reload the page.")
             journal.write(Change(labels=[(tile, None) for tile in tiles], remove=[name]))
 
     def label(self, entry: Entry, x: int, y: int, name: str | None) -> None:

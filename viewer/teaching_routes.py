@@ -34,8 +34,8 @@ def add_teaching_routes(app: FastAPI, catalog: Catalog, teaching: Teaching) -> N
         return state()
 
     @app.post("/api/remove-class")
-    def remove_class(name: str) -> Response:
-        teaching.remove_class(name)
+    def remove_class(name: str, saved: int | None = None) -> Response:
+        teaching.remove_class(name, saved)
         return state()
 
     @app.post("/api/label")

@@ -442,6 +442,29 @@ def test_labels_survive_mistakes_and_names_stay_text(page, tmp_path):
     expect_counts(page, 0, 2, 1)
 
 
+def test_a_class_whose_labels_are_not_in_use_is_not_removed_unasked(page, store):
+    with (store.root / "clicked-labels.jsonl").open("a") as journal:
+        print(json.dumps({"labels": [[["away", 0, 0, "fingerprint", 256], "tumour"]]}), file=journal)
+    page.reload()
+    expect_counts(page, 0)
+    asked = []
+    page.once("dialog", lambda dialog: (asked.append(dialog.message), dialog.dismiss()))
+    page.get_by_label("Remove tumour").click()
+    assert "1 label, including 1 not in use here" in asked[0]
+    expect_counts(page, 0)
+
+
+def test_the_chosen_tiles_card_labels_only_the_version_that_it_shows(page, address):
+    add_class(page, "tumour")
+    page.keyboard.press("Escape")
+    page.goto(f"{address}#slide=a&from=a&qx=256&qy=512")
+    expect(page.locator("#hits .hit").first).to_be_visible()
+    with page.expect_request("**/api/label?*") as sent:
+        page.click("#query .chip")
+    assert f"version={page.request.get(f'{address}api/slide?slide=a').json()['version']}" in sent.value.url
+    expect_counts(page, 1)
+
+
 @pytest.mark.slow
 def test_models_of_classes_values_and_survival_are_shown_beside_the_truth(browser, tmp_path):
     store, labels = measured_cohort(tmp_path, 20)

@@ -162,6 +162,33 @@ def test_two_viewers_and_a_restart_see_every_change_and_undo_takes_each_back(cat
     assert labels_of(other) == last
 
 
+def test_undo_never_spoils_the_work_of_another_viewer(tmp_path):
+    mine, theirs = (Journal(tmp_path / "labels.jsonl") for _ in range(2))
+    tiles = [Tile("a", x, 0, "fingerprint", 16) for x in range(4)]
+    mine.write(Change(labels=[(tiles[0], "tumour")]))
+    mine.write(Change(labels=[(tiles[1], "tumour")]))
+    mine.write(Change(rename=("tumour", "stroma")))
+    mine.write(Change(labels=[(tiles[2], "stroma")]))
+    mine.write(Change(labels=[(tiles[3], "stroma")]))
+    theirs.write(Change(labels=[(tiles[3], "tumour")]))
+    with pytest.raises(SlidewiseError, match="another viewer"):
+        mine.undo()
+    mine.undo()
+    with pytest.raises(SlidewiseError, match="another viewer"):  # it would merge the two classes
+        mine.undo()
+    assert Journal(mine.path).labels == {tiles[0]: "stroma", tiles[1]: "stroma", tiles[3]: "tumour"}
+
+
+def test_removing_a_class_takes_no_label_that_the_page_did_not_count(catalog, taught):
+    for slide in SLIDES[:4]:
+        catalog.store.features_path("enc", slide).unlink()
+    assert [(each["tiles"], each["saved"]) for each in taught.state()["classes"]] == [(0, 8)] * 3
+    with pytest.raises(SlidewiseError, match="has gained labels"):
+        taught.remove_class("1", saved=7)
+    taught.remove_class("1", saved=8)
+    assert [each["name"] for each in taught.state()["classes"]] == NAMES[:2]
+
+
 def test_a_damaged_or_deleted_journal_costs_no_other_label(tmp_path):
     path = tmp_path / "labels.jsonl"
     tiles = [Tile("a", x, 0, "fingerprint", 16) for x in range(3)]

@@ -41,7 +41,8 @@ export class Hits {
     const caption = element("div", {}, line("Chosen tile", "quiet"), line(query.slide), where);
     byId("query").append(cards.card(query, signal, caption));
     say(["Searching…"]);
-    const { tiles, slides, notes } = await getJson("search", { ...query, exclude }, signal);
+    const { version, tiles, slides, notes } = await getJson("search", { ...query, exclude }, signal);
+    query.version = version; // so that its card cannot label a slide that has been embedded again since
     say(tiles.length || notes.length ? notes : ["There are no other tiles there."]);
     for (const hit of tiles) {
       byId("hits").append(cards.card(hit, signal, line(hit.path ?? hit.slide), line(hit.score.toFixed(3), "quiet")));

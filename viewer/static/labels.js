@@ -6,7 +6,7 @@ const keyOf = ({ slide, x, y }) => JSON.stringify([slide, x, y]);
 
 /** Fires "change" when the state is new, and "problem" when `problem` is. */
 export class Labels extends EventTarget {
-  classes = []; // each with its name, its number and its count of tiles
+  classes = []; // each with its name, its number, and its counts of labels: in use (`tiles`) and `saved`
   labels = []; // each as [slide, x, y, class]
   revision = null;
   problem = "";

@@ -56,9 +56,10 @@ export class TeachingPanel {
   }
 
   #remove(name) {
-    const { tiles } = this.labels.classes.find((each) => each.name === name);
-    if (!tiles || confirm(`Remove “${name}” and its ${counted(tiles, "label")}? Undo brings them back.`)) {
-      this.labels.change("remove-class", { name });
+    const { tiles, saved } = this.labels.classes.find((each) => each.name === name);
+    const unseen = saved > tiles ? `, including ${whole(saved - tiles)} not in use here` : "";
+    if (!saved || confirm(`Remove “${name}” and its ${counted(saved, "label")}${unseen}? Undo brings them back.`)) {
+      this.labels.change("remove-class", { name, saved });
     }
   }
 
