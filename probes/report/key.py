@@ -9,7 +9,7 @@ from matplotlib.font_manager import findfont, findSystemFonts
 from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 
-from slidewise.probes.report.names import distinct
+from slidewise.probes.report.names import distinct_lines
 
 Colour = tuple[int, int, int]
 Entry = tuple[str, Colour]
@@ -48,7 +48,7 @@ def _drawn_key(entries: tuple[Entry, ...], width: int) -> Image.Image:
 
 def readable_labels(names: list[str]) -> list[str]:
     """One line for each name. A name that no installed font can write gives way to its number, not to empty boxes."""
-    labels = [label.replace("\n", " ") for label in distinct(names)]
+    labels = distinct_lines(names)
     return [
         label if font_for(label) else f"class {number} (no font for its name)" for number, label in enumerate(labels, 1)
     ]

@@ -18,12 +18,17 @@ def short(name: str) -> str:
 
 def distinct(names: Sequence[str]) -> list[str]:
     """Names that fit in one figure, and that still differ from each other."""
+    return [_wrapped(label) for label in distinct_lines(names)]
+
+
+def distinct_lines(names: Sequence[str]) -> list[str]:
+    """The same as `distinct`, with each name on one line."""
     labels = [_without_middle(name, NAME_CHARACTERS) for name in names]
     for position in _repeated(labels):
         labels[position] = _without_middle(names[position], MAX_CHARACTERS)
     for position in _repeated(labels):
         labels[position] += f" ({position + 1})"
-    return [_wrapped(label) for label in labels]
+    return labels
 
 
 def _repeated(labels: Sequence[str]) -> list[int]:

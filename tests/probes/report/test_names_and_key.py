@@ -27,6 +27,11 @@ def test_names_that_differ_in_any_one_place_get_labels_that_differ(length):
     assert max(map(len, labels)) < MAX_CHARACTERS + 10
 
 
+def test_the_key_puts_no_space_into_a_long_name():
+    assert key.readable_labels(GRADES) == GRADES
+    assert key.readable_labels(["Serrated lesion or adenoma, high-grade"]) == ["Serrated lesion or adenoma, high-grade"]
+
+
 @pytest.mark.parametrize("side_px", [400, 1600])
 def test_the_key_shows_each_of_nineteen_classes_as_it_is_painted(side_px):
     overlay = Overlay(Image.new("RGB", (19, 1), (160, 160, 160)), (1900, 100), side_px)
