@@ -8,6 +8,7 @@ import pytest
 SLIDE_READERS = {"openslide", "pydicom", "scipy", "torch"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "unneeded"),
     [

@@ -15,6 +15,7 @@ from slidewise.engine.store.sheet import write_sheet
 AS_A_USER = ["setpriv", "--bounding-set", "-dac_override,-dac_read_search"] * (os.geteuid() == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(AS_A_USER) and not shutil.which("setpriv"), reason="root reads everything")
 def test_slides_out_of_reach_fail_alone_on_a_disk_of_the_stores_own(tmp_path):
     for name in ("a.svs", "b.mrxs", "c.dcm"):

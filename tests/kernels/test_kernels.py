@@ -52,6 +52,7 @@ def scattered(image, chunk, corners, shape, rng):
     return chunks, np.array(slots, np.int32), (np.array(corners) % chunk[::-1]).astype(np.int32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("shape", "chunk", "size", "interpolation"),

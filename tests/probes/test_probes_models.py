@@ -34,6 +34,7 @@ def scikit_learn(features, labels, c=1.0):
     return model.fit(features.astype(float), labels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("classes", "c", "width"), [(2, 1.0, 12), (3, 0.05, 12), (5, 1.0, 200), (3, 100.0, 6)])
 def test_logistic_fits_are_scikit_learns(classes, c, width, monkeypatch):
     monkeypatch.setattr(logistic, "MAX_LOGITS", 300 * classes * 3)

@@ -161,6 +161,7 @@ def test_patch_folders_give_classes_and_splits_and_a_table_adds_patients(patches
     assert (result.design.kind, result.design.unit, result.mean("acc@1")) == ("supplied", "patient", 1)
 
 
+@pytest.mark.slow
 def test_the_command_writes_one_report_of_every_encoder(slides, tmp_path):
     store = second_encoder(slides / "store", tmp_path / "store")
     options = ("--labels", slides / "labels.csv", "--fractions", "0.2,0.5", "--examples", 1, "--out", tmp_path / "out")

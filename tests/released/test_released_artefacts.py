@@ -130,6 +130,7 @@ def test_a_store_of_patches_resumes_without_embedding_again(take, embedder):
     assert contents_of("patch-store", "*.h5") == before
 
 
+@pytest.mark.slow
 def test_an_int8_store_resumes_with_the_same_features(take, unpacked):
     take("int8-store")
     for lost in Path("int8-store").glob("*/case-1.h5"):
@@ -223,6 +224,7 @@ def test_a_mil_model_predicts_as_before(model, take, expected):
     assert_same_rows(jobs.mil_predictions(model), expected["mil"][model], tolerance=1e-5)
 
 
+@pytest.mark.slow
 def test_a_study_resumes_with_its_runs_and_its_held_out_patients(take, unpacked, expected):
     take("study")
     before = contents_of("study", "*.safetensors")

@@ -161,6 +161,7 @@ def choose_overlay(page, group, label):
     painted(page)
 
 
+@pytest.mark.slow
 def test_the_main_path(page, tmp_path):
     """Open a slide, search, follow a hit, teach two classes, rank, download and reload."""
     page.fill("#filter", "P2")
@@ -555,6 +556,7 @@ def test_ten_clicks_a_class_teach_real_colon_tissue(browser, real_data, tmp_path
     assert results["tiles"] == 20 and results["classes"] == list(classes.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overlap", "mpp", "zoom", "density"),
     [(0, (0.5, 0.5), -1.3, 1), (96, (0.37, 0.37), -1, 1), (0, (0.25, 0.5), -2, 2)],

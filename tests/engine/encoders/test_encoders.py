@@ -107,6 +107,7 @@ def test_bad_spec_is_explained(spec, message):
         load_encoder(spec)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, row in PRESETS.items() if row.library == "timm"])
 def test_architecture_has_its_published_width_and_size(name):
     preset = PRESETS[name]
@@ -125,6 +126,7 @@ def test_architecture_has_its_published_width_and_size(name):
     assert output.shape == (1, width) == (1, preset.width)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "name", "tagged"),
     [
@@ -161,6 +163,7 @@ def test_clams_resnet_matches_timms_third_stage(tiles):
     assert torch.cosine_similarity(approximate(encoder, "int8", 2).module(tiles), expected).min() > 0.9
 
 
+@pytest.mark.slow
 def test_dinov2_matches_timm_built_for_224_pixels(tiles):
     reference = timm.create_model("vit_small_patch14_dinov2.lvd142m", pretrained=True, img_size=224).eval()
     torch.testing.assert_close(load_encoder("dinov2-s").module(tiles), reference(tiles), atol=1e-4, rtol=1e-4)
@@ -188,6 +191,7 @@ def test_random_weights_are_fixed_and_leave_the_global_generator_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet50", "ctranspath", "dinov2-s"])
 def test_random_weights_use_every_layer_and_fit_float16(name, tiles):
     module = load_encoder(f"{name}@random").module.requires_grad_(True)

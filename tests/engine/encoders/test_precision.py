@@ -68,6 +68,7 @@ def test_a_lossy_resnet_is_close_and_each_tile_is_its_own(block, depths, precisi
     assert torch.allclose(rewritten(x[3:4]), rewritten(x)[3:4], rtol=1e-2 if precision == "bfloat16" else 1e-6)
 
 
+@pytest.mark.slow
 def test_int8_is_right_on_a_processor_whose_sums_saturate():
     code = (
         "import torch; from slidewise.engine.encoders.cpu.int8_layers import *; "
@@ -106,6 +107,7 @@ def run(kidney, tmp_path_factory):
         yield lambda out, precision, **options: embedder.embed(folder, out, Settings(precision=precision), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", BFLOAT16])
 def test_the_recorded_error_is_the_true_one(run, tmp_path, precision):
     exact, report, everything = run(tmp_path / "exact", "float32"), run(tmp_path / "lossy", precision), []

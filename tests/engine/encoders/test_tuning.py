@@ -13,6 +13,7 @@ def tiles(count, size, seed=1):
     return torch.randn(count, size, size, 3, generator=torch.Generator().manual_seed(seed)).permute(0, 3, 1, 2)
 
 
+@pytest.mark.slow
 @onednn
 @pytest.mark.parametrize(
     ("name", "rewritten_with"),

@@ -88,6 +88,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_published_layout_matches_torchvision(layout, resnet50, tile, path):
     torch.save(LAYOUTS[layout](resnet50.tensors), path, _use_new_zipfile_serialization=layout != "moco")
@@ -114,6 +115,7 @@ def test_encoder_outlives_its_file(resnet18, path):
     assert torch.equal(encoder.module.conv1.weight, resnet18["conv1.weight"])
 
 
+@pytest.mark.slow
 def test_ctranspath_in_both_layouts(tile, path):
     model = timm.create_model("swin_tiny_patch4_window7_224", num_classes=0)
     model.patch_embed.proj = nn.Sequential(
@@ -142,6 +144,7 @@ def test_ctranspath_in_both_layouts(tile, path):
     assert encoder.interpolation == "bilinear"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["levit_128s", "deit_tiny_distilled_patch16_224", "resnetblur18"])
 def test_other_timm_models_keep_their_computed_buffers_and_lose_their_heads(architecture, tile, path):
     model = timm.create_model(architecture).eval().requires_grad_(False)

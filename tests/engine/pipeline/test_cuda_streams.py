@@ -119,6 +119,7 @@ WAITS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_the_streams_never_race_and_give_what_the_cpu_gives(job, path, warm_reader):
     with simulated_gpu():
@@ -126,6 +127,7 @@ def test_the_streams_never_race_and_give_what_the_cpu_gives(job, path, warm_read
     np.testing.assert_allclose(found, JOBS[job](path, CPU), atol=2e-3)  # a grey level is 0.016
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("job", "place"), WAITS)
 def test_leaving_out_any_wait_is_caught(job, place, path, warm_reader):
     with pytest.raises(RaceError), simulated_gpu(left_out=place):

@@ -68,6 +68,7 @@ def worst_error(decoder, path, level, number):
     return max(errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [0, 1])
 @pytest.mark.parametrize("codec", ["jpeg-rgb", "jpeg-ycbcr", "jpeg2000"])
 def test_cpu_modes_give_openslides_pixels(library, slides, codec, number):

@@ -49,6 +49,7 @@ def worst_cosine(slide, features_file, model, rows):
     return torch.cosine_similarity(model(normalised.permute(0, 3, 1, 2)), torch.from_numpy(features)).min()
 
 
+@pytest.mark.slow
 def test_each_codec_at_20x_and_40x_keeps_the_bound_with_published_weights(published, kidney, tmp_path):
     embedder, models = published
     slides = [
@@ -63,6 +64,7 @@ def test_each_codec_at_20x_and_40x_keeps_the_bound_with_published_weights(publis
             assert worst_cosine(slide, tmp_path / f"store/{name}/{slide.stem}.h5", model, [1]) >= 0.9999
 
 
+@pytest.mark.slow
 def test_a_real_slide_keeps_the_bound_with_published_weights(published, real_data, tmp_path):
     embedder, models = published
     slide = real_data / "slides/CMU-1-Small-Region.svs"
@@ -83,6 +85,7 @@ def test_another_batch_size_thread_count_or_decoder_gives_the_same_rows(embedder
     assert len(np.unique(usual.features, axis=0)) == len(usual) > 8
 
 
+@pytest.mark.slow
 def test_the_command_says_what_it_did_and_one_bad_file_fails_alone(slide, tmp_path):
     (tmp_path / "notes.svs").write_text("not a slide")
     done = run_command("embed", slide, tmp_path / "notes.svs", "--out", tmp_path / "store", "--encoder", QUICK_ENCODER)
@@ -104,6 +107,7 @@ def assert_refused(done, cause, store):
     assert not store.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -120,6 +124,7 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(slide, tmp_path, argu
     assert_refused(run_command("embed", *arguments, "--out", "store", cwd=tmp_path), cause, tmp_path / "store")
 
 
+@pytest.mark.slow
 def test_unreachable_weights_get_a_short_message_and_leave_nothing(slide, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -128,6 +133,7 @@ def test_unreachable_weights_get_a_short_message_and_leave_nothing(slide, tmp_pa
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_gpu_that_is_asked_for_is_never_replaced_by_the_cpu(slide, tmp_path):
     with pytest.raises(SlidewiseError, match="no usable GPU"):
@@ -143,6 +149,7 @@ def test_features_that_are_not_finite_are_never_stored(slide, tmp_path):
     assert not list(tmp_path.rglob("*.h5"))
 
 
+@pytest.mark.slow
 def test_doctor_finds_nothing_wrong():
     done = run_command("doctor")
     assert done.returncode == 0, done.stdout

@@ -50,6 +50,7 @@ def both_paths(source, folder, device, settings):
     return stored[0][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_overlapping_tiles_around_a_broken_chunk(kidney, tmp_path, device):
     path = write_svs(tmp_path / "a.svs", kidney[600:800, 600:900].copy(), 0.5, chunk=48, downsamples=[1])

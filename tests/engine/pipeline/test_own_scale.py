@@ -63,6 +63,7 @@ def test_the_first_encoder_with_a_scale_decides(specs, given, expected, off):
     assert [warning.split()[0] for warning in off_scale(settings, presets)] == off
 
 
+@pytest.mark.slow
 def test_a_new_folder_takes_its_encoders_scale_and_inspect_agrees(tmp_path, coarse):
     report = coarse.embed(path := slide(tmp_path / "a.svs"), tmp_path / "store")
     assert (scale(report), report.run_warnings) == ((1.0, 64), [])

@@ -219,6 +219,7 @@ def test_scn_chunks_join_without_seams_on_a_level_with_a_broken_factor(tmp_path,
     assert_levels(read_levels(path), openslide_levels(path))
 
 
+@pytest.mark.slow
 def test_a_level_that_openslide_would_interpolate_gives_way_to_a_finer_one(tmp_path, embedder, kidney):
     source = kidney[:1203, :1203]
     path = write_trestle(tmp_path / "a.tif", source, 2)
@@ -271,6 +272,7 @@ def test_a_vendors_tiff_that_openslide_does_not_recognise_is_not_read_as_plain(t
         opened(write_tiff(tmp_path / "a.scn", pixels))
 
 
+@pytest.mark.slow
 def test_real_slides_get_their_results(tmp_path, real_data, embedder):
     def run(**options):
         report = embedder.embed(real_data / "slides", tmp_path / "store", **options)
@@ -289,6 +291,7 @@ def test_real_slides_get_their_results(tmp_path, real_data, embedder):
     assert [record(name).status for name in ("tcga", "dicom_jpeg")] == ["done"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", ["CMU*", "tcga*", "*.ndpi", "boxes.tiff", "dicom_jpeg/*", "boxes_dicom/*"])
 def test_real_slides_equal_openslide(real_data, pattern):
     files = sorted((real_data / "slides").glob(pattern))

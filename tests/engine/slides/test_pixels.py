@@ -79,6 +79,7 @@ def unmarked_rgb(chunk):
     return stream.replace(b"\x03R\x00G\x00B\x00", b"\x03\x01\x00\x02\x00\x03\x00", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True], ids=["own tables", "shared tables"])
 @pytest.mark.parametrize("colours", ["rgb", "444", "422", "420", "440", "411"])
 def test_jpeg_has_openslides_colours(tmp_path, embedder, pixels, colours, shared):

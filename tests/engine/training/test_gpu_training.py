@@ -109,6 +109,7 @@ train(*sys.argv[1:], "{QUICK_ENCODER}", training, Settings(tile=64), Hardware(de
 """
 
 
+@pytest.mark.slow
 def test_a_signal_that_one_process_sees_first_still_leaves_a_checkpoint(empty_network, corpus, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     script = ["--no-python", sys.executable, "-c", SIGNALLED, corpus.sources[0].path, str(tmp_path)]

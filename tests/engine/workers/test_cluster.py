@@ -17,6 +17,8 @@ from slidewise.engine import Runtime, SlidewiseError, Store, embed
 from slidewise.engine.pipeline.workers import share_nodes
 from slidewise.engine.workers.cluster import Node
 
+pytestmark = pytest.mark.slow
+
 SLIDES = 12
 
 

@@ -65,6 +65,7 @@ def run(arguments, **options):
     return subprocess.run(arguments, capture_output=True, text=True, timeout=PATIENCE_S, **options)
 
 
+@pytest.mark.slow
 def test_slides_that_crash_or_hang_fail_alone(archive, clean, store, faults, embedder):
     faults.order("0003.segfault", "0011.block")
     result = run(embed_command(archive, store, "--timeout", 2), env=faults.environment)
@@ -78,6 +79,7 @@ def test_slides_that_crash_or_hang_fail_alone(archive, clean, store, faults, emb
     assert differences(store, clean) == []
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_on_everything_stops_the_run_and_blames_no_slide(archive, store, faults):
     faults.order("all.segfault")
     result = run(embed_command(archive, store), env=faults.environment)
@@ -123,6 +125,7 @@ def test_a_signal_during_start_up_stops_cleanly(archive, store, number, moment):
         assert_stops(process, os.killpg, number, store)
 
 
+@pytest.mark.slow
 def test_a_signal_among_slides_stops_cleanly(archive, clean, store, faults, embedder):
     faults.order("0011.block")
     with job(embed_command(archive, store), env=faults.environment) as process:
@@ -142,6 +145,7 @@ def test_a_frozen_worker_ends_with_its_killed_parent(archive, faults):
         wait_until(lambda: not group_members(process.pid), "the worker to end")
 
 
+@pytest.mark.slow
 def test_kills_lose_nothing(archive, clean, store, embedder):
     rng = random.Random(0)
     assert any([kill_at_random(embed_command(archive, store), store, rng, most_slides=4) for _ in range(2)])  # noqa: C419
@@ -149,6 +153,7 @@ def test_kills_lose_nothing(archive, clean, store, embedder):
     assert differences(store, clean) == []
 
 
+@pytest.mark.slow
 def test_two_jobs_share_a_store(archive, clean, store, faults):
     faults.order("all.block")
     arguments = embed_command(archive, store)
@@ -159,6 +164,7 @@ def test_two_jobs_share_a_store(archive, clean, store, faults):
     assert differences(store, clean) == []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not can_unshare("--mount"), reason="needs a mount namespace")
 def test_a_full_disk_stops_the_run_and_leaves_only_whole_files(archive, clean, store, tmp_path, embedder):
     size = sum(path.stat().st_size for path in clean.rglob("*.*")) // 2 + 4096 * SLIDES
@@ -171,6 +177,7 @@ def test_a_full_disk_stops_the_run_and_leaves_only_whole_files(archive, clean, s
     assert differences(store, clean) == []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not can_unshare("--mount"), reason="needs a mount namespace")
 def test_few_handles_little_shared_memory_and_no_locks_make_no_difference(archive, clean, store, faults):
     if not faults.refuses_locks():
@@ -197,6 +204,7 @@ def test_an_absent_input_does_not_wait_for_the_encoders(store, tmp_path):
         waiting.embed(tmp_path / "absent", store)
 
 
+@pytest.mark.slow
 def test_one_worker_for_each_gpu_and_the_rest_go_on_when_one_is_lost(archive, clean, store, monkeypatch):
     """CPU workers stand in the GPUs' places."""
     notes, observer = [], Observer()

@@ -48,6 +48,8 @@ from slidewise.probes.predict import Reading, predict
 from slidewise.probes.scoring.intervals import Resamples
 from slidewise.probes.scoring.saved import load_model
 
+pytestmark = pytest.mark.slow
+
 RADIUS, PINK, PURPLE, GLASS = 7, (225, 150, 190), (70, 30, 120), 244
 QUICK = {"slide_mpp": 1.0, "encoder_lr": 3e-3, "lr": 3e-3, "validations": 1, "examples": 1, "device": "cpu"}
 SEGMENT = Segment(steps=40, batch=4, crop=64, **QUICK)

@@ -64,6 +64,7 @@ def run(tmp_path_factory):
     return root, classify_slides(store, labels, root / "run", replace(QUICK, epochs=5))
 
 
+@pytest.mark.slow
 def test_the_scores_are_scikit_learns_on_the_written_predictions(run):
     root, done = run
     rows, classes = read_csv(root / "run/predictions.csv"), done.result.dataset.labels.names
@@ -111,6 +112,7 @@ def test_the_most_attended_tiles_that_the_page_names_are_those_that_carry_the_cl
     assert firsts and all(int(x) < 16 * MARKED and y == "0" for x, y in firsts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("written_by", ["today", "0.2.0"])
 def test_neither_a_study_nor_a_run_of_fewer_encoders_deletes_a_trained_model(run, tmp_path, written_by):
     root, _ = run
@@ -131,6 +133,7 @@ def test_neither_a_study_nor_a_run_of_fewer_encoders_deletes_a_trained_model(run
     assert "models/noise.safetensors" in next(text for text in heard if code_of(text) == "model-replaced")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["clam-sb", "transmil"])
 def test_a_run_that_is_stopped_within_an_epoch_resumes_to_the_same_result(tmp_path, monkeypatch, model):
     store, labels = cohort(tmp_path, 12)
@@ -183,6 +186,7 @@ def test_no_other_report_replaces_a_trained_model(run):
         TileModel.load(root / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("model", MODELS)
 def test_every_model_learns(tmp_path, model, device):
@@ -336,6 +340,7 @@ def test_clams_split_files_are_followed_and_checked(tmp_path):
         make_folds(gathered(tmp_path, folder / "splits_2.csv"), Mil())
 
 
+@pytest.mark.slow
 def test_clams_own_tables_are_read_as_they_are_and_its_example_split_leaks(tmp_path, real_data):
     table, split = real_data / "tables/clam_labels.csv", real_data / "tables/clam_splits_0.csv"
     for row in read_csv(table):

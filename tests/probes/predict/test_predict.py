@@ -206,6 +206,7 @@ def test_no_later_probe_deletes_the_saved_model(made_up, tmp_path):
     assert (run / "models/enc.safetensors").read_bytes() == model
 
 
+@pytest.mark.slow
 def test_new_slides_are_embedded_as_the_models_were_and_a_rerun_resumes(embedded, tmp_path):
     slide(tmp_path / "new.svs", 1)
     slide(tmp_path / "glass.svs", "glass")

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import shapely
 from annotation_files import geojson, ring
 from bag_stores import read_csv
@@ -12,6 +13,7 @@ from slidewise import probes
 from slidewise.probes.predict import Reading, predict
 
 
+@pytest.mark.slow
 def test_qupaths_region_comes_back_as_tiles_in_the_same_place(tmp_path, embedder):
     embedder.embed([slide(tmp_path / f"in/{n}.svs", n) for n in range(4)], tmp_path / "store")
     labels = put(tmp_path / "labels.csv", "slide_id,label\n0,a\n1,b\n2,a\n3,b\n")

@@ -23,6 +23,8 @@ from slidewise.probes.study.config import read_study
 from slidewise.probes.study.holdout import hold_out
 from slidewise.probes.study.report import place
 
+pytestmark = pytest.mark.slow
+
 STUDIES = Path(__file__).parents[3] / "studies"
 STUDY = f"""
 title = "<b>Mine</b>"
