@@ -45,7 +45,7 @@ from slidewise.probes.mil.labelled import gather
 CPU = Hardware(device="cpu")
 SMALL = Training("moco-v2", epochs=2, batch=8, size=32, snapshot_every=1)
 TILES = Settings(tile=128)
-pytestmark = pytest.mark.usefixtures("narrow_heads")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("narrow_heads")]
 
 
 @pytest.fixture(scope="module")
