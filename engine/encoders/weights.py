@@ -144,7 +144,8 @@ def _choose(candidates: list[Candidate], source: str, part: str) -> Candidate:
         if prefix in by_prefix:
             return by_prefix[prefix]
     first = fitting[0]
-    if all(torch.equal(each.tensors[name], value) for each in whole for name, value in first.tensors.items()):
+    others = [each for each in whole if each is not first]  # with a NaN in it, a network would differ from itself
+    if all(torch.equal(each.tensors[name], value) for each in others for name, value in first.tensors.items()):
         return first
     prefixes = ", ".join(each.prefix or "its top level" for each in whole)
     raise SlidewiseError(

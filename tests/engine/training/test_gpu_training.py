@@ -20,6 +20,7 @@ from slidewise.engine.training.data.recipes import plain, recipe
 from slidewise.engine.training.methods import METHODS
 from slidewise.engine.training.optimisers import make_optimiser
 from slidewise.engine.training.runs.trainer import Trainer
+from slidewise.kernels import onednn
 from slidewise.probes.dense.model import ModelSpec, TaskModel
 from slidewise.probes.search import quantiser
 
@@ -37,6 +38,7 @@ def corpus(tmp_path_factory, kidney):
 def test_no_loss_or_update_reads_a_value_back(method):
     """Fake tensors have no values, so whatever would wait for a GPU raises."""
     built, batch = toy_method(method, search="torch"), noise_batch(method, 0)
+    onednn.is_usable()  # its trial needs real values, and its verdict is kept for the whole process
     with FakeTensorMode(allow_non_fake_inputs=True):
         (loss := built(batch, 15)).backward()
         built.before_update(15)
