@@ -7,7 +7,6 @@ from pathlib import Path
 
 from slidewise.engine.core.progress import Notice, Observer
 from slidewise.engine.core.settings import Runtime
-from slidewise.engine.pipeline.embedder import Embedder
 from slidewise.probes.mil.settings import OWN, Mil
 from slidewise.probes.predict.run import predict
 from slidewise.probes.report import summary
@@ -16,9 +15,8 @@ from slidewise.probes.scoring.results import Result
 from slidewise.probes.scoring.rows import Scored, paired_differences
 from slidewise.probes.scoring.saved import model_file
 from slidewise.probes.study.config import Study
+from slidewise.probes.study.embedding import embed_cohort
 from slidewise.probes.study.findings import Candidate, TaskScores
-
-STORE = "store"
 
 
 def score_external(
@@ -38,17 +36,8 @@ def score_external(
     cohort = study.externals[task]
     _, settings = study.tasks[task]
     assert isinstance(settings, Mil)
-    with Embedder([candidate.spec for candidate in candidates], runtime) as embedder:
-        embedded = embedder.embed(
-            cohort.inputs,
-            out / STORE,
-            study.tiles,
-            slide_mpp=cohort.slide_mpp,
-            kind=cohort.kind,
-            masks=cohort.masks,
-            observer=observer,
-            skip=[out.parent.parent],  # the study's folder
-        )
+    study_folder = out.parent.parent
+    embedded = embed_cohort(cohort, candidates, study.tiles, out, study_folder, runtime, observer)
     results: list[Result] = []
     encoders = dict.fromkeys(candidate.folder for candidate in candidates)
     models = settings.for_each_model()

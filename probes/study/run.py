@@ -12,7 +12,6 @@ from slidewise.engine.core.run_folder import Manifest
 from slidewise.engine.core.settings import Runtime
 from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.inputs.splits import SPLITS
-from slidewise.engine.pipeline.embedder import Embedder
 from slidewise.engine.sample.files import write_sample
 from slidewise.engine.training import ranks
 from slidewise.engine.training.runs.report import Run
@@ -28,13 +27,13 @@ from slidewise.probes.report.folder import ReportFolder, unlisted_manifest
 from slidewise.probes.report.opening import scale_text
 from slidewise.probes.solvers.settings import Compute, Linear, Tsne
 from slidewise.probes.study.config import Study, read_study
+from slidewise.probes.study.embedding import STORE, embed_cohort
 from slidewise.probes.study.external import score_external
 from slidewise.probes.study.findings import Candidate, Findings
 from slidewise.probes.study.holdout import RUNS, Holdout, annotations_of, hold_out, tiles_for
 from slidewise.probes.study.report import FILES, write_report
 from slidewise.probes.study.tasks import check_tasks, run_task, under_study_names
 
-STORE = "store"
 TASKS = "tasks"
 SAMPLE = "sample"
 
@@ -129,17 +128,7 @@ def _evaluate(
     folders = list(dict.fromkeys(candidate.folder for candidate in candidates))  # runs may share their epoch 0
     observer.note(f"Embedding with {len(folders)} encoders, on one decode.")
     runtime = Runtime(device=hardware.device, decoder=hardware.decoder, compile=hardware.compile)
-    with Embedder([candidate.spec for candidate in candidates], runtime) as embedder:
-        embedded = embedder.embed(
-            data.inputs,
-            out / STORE,
-            study.tiles,
-            slide_mpp=data.slide_mpp,
-            kind=data.kind,
-            masks=data.masks,
-            observer=observer,
-            skip=[out],
-        )
+    embedded = embed_cohort(data, candidates, study.tiles, out, out, runtime, observer)
     options = {"encoders": folders, "split_file": data.split_file, **data.table_options()}
     stored = from_store(embedded.store, data.labels, annotations_of(data), **options)
     dataset = holdout.applied(stored).sample(data.probe_tiles, study.seed).noting(*study.notes)
