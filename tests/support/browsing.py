@@ -8,7 +8,6 @@ from playwright.sync_api import expect
 
 expect.set_options(timeout=30_000)
 
-CHROMIUM_OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 REFUSED = "409 (Conflict)"  # the browser logs each refusal, though the page explains it
 
 

@@ -1,13 +1,10 @@
 """Print a report to A4 in real Chromium, and read the PDF back."""
 
-import os
-import shutil
 from contextlib import contextmanager
 
-import pytest
+from browsers import chromium
 from conftest import needs
 
-OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 MARGIN_PT = 20  # no printer reaches the edge of the paper
 TEXTS = "elements => elements.map(element => element.textContent)"
 # Tiny marks at both ends of each picture with its caption show whether the two were printed on one page.
@@ -21,11 +18,7 @@ MARK_ENDS = """blocks => blocks.map((block, number) => {
 @contextmanager
 def opened(path):
     """The page, in a browser that may load nothing else."""
-    chromium = shutil.which("chromium")
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
-    with needs("playwright.sync_api").sync_playwright() as started:
-        browser = started.chromium.launch(executable_path=chromium, args=[*OFFLINE, "--disable-gpu"])
+    with chromium() as browser:
         page = browser.new_page(offline=True)
         page.set_content(path.read_text())
         yield page

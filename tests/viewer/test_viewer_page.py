@@ -3,10 +3,8 @@
 import csv
 import io
 import json
-import os
 import re
 import shlex
-import shutil
 import sys
 import unicodedata
 from pathlib import Path
@@ -17,6 +15,7 @@ import slide_files as files
 import stores
 import torch
 from bag_stores import invoke, measured_cohort, read_csv, save_model
+from browsers import chromium, require
 from conftest import needs
 from mosaics import PATCH_PX, write_mosaics
 from PIL import Image
@@ -36,11 +35,10 @@ from slidewise.probes.predict.tiles import TileModel
 from slidewise.probes.report.palette import class_colours
 from slidewise.probes.scoring.saved import SavedModel
 
-playwright = needs("playwright.sync_api")
+needs("playwright.sync_api")
 needs("fastapi")
 
 from browsing import (  # noqa: E402
-    CHROMIUM_OFFLINE,
     add_class,
     choose_class,
     download,
@@ -58,12 +56,6 @@ from browsing import (  # noqa: E402
 MARKUP = unicodedata.normalize("NFD", "<img src=x onerror=alert(1)> & #Müller")
 CLASSES = ("adenoma", "carcinoma", "healthy", "serrated", "<b>villous")
 SQUARE = [[256, 256], [768, 256], [768, 768], [256, 768], [256, 256]]
-
-
-def require(program):
-    if not shutil.which(program):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {program} on PATH")
-    return shutil.which(program)
 
 
 def save_probe(run, store, classes, seed):
@@ -93,9 +85,8 @@ def press_at_once(page, *keys):
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = require("chromium")
-    with playwright.sync_playwright() as started:
-        yield started.chromium.launch(executable_path=chromium, args=[*CHROMIUM_OFFLINE, "--disable-gpu"])
+    with chromium() as started:
+        yield started
 
 
 @pytest.fixture(scope="module")
