@@ -1,7 +1,7 @@
 """How every command tells its caller of progress, notes and warnings."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 log = logging.getLogger("slidewise")
@@ -28,11 +28,6 @@ class Notice(str):
 def code_of(warning: str) -> str:
     """A warning's code. Plain text, such as a warning stored without one, has the code `other`."""
     return warning.code if isinstance(warning, Notice) else "other"
-
-
-def has_code(warnings: Iterable[str], *codes: str) -> bool:
-    """Whether any of the warnings has one of these codes."""
-    return any(code_of(warning) in codes for warning in warnings)
 
 
 class Observer:

@@ -57,6 +57,7 @@ class PackedNetwork(str):
 
         sys.path.extend(folder for folder in self.search_path if folder not in sys.path)
         with running(self):
+            # These bytes are the caller's own network, packed by `of`. They never come from a file.
             return torch.load(io.BytesIO(self.pickled), map_location="cpu", weights_only=False)
 
 

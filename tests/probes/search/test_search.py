@@ -17,7 +17,7 @@ from feature_files import ENCODER, corner, put_slide
 
 from slidewise.engine import Observer, SlidewiseError, Store, export
 from slidewise.engine.core.atomic import writer_name
-from slidewise.engine.core.progress import has_code
+from slidewise.engine.core.progress import code_of
 from slidewise.engine.store.records import write_record
 from slidewise.probes.search import Archive, Indexing, build, build_index, catalogue, quantiser, recall, searcher
 from slidewise.probes.search.index import Effort, read_index
@@ -94,7 +94,7 @@ def test_the_printed_recall_is_true_and_never_counts_the_query(tmp_path, monkeyp
     put_slide(tmp_path, "s", rows)
     said = []
     [printed] = build_index(tmp_path, settings=Indexing("compressed"), observer=said.append).recalls
-    assert has_code(said, "low-recall")
+    assert "low-recall" in map(code_of, said)
     assert any("measure the index's recall" in message for message in said)
     unit = rows / np.linalg.norm(rows, axis=1, keepdims=True)
     truth, archive = np.argsort(-unit @ unit.T)[:, 1:11], Archive(tmp_path)
@@ -200,7 +200,7 @@ def test_the_inputs_that_an_index_lacks_are_named(tmp_path):
     Store(tmp_path).features_path(ENCODER, "site/s1").unlink()
     said = []
     build_index(tmp_path, observer=said.append)
-    [warning] = [message for message in said if has_code([message], "left-out")]
+    [warning] = [message for message in said if code_of(message) == "left-out"]
     assert "site/s1" in warning
     assert "site/s0" not in warning
 
