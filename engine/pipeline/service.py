@@ -1,13 +1,17 @@
 """What an embedding worker's child process runs. The caller imports this too, so torch is imported only when used."""
 
 import gc
-from contextlib import ExitStack
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import TYPE_CHECKING
 
 from slidewise.engine.core.errors import SlideError, writing
 from slidewise.engine.core.settings import Precision, Runtime
+from slidewise.engine.core.threads import in_background
 from slidewise.engine.inputs.fingerprint import fingerprint, selection_fingerprint
 from slidewise.engine.inputs.source import Source
 from slidewise.engine.pipeline.task import Loaded, OnProgress, Outcome, Request, Task
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
     from slidewise.engine.pipeline.runner import Runner
 
 CONTROL_SIDE_PX = 768
+SWITCH_INTERVAL_S = 1e-4  # at Python's 5 ms, a thread that imports would hold up each of another's calls to torch
 
 
 class _State:
@@ -36,29 +41,43 @@ class _State:
 _state = _State()
 
 
+@contextmanager
+def _starting_up() -> Iterator[None]:
+    """Put off collecting garbage, of which imports make none, and let threads take turns quickly."""
+    usual_interval = sys.getswitchinterval()
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+        sys.setswitchinterval(usual_interval)
+
+
+@_starting_up()
 def load(specs: list[str], runtime: Runtime) -> Loaded:
     """Load the encoders, which is all that a run with nothing left to do needs."""
-    gc.disable()  # imports make many objects and no garbage
     import torch
 
     from slidewise.engine.core.devices import usable_gpus
     from slidewise.engine.encoders.load import load_encoders
-    from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS
 
     torch.set_num_threads(1)  # each stream has one core
     gpus = usable_gpus(runtime.device)
-    if runtime.decoder in LIBRARY_DECODERS:
+    if runtime.decoder not in ("auto", "cpu"):
+        from slidewise.engine.pipeline.decoders import LIBRARY_DECODERS
+
         LIBRARY_DECODERS[runtime.decoder].library()
     _state.runtime = runtime
     _state.device = torch.device("cuda:0" if gpus else "cpu")
     _state.encoders = load_encoders(specs)
-    gc.freeze()
-    gc.enable()
+    gc.freeze()  # or every full collection would walk through all of torch
     identities = {name: encoder.identity() for name, encoder in _state.encoders.items()}
     presets = {name: encoder.preset for name, encoder in _state.encoders.items()}
     return Loaded(identities, _state.device.type, gpus, presets)
 
 
+@_starting_up()
 def start(threads: int) -> None:
     """Tune the encoders for the device."""
     from slidewise.engine.pipeline.choose import DecoderChooser
@@ -71,8 +90,21 @@ def start(threads: int) -> None:
 
         _state.runner = CudaRunner(encoders, threads, _state.device, runtime.batch, runtime.compile)
     else:
+        loading = in_background(_load_for_slides)  # tuning is nearly all torch's work, which leaves Python free
         _state.runner = CpuRunner(encoders, threads, runtime.batch)
+        loading.result()
     _state.chooser = DecoderChooser(runtime.decoder, _state.runner)
+
+
+def _load_for_slides() -> None:
+    """Load what the first slide would otherwise wait for. Numba is first, so that SciPy has one importer at a time."""
+    import numpy as np
+
+    from slidewise.kernels.resample import resize_packed
+
+    resize_packed(np.zeros((1, 1, 3), np.uint8), 1, "bilinear")
+    import_module("scipy.ndimage")
+    import_module("slidewise.engine.pipeline.job")
 
 
 def prepare(precision: Precision) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy import ndimage
 
 CELL_UM = 32
 BAND_CELLS = 128  # rows counted at a time, as bincount copies its input to 64 bits
@@ -57,7 +57,7 @@ class Pieces:
     def __init__(self, mask: np.ndarray, um: float) -> None:
         self.mask = mask
         self.um = um
-        self.labels, self.count = ndimage.label(mask)
+        self.labels, self.count = scipy.ndimage.label(mask)
 
     def areas_mm2(self, weights: np.ndarray | None = None) -> np.ndarray:
         """Each piece's area, with each cell counted in full or by its weight."""
@@ -71,7 +71,7 @@ class Pieces:
 
     def boxes(self) -> list[tuple[slice, slice]]:
         """The rows and columns of each piece's bounding box."""
-        return ndimage.find_objects(self.labels, self.count) if self.count else []
+        return scipy.ndimage.find_objects(self.labels, self.count) if self.count else []
 
     def lengths_mm(self) -> np.ndarray:
         """The diagonal of each piece's bounding box."""

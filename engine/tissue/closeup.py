@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from slidewise.engine.slides.base import Slide
 from slidewise.engine.slides.regions import RegionReader
@@ -56,7 +56,7 @@ def judge(pixels: np.ndarray, glass: Colour) -> Verdict:
     if darkness < MIN_DARKNESS:
         return Verdict.UNCLEAR
     grey = pixels.mean(2, dtype=np.float32)
-    nucleus_sized = ndimage.gaussian_filter(grey, 0.8) - ndimage.gaussian_filter(grey, 2)
+    nucleus_sized = scipy.ndimage.gaussian_filter(grey, 0.8) - scipy.ndimage.gaussian_filter(grey, 2)
     slopes = np.array(np.gradient(nucleus_sized))[:, 5:-5, 5:-5].reshape(2, -1)
     least, most = np.sqrt(np.linalg.eigvalsh(np.cov(slopes)).clip(0))
     is_film = least < min(FILM_DETAIL, FILM_DETAIL_SHARE * darkness)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.settings import Settings
@@ -103,8 +103,8 @@ def keep_small_pieces(
     keep: np.ndarray, shares: np.ndarray, mask: np.ndarray, rows: np.ndarray, columns: np.ndarray
 ) -> None:
     """A fragment can be smaller than the required share of a large tile, or be split between four."""
-    pieces, _ = ndimage.label(mask)
-    for piece, (down, across) in enumerate(ndimage.find_objects(pieces), start=1):
+    pieces, _ = scipy.ndimage.label(mask)
+    for piece, (down, across) in enumerate(scipy.ndimage.find_objects(pieces), start=1):
         tiles = np.ix_(rows[down], columns[across])
         inside = pieces[down, across] == piece
         if not (keep[tiles] & inside).any():

@@ -8,7 +8,7 @@ all the signs agree, and follows the stroke from there for as long as it stays s
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from slidewise.engine.tissue.cells import Cells, Pieces, close, enlarge, reduce, roughness
 from slidewise.engine.tissue.glass import Glass
@@ -181,5 +181,5 @@ def _noise(rough: np.ndarray, darkness: np.ndarray) -> float:
 def _surroundings(cells: Cells, darkness: np.ndarray) -> np.ndarray:
     """Each cell's darkness as it would be with everything as narrow as a stroke taken away."""
     side = 8
-    opened = ndimage.grey_opening(reduce(darkness, side), cells.count(MAX_STROKE_UM / side) | 1, mode="nearest")
+    opened = scipy.ndimage.grey_opening(reduce(darkness, side), cells.count(MAX_STROKE_UM / side) | 1, mode="nearest")
     return enlarge(opened, side, darkness.shape)
