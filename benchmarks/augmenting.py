@@ -26,7 +26,7 @@ from slidewise.engine.training.data.recipes import plain, recipe
 SIZE, BATCH, TILE = 224, 64, 256
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CPU = torch.device("cpu")
-VIEWS = recipe("A", SIZE)
+VIEWS = recipe("simclr", SIZE)
 COPIES, PATCHES = 4, 4096
 SCALES = {"20x slides": 0.5, "40x slides": 0.25}
 CODECS = {"jpeg-ycbcr": {"quality": 80}, "jpeg-rgb": {"quality": 75, "keep_rgb": True, "subsampling": 0}}

@@ -9,7 +9,7 @@ from benchmarks.gpu_case import Case
 from benchmarks.gpu_command import main
 from benchmarks.gpu_training_case import TIMED
 from benchmarks.schedule import ROOT, Row, Schedule, Slot, Step, call
-from slidewise.engine.training.settings import PUBLISHED
+from slidewise.engine.training.defaults import PUBLISHED
 from slidewise.engine.workers.process import ENVIRONMENT
 
 CHECKS_S = 165

@@ -103,13 +103,13 @@ def losses_fall(methods: list[str], case: dict) -> None:
         own = {"mining_warm_up": 0} if method == "srcl" else {}
         out = this.bench(f"{method}-{lr}").folder
         epochs = EPOCHS * (4 if method == "moco-v2" else 1)  # its rate falls tenfold after a quarter of the run
-        training = Training(method, epochs=epochs, batch=BATCH, size=32, lr=lr, warm_up=0.5, recipe="H", **own)
+        training = Training(method, epochs=epochs, batch=BATCH, size=32, lr=lr, warm_up=0.5, recipe="srcl", **own)
         run = train(corpus, out, TINY, training, hardware=hardware)
         return run, np.reshape([reading["loss"] for reading in run.history], (epochs, -1)).mean(1)
 
     for method in methods:
         try:
-            run, losses = by_epoch(method, RATES[Training(method).published.optimiser])
+            run, losses = by_epoch(method, RATES[Training(method).method_defaults.optimiser])
             # Filling a memory changes the task, and the first epoch does so.
             against = {"first": losses[int(method in ("moco-v2", "moby", "srcl"))]}
             if method == "dino":  # whose loss rises for as long as its centre settles, whether it learns or not

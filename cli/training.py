@@ -10,7 +10,8 @@ from slidewise import engine
 from slidewise.cli import options
 from slidewise.cli.settings_options import Offer, expand_settings
 from slidewise.engine.core.settings import DEFAULT_ENCODER, TILES, Settings
-from slidewise.engine.training.settings import PUBLISHED, Hardware, MethodName, Training
+from slidewise.engine.training.defaults import PUBLISHED
+from slidewise.engine.training.settings import Hardware, MethodName, Training
 
 Method = Annotated[MethodName, Argument(metavar="METHOD", help=f"The method: {', '.join(PUBLISHED)}.")]
 MaxTiles = Annotated[

@@ -107,7 +107,7 @@ def check_jpeg_engine(codec: str, decoder: NvImageCodecDecoder, chunks: list[int
 
 def check_augmenters(device: torch.device) -> Iterator[Check]:
     """Against the Numba kernels, on a view that has every step."""
-    view = replace(recipe("Y", 64)[1], turns=True, stain=0.05, hsv=(0.1, 0.1))
+    view = replace(recipe("byol", 64)[1], turns=True, stain=0.05, hsv=(0.1, 0.1))
     affine = InputFormat(view.size, "bilinear", (0.5, 0.5, 0.5), (0.25, 0.25, 0.25)).affine
     for kind in (DaliAugmenter, TritonAugmenter) if device.type == "cuda" else (DaliAugmenter,):
         label = f"{kind.name} views on the {'GPU' if device.type == 'cuda' else 'CPU'}"

@@ -1,7 +1,7 @@
 """LARS, SGD and AdamW as each method uses them, and their schedules."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from slidewise.engine.training.settings import Training
 
 MOMENTUM = 0.9
 TRUST = 0.001  # LARS's trust coefficient
+LONGEST_HEAD_WARM_UP = 500  # steps
 
 
 def cosine(start: float, end: float, progress: float) -> float:
@@ -54,17 +55,25 @@ class Lars(torch.optim.Optimizer):
 
 
 def make_optimiser(
-    model: nn.Module, training: Training, constant_lr: Iterable[nn.Parameter] = ()
+    model: nn.Module,
+    training: Training,
+    constant_lr: Iterable[nn.Parameter] = (),
+    encoder_rates: Mapping[nn.Parameter, float] = {},
 ) -> torch.optim.Optimizer:
-    """LARS and AdamW spare biases and norms their decay. The `constant_lr` parameters keep the peak rate."""
-    kind = training.published.optimiser
+    """LARS and AdamW spare biases and norms their decay.
+
+    The `constant_lr` parameters keep the peak rate. Those in `encoder_rates` take that share of the rate, and wait
+    for the heads' warm-up.
+    """
+    kind = training.method_defaults.optimiser
     constant = set(constant_lr)
-    groups: dict[tuple[bool, bool], dict[str, Any]] = {}
+    groups: dict[tuple[bool, bool, float | None], dict[str, Any]] = {}
     for weight in (weight for weight in model.parameters() if weight.requires_grad):
         decays = kind == "sgd" or weight.ndim > 1
         keeps_rate = weight in constant
-        empty = {"params": [], "adapted": decays, "steady": keeps_rate}  # checkpoints hold these keys
-        groups.setdefault((decays, keeps_rate), empty)["params"].append(weight)
+        share = encoder_rates.get(weight)
+        empty = {"params": [], "adapted": decays, "steady": keeps_rate, "encoder": share}  # checkpoints hold these keys
+        groups.setdefault((decays, keeps_rate, share), empty)["params"].append(weight)
     if kind == "lars":
         return Lars(groups.values(), training.peak_lr)
     if kind == "sgd":
@@ -77,15 +86,21 @@ def make_optimiser(
 
 
 def apply_schedule(optimiser: torch.optim.Optimizer, training: Training, step: int, epoch_steps: int) -> float:
-    """Set the rate and the decay of this step, and return the rate."""
-    published = training.published
+    """Set the rate and the decay of this step, and return the heads' rate."""
+    defaults = training.method_defaults
     steps = training.epochs * epoch_steps
-    warm_up = training.scaled(published.warm_up, training.warm_up) * epoch_steps
-    share = warm_cosine(step, steps, warm_up, published.final_lr)
-    if published.milestones and step >= warm_up:
-        share = 0.1 ** sum(step >= training.scaled(epoch) * epoch_steps for epoch in published.milestones)
-    decay = cosine(published.decay, published.final_decay or published.decay, step / steps)
+    warm_up = training.scaled(defaults.warm_up, training.warm_up) * epoch_steps
+    share = warm_cosine(step, steps, warm_up, defaults.final_lr)
+    if defaults.milestones and step >= warm_up:
+        share = 0.1 ** sum(step >= training.scaled(epoch) * epoch_steps for epoch in defaults.milestones)
+    encoder_share = share
+    if defaults.adapting:
+        waits = int(min(defaults.adapting.head_warm_up * steps, LONGEST_HEAD_WARM_UP))
+        encoder_share = warm_cosine(step - waits, steps - waits, warm_up, defaults.final_lr) if step >= waits else 0.0
+        share = warm_cosine(step, steps, min(warm_up, waits / 4), defaults.final_lr)
+    decay = cosine(defaults.decay, defaults.final_decay or defaults.decay, step / steps)
     for group in optimiser.param_groups:
-        group["lr"] = training.peak_lr * (1 if group["steady"] else share)
+        scheduled = share if group.get("encoder") is None else encoder_share * group["encoder"]
+        group["lr"] = training.peak_lr * (1 if group["steady"] else scheduled)
         group["weight_decay"] = decay if group["adapted"] else 0.0
     return training.peak_lr * share

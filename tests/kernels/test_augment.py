@@ -29,7 +29,7 @@ from slidewise.kernels.filters import InputFormat
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 AFFINE = InputFormat(0, "bilinear", MEAN, STD).affine
-EVERYTHING = replace(recipe("A", 40)[0], turns=True, stain=0.1, hsv=(0.1, 0.3), solarise_p=0.3)
+EVERYTHING = replace(recipe("simclr", 40)[0], turns=True, stain=0.1, hsv=(0.1, 0.3), solarise_p=0.3)
 ADJUST = {
     at.BRIGHTNESS: tv.adjust_brightness,
     at.CONTRAST: tv.adjust_contrast,
@@ -87,7 +87,7 @@ def errors(views, expected, table):
 
 @pytest.mark.parametrize(
     "view",
-    [plain(33), *recipe("Y", 24), recipe("H", 8)[0], EVERYTHING, replace(EVERYTHING, size=224)],
+    [plain(33), *recipe("byol", 24), recipe("srcl", 8)[0], EVERYTHING, replace(EVERYTHING, size=224)],
     ids=["plain", "Y1", "Y2", "H", "everything", "everything-224"],
 )
 def test_the_numba_kernels_are_within_a_twentieth_of_a_grey_level_of_torchvision(view):
@@ -161,7 +161,7 @@ def test_dali_passes_its_trial_on_a_gpu():
 
 def test_dalis_graph_for_a_simclr_view_has_under_a_hundred_operators():
     needs("nvidia.dali")
-    view = recipe("A", 16)[0]
+    view = recipe("simclr", 16)[0]
     dali = DaliAugmenter(AFFINE, torch.float32, torch.device("cpu"), 2)
     tiles, table = case(view, 2)
     dali.make(dali.load(tiles), table, view)
@@ -186,8 +186,8 @@ def test_the_trial_refuses_a_back_end_that_gets_one_step_wrong():
         def make(self, loaded, table, view):
             return super().make(loaded, np.where(np.arange(at.COLUMNS) == at.SIGMA, 0, table), view)
 
-    assert view_mismatch(right, recipe("Y", 32)) is None
-    assert "grey levels" in view_mismatch(NoBlur(**vars(right)), recipe("Y", 32)[1:])
+    assert view_mismatch(right, recipe("byol", 32)) is None
+    assert "grey levels" in view_mismatch(NoBlur(**vars(right)), recipe("byol", 32)[1:])
 
 
 @pytest.mark.parametrize("shape", [(256, 256), (60, 200), (10, 900)])
@@ -195,7 +195,7 @@ def test_crops_are_distributed_as_torchvisions(shape):
     torch.manual_seed(0)
     image = torch.empty(3, *shape)
     theirs = np.array([RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(800)])
-    ours = draw(recipe("A", 32)[0], np.tile(shape, (4000, 1)), np.random.default_rng(0).random((4000, NUMBERS)))
+    ours = draw(recipe("simclr", 32)[0], np.tile(shape, (4000, 1)), np.random.default_rng(0).random((4000, NUMBERS)))
     assert (ours[:, :2] >= 0).all()
     assert (ours[:, :2] + ours[:, 2:4] <= shape[::-1]).all()
     for column, other in enumerate([1, 0, 3, 2]):
@@ -206,10 +206,10 @@ def test_the_recipes_draw_the_published_chances_and_ranges():
     def drawn(view):
         return draw(view, np.full((20_000, 2), 256), np.random.default_rng(1).random((20_000, NUMBERS)))
 
-    first, second = recipe("Y", 224)
+    first, second = recipe("byol", 224)
     for view, spreads, blur, solarise, least_area in [
-        (recipe("A", 224)[0], (0.8, 0.8, 0.8, 0.2), 0.5, 0, 0.08),
-        (recipe("M", 224)[1], (0.4, 0.4, 0.4, 0.1), 0.5, 0, 0.2),
+        (recipe("simclr", 224)[0], (0.8, 0.8, 0.8, 0.2), 0.5, 0, 0.08),
+        (recipe("moco", 224)[1], (0.4, 0.4, 0.4, 0.1), 0.5, 0, 0.2),
         (first, (0.4, 0.4, 0.2, 0.1), 1, 0, 0.08),
         (second, (0.4, 0.4, 0.2, 0.1), 0.1, 0.2, 0.08),
     ]:
@@ -223,7 +223,7 @@ def test_the_recipes_draw_the_published_chances_and_ranges():
             own = amounts[steps == step]
             assert (own.min(), own.max()) == pytest.approx((middle - spread, middle + spread), abs=0.002)
 
-    table = drawn(recipe("H", 224)[0])
+    table = drawn(recipe("srcl", 224)[0])
     _, orientations = np.unique(table[:, at.TRANSPOSE : at.FLIP_Y + 1], axis=0, return_counts=True)
     assert orientations / len(table) == pytest.approx([1 / 8] * 8, abs=0.01)
     assert np.abs(table[:, [at.HSV_HUE, at.HSV_GAIN]]).max(0) == pytest.approx([0.1, 0.1], abs=0.001)

@@ -17,6 +17,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RELEASED_PAGES = sorted(ROOT.glob("tests/released/manual/*.md"))  # the examples of release 0.2.0
 FENCE = re.compile(r"^(?:<!-- (needs|file): ([^\n]+) -->\n+)? *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+# The changelog's upgrade steps, which are applied to the released examples.
+UPGRADES = {'recipe("H"': 'recipe("srcl"'}
 IN_CHECKOUT = re.compile(r"^make |-m benchmarks", re.MULTILINE)
 
 
@@ -35,6 +37,9 @@ class Block:
 
 def blocks(page):
     text, found = page.read_text(), []
+    if page.resolve() in RELEASED_PAGES:
+        for old, new in UPGRADES.items():
+            text = text.replace(old, new)
     for match in FENCE.finditer(text):
         key, value, language, code = match.groups()
         line, comment = text.count("\n", 0, match.start(4)), {key: value}

@@ -1,12 +1,12 @@
-"""What is done to a tile to make one view of it, and the published sets of views."""
+"""What is done to a tile to make one view of it, and the named sets of views."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.validation import setting, settings_class
+from slidewise.engine.core.validation import check_choice, setting, settings_class
 
-RecipeName = Literal["A", "M", "Y", "H"]
+RecipeName = Literal["pathology", "simclr", "moco", "byol", "srcl"]
 Augment = Literal["auto", "dali", "torch"]
 
 LARGEST_VIEW = 2048
@@ -68,23 +68,25 @@ def plain(size: int) -> View:
 
 
 def recipe(name: RecipeName, size: int) -> tuple[View, View]:
-    """The two views of a published set of augmentations.
+    """The two views of a named set of augmentations.
 
     Args:
-        name: A for SimCLR's, M for MoCo v2's, Y for BYOL's, or H for SRCL's, which is made for pathology.
+        name: `pathology` for the mild views that adapt a trained encoder. `simclr`, `moco`, `byol` and `srcl` are
+            those that the authors of these methods used.
         size: The side of a view, in pixels.
     """
+    check_choice("recipe", name, RecipeName)
     usual = View(size, (0.08, 1.0), flip_p=0.5, jitter_p=0.8, grey_p=0.2, blur_p=0.5)
     match name:
-        case "A":
+        case "pathology":
+            view = View(size, (0.5, 1.0), flip_p=0.5, turns=True, stain=0.1)
+        case "simclr":
             view = replace(usual, jitter=(0.8, 0.8, 0.8, 0.2))
-        case "M":
+        case "moco":
             view = replace(usual, area=(0.2, 1.0), jitter=(0.4, 0.4, 0.4, 0.1))
-        case "H":
+        case "srcl":
             view = View(size, (0.2, 1.0), flip_p=0.5, turns=True, hsv=(0.1, 0.1), blur_p=0.5)
-        case "Y":
+        case "byol":
             view = replace(usual, jitter=(0.4, 0.4, 0.2, 0.1))
             return replace(view, blur_p=1.0), replace(view, blur_p=0.1, solarise_p=0.2)
-        case _:
-            raise SlidewiseError(f"There is no recipe {name!r}. The recipes are A, M, Y and H.")
     return view, view

@@ -1,6 +1,7 @@
 """The self-supervised methods: one file each. The names here are the parts for writing your own."""
 
 from slidewise.engine.training.branches import Branch, mlp
+from slidewise.engine.training.defaults import MethodDefaults
 from slidewise.engine.training.methods.barlow_twins import BarlowTwins
 from slidewise.engine.training.methods.base import Method, MomentumMethod
 from slidewise.engine.training.methods.byol import Byol
@@ -12,7 +13,7 @@ from slidewise.engine.training.methods.simclr import SimClr
 from slidewise.engine.training.methods.simsiam import SimSiam
 from slidewise.engine.training.methods.srcl import Srcl
 from slidewise.engine.training.methods.swav import Swav
-from slidewise.engine.training.settings import MethodDefaults, Training
+from slidewise.engine.training.settings import Training
 
 __all__ = ["Branch", "Method", "MethodDefaults", "MomentumMethod", "mlp"]
 

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
+from slidewise.engine.training.defaults import PUBLISHED
 from slidewise.engine.training.methods.base import Method
-from slidewise.engine.training.settings import PUBLISHED
 
 OFF_DIAGONAL = 0.0051
 WIDTH = 8192
@@ -17,7 +17,8 @@ class BarlowTwins(Method):
     defaults = PUBLISHED["barlow-twins"]
 
     def build(self, backbone: nn.Module, width: int) -> None:
-        self.online = Branch(backbone, mlp(width, WIDTH, WIDTH, WIDTH, bias=False))
+        hidden = self.schedule.hidden(WIDTH)
+        self.online = Branch(backbone, mlp(width, hidden, hidden, hidden, bias=False))
 
     def forward(self, batch: ViewBatch, step: int) -> Tensor:
         first, second = map(self.online, batch.views)

@@ -11,8 +11,11 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import SearchName
 from slidewise.engine.training.branches import Branch, ema_update, target_of
 from slidewise.engine.training.data.feed import ViewBatch
+from slidewise.engine.training.defaults import Adapting, MethodDefaults
 from slidewise.engine.training.optimisers import cosine
-from slidewise.engine.training.settings import MethodDefaults, Training
+from slidewise.engine.training.settings import Training
+
+SHORT_RUN = 5000  # steps, at most
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,36 @@ class Schedule:
         """The step of this run that matches an epoch of the published run, unless the user has `given` the epoch."""
         return self.training.scaled(epoch, given) * self.epoch_steps
 
+    @property
+    def adapting(self) -> Adapting | None:
+        """How the run treats a trained encoder, unless it follows the published defaults."""
+        return self.training.method_defaults.adapting
+
+    def frozen_blocks(self, blocks: int) -> int:
+        """How many of an encoder's `blocks` the run leaves as they are."""
+        if self.training.freeze is not None:
+            return self.training.freeze
+        return int(self.adapting.frozen * blocks) if self.adapting and self.steps <= SHORT_RUN else 0
+
+    def temperature(self, published: float) -> float:
+        """The temperature of a contrastive loss in this run."""
+        return self.adapting.temperature if self.adapting else published
+
+    def hidden(self, published: int) -> int:
+        """The width of a head's layers in this run."""
+        return min(published, self.adapting.hidden) if self.adapting else published
+
+    def queue(self, published: int) -> int:
+        """The length of a queue of negatives in this run."""
+        return min(published, int(self.adapting.queue * self.tiles)) if self.adapting else published
+
+    def momentum(self, published: tuple[float, float], step: int) -> float:
+        """A target network's momentum. In a short run, the published one would leave it where it began."""
+        start, end = published
+        if self.adapting:
+            return min(start, 1 - 1 / max(1, self.adapting.target_span * self.steps))
+        return cosine(start, end, step / self.steps)
+
 
 class Method(nn.Module):
     """A self-supervised method. For your own, write `build` and `forward`, and pass the class to `Training`.
@@ -47,7 +80,7 @@ class Method(nn.Module):
         schedule: The run's settings, and its length in steps.
     """
 
-    defaults = MethodDefaults("adamw", lr=5e-4, decay=0.05, recipe="Y")  # its optimiser, schedule and views
+    defaults = MethodDefaults("adamw", lr=5e-4, decay=0.05, recipe="byol")  # its optimiser, schedule and views
     online: Branch
     drop_path: float | None = None  # in a transformer's last block; None: the architecture's own
     sync_batch_norm = True  # batch norm's statistics, among GPUs
@@ -100,7 +133,7 @@ class MomentumMethod(Method):
         self.target = target_of(self.online)
 
     def after_update(self, step: int) -> None:
-        ema_update(self.target, self.online, cosine(*self.momentum, step / self.schedule.steps))
+        ema_update(self.target, self.online, self.schedule.momentum(self.momentum, step))
 
     def query(self, images: Tensor) -> Tensor:
         return F.normalize(self.online.predict(self.online(images)))

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
+from slidewise.engine.training.defaults import PUBLISHED
 from slidewise.engine.training.methods.base import MomentumMethod
-from slidewise.engine.training.settings import PUBLISHED
 
 HIDDEN = 4096
 WIDTH = 256
@@ -17,7 +17,8 @@ class Byol(MomentumMethod):
     momentum = (0.996, 1.0)
 
     def build(self, backbone: nn.Module, width: int) -> None:
-        self.online = Branch(backbone, mlp(width, HIDDEN, WIDTH), mlp(WIDTH, HIDDEN, WIDTH))
+        hidden = self.schedule.hidden(HIDDEN)
+        self.online = Branch(backbone, mlp(width, hidden, WIDTH), mlp(WIDTH, hidden, WIDTH))
 
     def forward(self, batch: ViewBatch, step: int) -> Tensor:
         q1, q2 = map(self.query, batch.views)

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 from slidewise.engine.training import losses, ranks
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
+from slidewise.engine.training.defaults import PUBLISHED
 from slidewise.engine.training.methods.base import MomentumMethod, Schedule
-from slidewise.engine.training.settings import PUBLISHED
 
 STUDENT_TEMPERATURE = 0.1
 TEACHER_TEMPERATURE = 0.04

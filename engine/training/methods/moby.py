@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from slidewise.engine.training import losses
 from slidewise.engine.training.data.feed import ViewBatch
+from slidewise.engine.training.defaults import PUBLISHED
 from slidewise.engine.training.memory_bank import MemoryBank
 from slidewise.engine.training.methods.byol import WIDTH, Byol
-from slidewise.engine.training.settings import PUBLISHED
 
 TEMPERATURE = 0.2
 QUEUE = 4096
@@ -20,7 +20,9 @@ class Moby(Byol):
 
     def build(self, backbone: nn.Module, width: int) -> None:
         super().build(backbone, width)
-        self.queues = [MemoryBank(QUEUE, self.schedule.tiles, self.schedule.training.batch, WIDTH) for _ in range(2)]
+        self.temperature = self.schedule.temperature(TEMPERATURE)
+        length = self.schedule.queue(QUEUE)
+        self.queues = [MemoryBank(length, self.schedule.tiles, self.schedule.training.batch, WIDTH) for _ in range(2)]
         self.memories = nn.ModuleList(self.queues)
 
     def forward(self, batch: ViewBatch, step: int) -> Tensor:
@@ -28,6 +30,7 @@ class Moby(Byol):
         for queried, keyed, queue in zip(batch.views, reversed(batch.views), self.queues, strict=True):
             queries = self.query(queried)
             keys = self.key(keyed)
-            terms.append(losses.queue_info_nce(queries, keys, queue.rows, queue.same_image(batch.ids), TEMPERATURE))
+            same_image = queue.same_image(batch.ids)
+            terms.append(losses.queue_info_nce(queries, keys, queue.rows, same_image, self.temperature))
             queue.push(keys, batch.ids, step)
         return torch.stack(terms).sum()

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
+from slidewise.engine.training.defaults import PUBLISHED
 from slidewise.engine.training.memory_bank import MemoryBank
 from slidewise.engine.training.methods.base import MomentumMethod, Schedule
-from slidewise.engine.training.settings import PUBLISHED
 
 TEMPERATURE = 0.2
 QUEUE = 65_536
@@ -26,16 +26,18 @@ class MocoV2(MomentumMethod):
 
     @staticmethod
     def chance(schedule: Schedule) -> float:
-        return math.log(min(QUEUE, schedule.tiles))
+        return math.log(min(max(schedule.queue(QUEUE), schedule.training.batch), schedule.tiles))
 
     def build(self, backbone: nn.Module, width: int) -> None:
-        self.online = Branch(backbone, mlp(width, 2048, WIDTH, norm=False))
-        self.queue = MemoryBank(QUEUE, self.schedule.tiles, self.schedule.training.batch, WIDTH)
+        schedule = self.schedule
+        self.online = Branch(backbone, mlp(width, schedule.hidden(2048), WIDTH, norm=bool(schedule.adapting)))
+        self.queue = MemoryBank(schedule.queue(QUEUE), schedule.tiles, schedule.training.batch, WIDTH)
+        self.temperature = schedule.temperature(TEMPERATURE)
 
     def forward(self, batch: ViewBatch, step: int) -> Tensor:
         queries = F.normalize(self.online(batch.views[0]))
         keys = self.shuffled_keys(batch.views[1])
-        loss = losses.queue_info_nce(queries, keys, self.queue.rows, self.queue.same_image(batch.ids), TEMPERATURE)
+        loss = losses.queue_info_nce(queries, keys, self.queue.rows, self.queue.same_image(batch.ids), self.temperature)
         self.queue.push(keys, batch.ids, step)
         return loss
 

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 from slidewise.engine.training import losses
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
+from slidewise.engine.training.defaults import PUBLISHED
 from slidewise.engine.training.methods.base import Method
-from slidewise.engine.training.settings import PUBLISHED
 
 
 class SimSiam(Method):

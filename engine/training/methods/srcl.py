@@ -5,9 +5,10 @@ from torch import Tensor, nn
 
 from slidewise.engine.training import losses
 from slidewise.engine.training.data.feed import ViewBatch
+from slidewise.engine.training.defaults import PUBLISHED
 from slidewise.engine.training.memory_bank import MemoryBank
-from slidewise.engine.training.methods.moco_v3 import TEMPERATURE, WIDTH, MocoV3
-from slidewise.engine.training.settings import MINING_WARM_UP, PUBLISHED
+from slidewise.engine.training.methods.moco_v3 import WIDTH, MocoV3
+from slidewise.engine.training.settings import MINING_WARM_UP
 from slidewise.kernels.topk import choose_search
 
 BANK = 65_536
@@ -33,7 +34,7 @@ class Srcl(MocoV3):
         self.metrics["positives"] = present.sum(1).float().mean()
         self.bank.push(k2, batch.ids, step)
         pairs = ((q1, k2), (q2, k1))
-        return torch.stack([losses.srcl_loss(q, k, extras, present, TEMPERATURE) for q, k in pairs]).mean()
+        return torch.stack([losses.srcl_loss(q, k, extras, present, self.temperature) for q, k in pairs]).mean()
 
     def mined(self, batch: ViewBatch, step: int) -> tuple[Tensor, Tensor]:
         """The third branch: the target's view of the unaugmented tile searches the bank."""

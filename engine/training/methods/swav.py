@@ -9,12 +9,14 @@ from torch.nn import functional as F
 from slidewise.engine.training import losses, ranks
 from slidewise.engine.training.branches import Branch, mlp
 from slidewise.engine.training.data.feed import ViewBatch
+from slidewise.engine.training.defaults import PUBLISHED
 from slidewise.engine.training.memory_bank import MemoryBank
 from slidewise.engine.training.methods.base import Method, Schedule
-from slidewise.engine.training.settings import PUBLISHED
 
 TEMPERATURE = 0.1
 PROTOTYPES = 3000
+TILES_A_PROTOTYPE = 20  # at least, when adapting
+FEWEST_PROTOTYPES = 10
 WIDTH = 128
 FROZEN_EPOCHS = 1
 QUEUE = 3840
@@ -22,19 +24,26 @@ QUEUE_EPOCH = 15
 QUEUE_BATCH = 256  # larger batches need none
 
 
+def count_prototypes(schedule: Schedule) -> int:
+    """With more prototypes than tiles, as the published number would give on a small set, nothing is grouped."""
+    if not schedule.adapting:
+        return PROTOTYPES
+    return min(PROTOTYPES, max(FEWEST_PROTOTYPES, schedule.tiles // TILES_A_PROTOTYPE))
+
+
 class Swav(Method):
     defaults = PUBLISHED["swav"]
 
     @staticmethod
     def chance(schedule: Schedule) -> float:
-        return math.log(PROTOTYPES)
+        return math.log(count_prototypes(schedule))
 
     def build(self, backbone: nn.Module, width: int) -> None:
-        self.online = Branch(backbone, mlp(width, 2048, WIDTH))
-        self.prototypes = nn.Parameter(F.normalize(torch.randn(PROTOTYPES, WIDTH)))
+        self.online = Branch(backbone, mlp(width, self.schedule.hidden(2048), WIDTH))
+        self.prototypes = nn.Parameter(F.normalize(torch.randn(count_prototypes(self.schedule), WIDTH)))
         tiles = self.schedule.tiles
         batch = self.schedule.training.batch
-        self.queues = [MemoryBank(QUEUE, tiles, batch, WIDTH) for _ in range(2)]
+        self.queues = [MemoryBank(self.schedule.queue(QUEUE), tiles, batch, WIDTH) for _ in range(2)]
         self.memories = nn.ModuleList(self.queues)
         full = self.schedule.step_at(QUEUE_EPOCH) + self.queues[0].size / batch
         self.queue_step = full if batch <= QUEUE_BATCH else math.inf

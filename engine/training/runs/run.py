@@ -23,15 +23,14 @@ from slidewise.engine.inputs.patients import patient_of
 from slidewise.engine.training import ranks
 from slidewise.engine.training.data.corpus import Corpus, Keep, open_corpus
 from slidewise.engine.training.data.feed import Feed
-from slidewise.engine.training.data.recipes import View
 from slidewise.engine.training.methods import method_class
 from slidewise.engine.training.methods.base import Schedule
 from slidewise.engine.training.runs.folder import TILES, TrainingFolder, TrainingState
 from slidewise.engine.training.runs.loop import TrainingLoop
 from slidewise.engine.training.runs.monitor import collapse
 from slidewise.engine.training.runs.report import Run
-from slidewise.engine.training.runs.start import load_start
-from slidewise.engine.training.runs.trainer import Trainer, build_method, choose_dtype
+from slidewise.engine.training.runs.start import load_start, settle_defaults
+from slidewise.engine.training.runs.trainer import Trainer, build_method, choose_dtype, describe_defaults
 from slidewise.engine.training.settings import Hardware, Training
 from slidewise.kernels.topk import faiss_problem
 
@@ -81,7 +80,7 @@ def train(
         with ranks.first_rank_first():
             if ranks.is_first():
                 claim.enter_context(folder.claimed())
-            start, views, identity = check_run(out, encoder, training, hardware, device)
+            start, training, identity = check_run(out, encoder, training, hardware, device)
             if isinstance(inputs, Corpus):
                 corpus = inputs
             else:
@@ -106,7 +105,7 @@ def train(
         if any(other != (identity, state.done) for other in ranks.gather_objects((identity, state.done))):
             raise SlidewiseError("The processes see different data or checkpoints: they need one shared file system.")
         if state.done < max(1, schedule.steps):  # too few tiles for one step are refused by the feed
-            with recycled_memory(), _open_feed(corpus, start, views, training, hardware, device) as feed:
+            with recycled_memory(), _open_feed(corpus, start, training, hardware, device) as feed:
                 trainer = Trainer(build_method(start, schedule), device, hardware)
                 _run_loop(trainer, feed, folder, state, start, identity, observer)
     name = parse_spec(encoder).name
@@ -118,24 +117,28 @@ def train(
 
 def check_run(
     out: str | Path, encoder: str, training: Training, hardware: Hardware, device: torch.device
-) -> tuple[Encoder, list[View], dict[str, Any]]:
-    """Refuse what can be refused before the search for tissue. Returns the start, its views and the run's identity."""
+) -> tuple[Encoder, Training, dict[str, Any]]:
+    """Refuse what can be refused before the search for tissue.
+
+    Returns the start, `training` with its defaults settled, and the run's identity.
+    """
+    training = settle_defaults(training, encoder, TrainingFolder(out).binding_identity())
     choose_dtype(hardware.precision, device)
     if training.batch % ranks.world() or training.batch < MIN_LOCAL_BATCH * ranks.world():
         raise SlidewiseError(
             f"--batch {training.batch} must give each of the {ranks.world()} processes the same number of tiles, "
             f"and at least {MIN_LOCAL_BATCH}."
         )
-    if training.published.mines and hardware.search == "faiss":
+    if training.method_defaults.mines and hardware.search == "faiss":
         problem = faiss_problem(device)
         if problem:
             raise SlidewiseError(f"FAISS cannot be used: {problem}. It comes with the `cpu` or the `gpu` extra.")
-    start, views = load_start(encoder, training)
+    start, _ = load_start(encoder, training)
     network = start.preset.network if start.preset.library == "timm" else start.architecture
     identity = training.identity() | {"encoder": network, "weights": start.weights_hash}
     identity |= {"size": start.size, "mean": list(start.mean), "std": list(start.std)}
     TrainingFolder(out).check(identity)
-    return start, views, identity
+    return start, training, identity
 
 
 @contextmanager
@@ -149,12 +152,10 @@ def _own_torch_state(device: torch.device) -> Iterator[None]:
         torch.backends.cudnn.benchmark = benchmark
 
 
-def _open_feed(
-    corpus: Corpus, start: Encoder, views: list[View], training: Training, hardware: Hardware, device: torch.device
-) -> Feed:
+def _open_feed(corpus: Corpus, start: Encoder, training: Training, hardware: Hardware, device: torch.device) -> Feed:
     return Feed(
         corpus,
-        views,
+        training.views(start.size),
         mean=start.mean,
         std=start.std,
         batch=training.batch,
@@ -243,5 +244,6 @@ def _opening(start: Encoder, trainer: Trainer, feed: Feed, done: int) -> str:
     where = f"{ranks.world()} x {feed.device.type}" if ranks.world() > 1 else feed.device.type
     return (
         f"{verb} {schedule.training.method_name} from {start.name} on {schedule.tiles:,} tiles at {start.size} px: "
-        f"{schedule.steps - done:,} steps of {schedule.training.batch:,} on {where}."
+        f"{schedule.steps - done:,} steps of {schedule.training.batch:,} on {where}. "
+        f"{describe_defaults(trainer.method)}"
     )

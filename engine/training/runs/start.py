@@ -1,6 +1,7 @@
 """The encoder that a run starts from, built to take every size of view."""
 
 from dataclasses import replace
+from typing import Any
 
 import timm
 import torch
@@ -9,6 +10,8 @@ from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.encoders.custom import OneCallAtATime
 from slidewise.engine.encoders.load import Encoder, load_encoder
 from slidewise.engine.encoders.presets import Preset
+from slidewise.engine.encoders.spec import parse_spec
+from slidewise.engine.training.blocks import check_blocks
 from slidewise.engine.training.data.recipes import View
 from slidewise.engine.training.methods import method_class
 from slidewise.engine.training.settings import Training
@@ -19,6 +22,14 @@ ANY_SIZE = {
     "swin_transformer": {"strict_img_size": False},
     **dict.fromkeys(("vision_transformer", "deit", "eva"), INTERPOLATED),
 }
+
+
+def settle_defaults(training: Training, spec: str, begun: dict[str, Any] | None) -> Training:
+    """`training` without `auto` defaults. A run that has `begun`, with that identity, goes on as it began."""
+    if training.defaults != "auto":
+        return training
+    adapts = begun.get("defaults") == "adapting" if begun else parse_spec(spec).weights != "random"
+    return replace(training, defaults="adapting" if adapts and training.can_adapt else "published")
 
 
 def load_start(spec: str, training: Training) -> tuple[Encoder, list[View]]:
@@ -42,6 +53,7 @@ def load_start(spec: str, training: Training) -> tuple[Encoder, list[View]]:
         raise SlidewiseError(
             f"{spec} cannot be trained: it keeps results in hooks or attributes, and training copies it."
         )
+    check_blocks(encoder.module, training.freeze, training.layer_decay)
     encoder = replace(encoder, preset=for_snapshots or encoder.preset)
     for size in {view.size for view in training.views(encoder.size)} - {encoder.size}:
         try:

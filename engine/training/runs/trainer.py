@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.encoders.load import Encoder
-from slidewise.engine.training import ranks
+from slidewise.engine.training import blocks, ranks
 from slidewise.engine.training.branches import Branch
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.fast import accelerate
@@ -35,7 +35,37 @@ def build_method(encoder: Encoder, schedule: Schedule) -> Method:
     """On the CPU, with the same heads in every process."""
     torch.default_generator.manual_seed(schedule.training.seed)
     backbone = copy.deepcopy(encoder.module).requires_grad_(True)
-    return method_class(schedule.training)(backbone, encoder.width, schedule).train()
+    blocks.freeze_blocks(backbone, schedule.frozen_blocks(len(blocks.split_into_blocks(backbone)) - 1))
+    method = method_class(schedule.training)(backbone, encoder.width, schedule).train()
+    for name in blocks.frozen_layers(backbone):
+        for branch in branches_of(method):
+            branch.backbone.get_submodule(name).eval()  # or batch norm's statistics would still change
+    return method
+
+
+def branches_of(method: Method) -> list[Branch]:
+    """The online branch, and the target if there is one."""
+    return [module for module in method.children() if isinstance(module, Branch)]
+
+
+def encoder_rates(method: Method) -> dict[nn.Parameter, float]:
+    """The rate of each of the encoder's parameters as a share of the heads'. Empty if they are all treated alike."""
+    encoder = method.online.backbone
+    adapting = method.schedule.adapting
+    layer_decay = method.schedule.training.layer_decay or (adapting.layer_decay if adapting else 1.0)
+    if not adapting and layer_decay == 1:
+        return {}
+    share = blocks.adapting_share(encoder) if adapting else 1.0
+    return {weight: share * rate for weight, rate in blocks.relative_rates(encoder, layer_decay).items()}
+
+
+def describe_defaults(method: Method) -> str:
+    """A sentence on what the run does to the encoder."""
+    count = len(blocks.split_into_blocks(method.online.backbone)) - 1
+    frozen = method.schedule.frozen_blocks(count)
+    defaults = "the defaults for adapting" if method.schedule.adapting else "the method's own defaults"
+    trained = f"the last {count - frozen} of the encoder's {count} blocks" if frozen else "the whole encoder"
+    return f"It takes {defaults}, and trains {trained}."
 
 
 class Trainer:
@@ -55,12 +85,13 @@ class Trainer:
             torch.backends.cudnn.benchmark = True  # a run has a few shapes, and keeps them
         if on_gpu and hardware.compile:
             torch.compiler.reset()  # past eight variants of a network, as in a study, torch would stop compiling it
-        for branch in (module for module in method.children() if isinstance(module, Branch)):
+        for branch in branches_of(method):
             branch.dtype = self.dtype
             if on_gpu and hardware.compile:
                 branch.backbone.compile(dynamic=False)
         self.model: nn.Module = DistributedDataParallel(method, broadcast_buffers=False) if several else method
-        self.optimiser = make_optimiser(method, self.schedule.training, method.constant_lr_parameters())
+        constant_lr = method.constant_lr_parameters()
+        self.optimiser = make_optimiser(method, self.schedule.training, constant_lr, encoder_rates(method))
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.lr = 0.0
 

@@ -126,7 +126,7 @@ def test_a_signal_that_one_process_sees_first_still_leaves_a_checkpoint(empty_ne
 def test_batches_made_ahead_on_many_streams_are_the_cpus(corpus, decoder, module):
     """The card is kept busy, so that a batch is still unread when the feed could reuse its memory."""
     needs(module)
-    views, square = [recipe("H", 40)[0], plain(32)], torch.randn(4096, 4096, device=GPU)
+    views, square = [recipe("srcl", 40)[0], plain(32)], torch.randn(4096, 4096, device=GPU)
 
     def epoch(device, decoder):
         options = {"mean": (0, 0, 0), "std": (1 / 255,) * 3, "batch": 8, "seed": 0, "augment": "torch", "neighbours": 2}

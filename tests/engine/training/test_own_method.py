@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 from slidewise.engine import Hardware, SlidewiseError, Training, train
 from slidewise.engine.encoders.load import load_encoder
+from slidewise.engine.training.defaults import PUBLISHED
 from slidewise.engine.training.methods import METHODS, Branch, Method, mlp
 from slidewise.engine.training.methods.simclr import SimClr
-from slidewise.engine.training.settings import PUBLISHED
 
 pytestmark = pytest.mark.usefixtures("warm_reader")
 

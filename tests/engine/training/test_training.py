@@ -144,9 +144,9 @@ def test_every_family_takes_crops_of_two_sizes(encoder):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_loss_falls_on_real_patches_without_collapse(method, real_data, tmp_path):
     """With so few steps, the rates are higher than the published ones."""
-    lr = {"lars": 3.0, "sgd": 0.03, "adamw": 1e-3}[Training(method).published.optimiser]
+    lr = {"lars": 3.0, "sgd": 0.03, "adamw": 1e-3}[Training(method).method_defaults.optimiser]
     settling = {"moco-v2": 1, "moby": 1, "srcl": 1, "dino": 5}.get(method, 0)  # epochs to fill a memory, or a centre
-    training = Training(method, epochs=6 + 2 * settling, batch=22, size=32, lr=lr, warm_up=0.5, recipe="H")
+    training = Training(method, epochs=6 + 2 * settling, batch=22, size=32, lr=lr, warm_up=0.5, recipe="srcl")
     if method == "srcl":
         training = replace(training, mining_warm_up=0)
     run = train(real_data / "kidney", tmp_path, QUICK_ENCODER, training, hardware=CPU)

@@ -36,7 +36,7 @@ from slidewise.kernels.filters import InputFormat
 TILE = 64
 SETTINGS = Settings(tile=TILE)
 CPU = torch.device("cpu")
-VIEWS = (*recipe("A", 32), plain(TILE))
+VIEWS = (*recipe("simclr", 32), plain(TILE))
 GREY_LEVELS = {"mean": (0, 0, 0), "std": (1 / 255,) * 3}
 pytestmark = pytest.mark.usefixtures("warm_reader")
 
@@ -311,7 +311,7 @@ def test_a_feed_that_cannot_work_is_refused(patches, options, message):
 @pytest.mark.parametrize(("decoder", "library"), [("cucim", "cucim.clara"), ("nvimgcodec", "nvidia.nvimgcodec")])
 def test_nvidias_decoders_and_dali_give_the_plain_paths_batches(corpus, device, decoder, library):
     needs(library), needs("nvidia.dali")
-    views, augment = [recipe("H", TILE + 8)[0], plain(TILE + 8)], "dali" if decoder == "cucim" else "torch"
+    views, augment = [recipe("srcl", TILE + 8)[0], plain(TILE + 8)], "dali" if decoder == "cucim" else "torch"
     with feed_of(corpus, views, decoder=decoder, augment=augment, device=torch.device(device), batch=24) as feed:
         ids, *ours = joined(islice(feed.batches(0), 2))
         assert feed.backends["decoder"] == " and ".join(sorted([decoder, "cpu"]))  # one slide is not JPEG
