@@ -14,7 +14,7 @@ from slidewise.engine.encoders.networks import Wrapper
 Block = list[nn.Parameter]
 
 # The adapting rate was chosen on a ResNet whose weights have about this root mean square.
-TUNED_WEIGHT_SIZE = 0.1
+TUNED_WEIGHT_SIZE = 0.24
 SHARE_WITHOUT_BATCH_NORM = 0.25
 
 
