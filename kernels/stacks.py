@@ -6,7 +6,7 @@ Each value is summed by one thread in a fixed order, so the results do not depen
 import math
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -19,7 +19,8 @@ from slidewise.kernels.vectors import FLOAT_BYTES, load, multiply_add, store, ze
 # A block of sums fills twelve registers.
 ROWS = 6
 COLUMNS = 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
-DEPTH = 256  # so many rows of a panel stay in the first-level cache
+DEPTH = 256  # so many rows and columns of the right matrix stay in the second-level cache
+WIDTH = 128
 CACHE_LINE = 16  # in values
 STACK = "float32[:, :, :]"
 
@@ -38,6 +39,16 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, "slidewise-kernel")
 
 
+def compiled(signature: str) -> Callable[[Callable], Callable]:
+    """Numba's `njit` with one signature for arrays of any layout, compiled at the first call and not on import."""
+
+    def decorate(function: Callable) -> Callable:
+        kernel = cache(lambda: njit(signature, nogil=True, cache=True)(function))
+        return lambda *arguments: kernel()(*arguments)
+
+    return decorate
+
+
 def in_parallel(kernel: Callable, arrays: list[np.ndarray], *settings: Any) -> None:
     """Call `kernel(*arrays, *settings)`, with the arrays' first axis shared out among the threads."""
     threads = torch.get_num_threads()
@@ -45,7 +56,7 @@ def in_parallel(kernel: Callable, arrays: list[np.ndarray], *settings: Any) -> N
     own, *others = ([array[start : start + share] for array in arrays] for start in range(0, len(arrays[0]), share))
     futures = [_pool(threads, os.getpid()).submit(kernel, *other, *settings) for other in others]
     kernel(*own, *settings)
-    for future in wait(futures).done:
+    for future in futures:
         future.result()
 
 
@@ -55,15 +66,16 @@ def multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray, add: bool = F
 
 
 @njit(inline="always")
-def _add_block(left: np.ndarray, panel: np.ndarray, out: np.ndarray, top: int, add: bool) -> None:
-    """Six rows of left @ panel, from `top` on. Past the last row, that row is computed again."""
+def _add_block(left: np.ndarray, panels: np.ndarray, out: np.ndarray, top: int, panel: int, add: bool) -> None:
+    """Six rows of left @ panels[panel], from `top` on. Past the last row, that row is computed again."""
     last = len(left) - 1
     a, b, c = top, min(top + 1, last), min(top + 2, last)
     d, e, f = min(top + 3, last), min(top + 4, last), min(top + 5, last)
     stride = out.strides[0]
+    at = panel * COLUMNS * FLOAT_BYTES
     sum_a = sum_b = sum_c = sum_d = sum_e = sum_f = zeros(COLUMNS)
     for k in range(left.shape[1]):
-        values = load(panel, k * COLUMNS * FLOAT_BYTES, COLUMNS)
+        values = load(panels, panel * panels.strides[0] + k * COLUMNS * FLOAT_BYTES, COLUMNS)
         sum_a = multiply_add(left[uint64(a), k], values, sum_a)
         sum_b = multiply_add(left[uint64(b), k], values, sum_b)
         sum_c = multiply_add(left[uint64(c), k], values, sum_c)
@@ -71,50 +83,60 @@ def _add_block(left: np.ndarray, panel: np.ndarray, out: np.ndarray, top: int, a
         sum_e = multiply_add(left[uint64(e), k], values, sum_e)
         sum_f = multiply_add(left[uint64(f), k], values, sum_f)
     if add:
-        sum_a = multiply_add(1, load(out, a * stride, COLUMNS), sum_a)
-        sum_b = multiply_add(1, load(out, b * stride, COLUMNS), sum_b)
-        sum_c = multiply_add(1, load(out, c * stride, COLUMNS), sum_c)
-        sum_d = multiply_add(1, load(out, d * stride, COLUMNS), sum_d)
-        sum_e = multiply_add(1, load(out, e * stride, COLUMNS), sum_e)
-        sum_f = multiply_add(1, load(out, f * stride, COLUMNS), sum_f)
-    store(out, a * stride, sum_a)
-    store(out, b * stride, sum_b)
-    store(out, c * stride, sum_c)
-    store(out, d * stride, sum_d)
-    store(out, e * stride, sum_e)
-    store(out, f * stride, sum_f)
+        sum_a = multiply_add(1, load(out, a * stride + at, COLUMNS), sum_a)
+        sum_b = multiply_add(1, load(out, b * stride + at, COLUMNS), sum_b)
+        sum_c = multiply_add(1, load(out, c * stride + at, COLUMNS), sum_c)
+        sum_d = multiply_add(1, load(out, d * stride + at, COLUMNS), sum_d)
+        sum_e = multiply_add(1, load(out, e * stride + at, COLUMNS), sum_e)
+        sum_f = multiply_add(1, load(out, f * stride + at, COLUMNS), sum_f)
+    store(out, a * stride + at, sum_a)
+    store(out, b * stride + at, sum_b)
+    store(out, c * stride + at, sum_c)
+    store(out, d * stride + at, sum_d)
+    store(out, e * stride + at, sum_e)
+    store(out, f * stride + at, sum_f)
 
 
-@njit(f"void({STACK}, {STACK}, {STACK}, boolean)", nogil=True, cache=True)
+@compiled(f"void({STACK}, {STACK}, {STACK}, boolean)")
 def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray, add: bool) -> None:
-    panels = np.empty((right.shape[2] // COLUMNS, DEPTH + 1, COLUMNS), np.float32)
+    panels = np.empty((WIDTH // COLUMNS, DEPTH + 1, COLUMNS), np.float32)  # a part of `right`, in the order of use
     for matrix in range(len(out)):
         for start in range(0, right.shape[1], DEPTH):
             factors = left[matrix, :, start : start + DEPTH]
-            rows = right[matrix, start : start + DEPTH]
-            for k in range(len(rows)):
-                for panel in range(len(panels)):
-                    values = load(rows, k * rows.strides[0] + panel * COLUMNS * FLOAT_BYTES, COLUMNS)
-                    store(panels, panel * panels.strides[0] + k * COLUMNS * FLOAT_BYTES, values)
-            for panel in range(len(panels)):
-                packed = panels[panel]
-                target = out[matrix, :, panel * COLUMNS :]
+            for column in range(0, right.shape[2], WIDTH):
+                part = right[matrix, start : start + DEPTH, column : column + WIDTH]
+                target = out[matrix, :, column : column + WIDTH]
+                count = part.shape[1] // COLUMNS
+                for k in range(len(part)):
+                    for panel in range(count):
+                        values = load(part, k * part.strides[0] + panel * COLUMNS * FLOAT_BYTES, COLUMNS)
+                        store(panels, panel * panels.strides[0] + k * COLUMNS * FLOAT_BYTES, values)
                 for top in range(0, len(factors), ROWS):
-                    _add_block(factors, packed, target, top, add or start > 0)
+                    for panel in range(count):
+                        _add_block(factors, panels, target, top, panel, add or start > 0)
 
 
-@njit(f"void({STACK}, float32[:, :, ::1])", nogil=True, cache=True)
-def _copy(source: np.ndarray, out: np.ndarray) -> None:
-    for i in range(0, len(out), CACHE_LINE):
-        for j in range(out.shape[1]):
-            for k in range(0, out.shape[2], 8):
-                for row in range(i, i + CACHE_LINE):
-                    for column in range(8):
-                        out[uint64(row), j, uint64(k + column)] = source[uint64(row), j, uint64(k + column)]
+@compiled(f"void({STACK}, {STACK})")
+def _transpose(source: np.ndarray, out: np.ndarray) -> None:
+    square = np.empty((CACHE_LINE, CACHE_LINE), np.float32)
+    turned = np.empty_like(square)
+    for matrix in range(len(source)):
+        for top in range(0, source.shape[1], CACHE_LINE):
+            for left in range(0, source.shape[2], CACHE_LINE):
+                for i in range(CACHE_LINE):
+                    at = matrix * source.strides[0] + (top + i) * source.strides[1] + left * FLOAT_BYTES
+                    store(square, i * square.strides[0], load(source, at, CACHE_LINE))
+                for i in range(CACHE_LINE):
+                    for j in range(CACHE_LINE):
+                        turned[i, j] = square[j, i]
+                for i in range(CACHE_LINE):
+                    at = matrix * out.strides[0] + (left + i) * out.strides[1] + top * FLOAT_BYTES
+                    store(out, at, load(turned, i * turned.strides[0], CACHE_LINE))
 
 
-def swap_outer_axes(array: np.ndarray) -> np.ndarray:
-    """(A, B, C) -> contiguous (C, B, A), several times faster than torch. A and C are multiples of 16."""
-    out = np.empty(array.shape[::-1], np.float32)
-    _copy(array.T, out)
+def transposed(stack: np.ndarray) -> np.ndarray:
+    """A copy with each matrix transposed. Its rows are contiguous, and both sides are multiples of `CACHE_LINE`."""
+    count, rows, columns = stack.shape
+    out = empty_stack(count, columns, rows)
+    in_parallel(_transpose, [stack, out])
     return out

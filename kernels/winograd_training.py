@@ -2,6 +2,7 @@
 
 The maps are cut into tiles of `step` by `step` outputs. Tiles and filters are transformed to (step + 2)^2 points,
 where the convolution is one matrix product a point. The gradients take the same way back, by the transposed transforms.
+At stride 2, the middle tap meets the even pixels, and the outer taps are a convolution of two taps over the odd ones.
 """
 
 import math
@@ -14,32 +15,68 @@ import torch
 from numba import njit, uint64
 from torch import Tensor
 
-from slidewise.kernels.stacks import empty_stack, in_parallel, multiply, swap_outer_axes
+from slidewise.kernels.stacks import compiled, empty_stack, in_parallel, multiply, transposed
 from slidewise.kernels.vectors import FLOAT_BYTES, load, multiply_add, store, zeros
 
 LANES = 64  # channels that are transformed together
-CHUNK_TILES = 128  # about so many tiles are transformed at a time, so that they stay in the cache
-FILTER_COST = 30  # transforming the filters takes as long as multiplying them with so many tiles
-# For each step, where the polynomials are evaluated, besides infinity. Longer steps would round too much.
+CHUNK_TILES = 128  # a thread transforms about so many tiles at a time, so that they stay in the cache
+FILTER_COST = 25  # transforming the filters takes as long as multiplying them with so many tiles
+# By their number, the points where the polynomials are evaluated, besides infinity. More would round too much.
 POINTS = {
-    2: (0, 1, -1),
-    3: (0, 1, -1, 2),
-    4: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2),
-    5: (0, 1, -1, 1 / 2, -1 / 2, 2),
-    6: (0, 1, -1, 1 / 2, -1 / 2, 2, -2),
+    3: (0, 1),
+    4: (0, 1, -1),
+    5: (0, 1, -1, 2),
+    6: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2),
+    7: (0, 1, -1, 1 / 2, -1 / 2, 2),
+    8: (0, 1, -1, 1 / 2, -1 / 2, 2, -2),
 }
+STEPS = range(2, 7)
 
 
-def best_step(images: int, height: int, width: int) -> int | None:
+def best_step(images: int, height: int, width: int, stride: int) -> int | None:
     """The step that costs least on such maps, or None where the plain convolution does. Only the shape decides."""
+    rows, columns = math.ceil(height / stride), math.ceil(width / stride)
 
     def cost(step: int) -> int:
-        tiles = images * math.ceil(height / step) * math.ceil(width / step)
-        return (step + 2) ** 2 * (tiles + FILTER_COST)
+        points = step + 2 if stride == 1 else 2 * step + 1
+        tiles = images * math.ceil(rows / step) * math.ceil(columns / step)
+        return points**2 * (tiles + FILTER_COST)
 
-    step = min(POINTS, key=cost)
-    products_inside = images * (3 * height - 2) * (3 * width - 2)  # those with the padding can be left out
-    return step if cost(step) < 0.8 * products_inside else None
+    step = min(STEPS, key=cost)
+    return step if cost(step) < 0.8 * 9 * images * rows * columns else None
+
+
+def _toom_cook(step: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The paper's B^T, G and A for F(step, taps): from a tile's inputs, taps and outputs to its points."""
+    points = step + taps - 1
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(POINTS[points], terms, increasing=True), np.eye(terms)[-1]])
+
+    return np.linalg.inv(evaluation(points)).T, evaluation(taps), evaluation(step)
+
+
+def _at_stride_two(step: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The same three for three taps at stride 2: the points of the outer taps, and then the middle tap's products."""
+    inputs, taps, outputs = _toom_cook(step, 2)
+    pixel = np.eye(2 * step + 1)
+    tap = np.eye(3)
+    return (
+        np.vstack([inputs @ pixel[::2], pixel[1::2]]),
+        np.vstack([taps @ tap[::2], tap[[1] * step]]),
+        np.vstack([outputs, np.eye(step)]),
+    )
+
+
+def _along_axis(step: int, stride: int, pixels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The same three for all the tiles along an axis, whose inputs overlap and reach into the padding."""
+    inputs, taps, outputs = _toom_cook(step, 3) if stride == 1 else _at_stride_two(step)
+    starts = range(0, pixels, step * stride)
+    return (
+        np.vstack([inputs @ np.eye(len(inputs), pixels, start - 1) for start in starts]),
+        taps,
+        np.kron(np.eye(len(starts)), outputs)[:, : math.ceil(pixels / stride)],
+    )
 
 
 class Sparse(NamedTuple):
@@ -57,27 +94,6 @@ class Sparse(NamedTuple):
         return cls(starts.astype(np.uint64), columns.astype(np.uint64), matrix[rows, columns].astype(np.float32))
 
 
-def _evaluation(step: int, terms: int) -> np.ndarray:
-    """(step + 2, terms): from a polynomial's coefficients to its values at the points."""
-    return np.vstack([np.vander(POINTS[step], terms, increasing=True), np.eye(terms)[-1]])
-
-
-def _of_filters(step: int, pixels: int) -> np.ndarray:
-    """The paper's G."""
-    return _evaluation(step, pixels)
-
-
-def _of_outputs(step: int, pixels: int) -> np.ndarray:
-    """The paper's A, for all the tiles along an axis."""
-    return np.kron(np.eye(math.ceil(pixels / step)), _evaluation(step, step))[:, :pixels]
-
-
-def _of_inputs(step: int, pixels: int) -> np.ndarray:
-    """The paper's B^T, for all the tiles along an axis, which overlap and reach into the padding."""
-    one_tile = np.linalg.inv(_evaluation(step, step + 2)).T
-    return np.vstack([one_tile @ np.eye(step + 2, pixels, start - 1) for start in range(0, pixels, step)])
-
-
 @njit(inline="always")
 def _offsets(maps: np.ndarray, axis: int) -> np.ndarray:
     """In bytes, along `axis` and the next one taken as one."""
@@ -92,7 +108,7 @@ MAPS = "float32[:, :, :, :, :, :]"  # images, rows of tiles, rows in a tile, the
 SPARSE = "uint64[::1], uint64[::1], float32[::1]"
 
 
-@njit(f"void({MAPS}, {MAPS}, {SPARSE}, {SPARSE})", nogil=True, cache=True)
+@compiled(f"void({MAPS}, {MAPS}, {SPARSE}, {SPARSE})")
 def _transform(
     source: np.ndarray,
     out: np.ndarray,
@@ -130,8 +146,9 @@ def _transform(
 class Transform:
     """Between maps (N, H, W, C) and a stack (points, N * tiles, C). The way back is the transpose, not the inverse."""
 
-    def __init__(self, step: int, down: np.ndarray, across: np.ndarray) -> None:
-        self.side = step + 2
+    def __init__(self, side: int, down: np.ndarray, across: np.ndarray) -> None:
+        self.side = side  # of a tile, in points
+        self.pixels = (down.shape[1], across.shape[1])
         self.grid = (len(down) // self.side, len(across) // self.side)
         self.tiles = math.prod(self.grid)
         self.forth = (*Sparse.of(down), *Sparse.of(across))
@@ -156,19 +173,19 @@ class Transform:
 
 
 @cache
-def transforms(step: int, height: int, width: int) -> tuple[Transform, Transform, Transform]:
+def transforms(step: int, stride: int, height: int, width: int) -> list[Transform]:
     """Those of the inputs, the filters and the outputs."""
-    return (
-        Transform(step, _of_inputs(step, height), _of_inputs(step, width)),
-        Transform(step, _of_filters(step, 3), _of_filters(step, 3)),
-        Transform(step, _of_outputs(step, height), _of_outputs(step, width)),
-    )
+    down = _along_axis(step, stride, height)
+    across = _along_axis(step, stride, width)
+    side = len(down[1])
+    return [Transform(side, *matrices) for matrices in zip(down, across, strict=True)]
 
 
 def _chunks(images: int, tiles: int) -> Iterator[slice]:
-    """Parts of a batch of about the same size, with an image or more for each thread."""
-    count = max(1, images * tiles // CHUNK_TILES)
-    size = max(math.ceil(images / count), torch.get_num_threads())
+    """Parts of a batch of about the same size, with as many images for one thread as for another."""
+    threads = torch.get_num_threads()
+    count = max(1, images * tiles // (CHUNK_TILES * threads))
+    size = threads * math.ceil(images / (count * threads))
     return (slice(start, start + size) for start in range(0, images, size))
 
 
@@ -182,17 +199,16 @@ def _empty(like: Tensor, *shape: int) -> Tensor:
 
 
 class Convolution(torch.autograd.Function):
-    """conv2d(x, weight, padding=1), with channels in multiples of `LANES`. It keeps only what torch's own keeps."""
+    """conv2d(x, weight, stride=stride, padding=1), with channels in multiples of `LANES`. It keeps only its inputs."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, step: int) -> Tensor:
-        context.save_for_backward(x, weight)
-        context.step = step
+    def forward(context: Any, x: Tensor, weight: Tensor, stride: int, step: int) -> Tensor:
         images, channels, height, width = x.shape
-        inputs, filters, outputs = transforms(step, height, width)
-        by_input = swap_outer_axes(_maps(weight).reshape(len(weight), 9, channels))
-        filter_points = filters.to_points(by_input.reshape(channels, 3, 3, -1))
-        y = _empty(x, images, len(weight), height, width)
+        inputs, filters, outputs = context.transforms = transforms(step, stride, height, width)
+        context.save_for_backward(x, weight)
+        taps = transposed(_maps(weight).reshape(-1, 9, channels).swapaxes(0, 1))
+        filter_points = filters.to_points(taps.swapaxes(0, 1).reshape(channels, 3, 3, -1))
+        y = _empty(x, images, len(weight), *outputs.pixels)
         x_maps, y_maps = _maps(x), _maps(y)
         for chunk in _chunks(images, inputs.tiles):
             y_points = outputs.empty(len(y_maps[chunk]), len(weight))
@@ -202,10 +218,10 @@ class Convolution(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         x, weight = context.saved_tensors
-        images, channels, height, width = x.shape
-        inputs, filters, outputs = transforms(context.step, height, width)
+        images, channels = x.shape[:2]
+        inputs, filters, outputs = context.transforms
         x_maps, dy_maps = _maps(x), _maps(dy)
         dx = dw = None
         if context.needs_input_grad[0]:
@@ -224,4 +240,4 @@ class Convolution(torch.autograd.Function):
                 multiply(dy_points.swapaxes(1, 2), inputs.to_points(x_maps[chunk]), dw_points, add=chunk.start > 0)
         if dw is not None:
             filters.to_maps(dw_points, _maps(dw))
-        return dx, dw, None
+        return dx, dw, None, None

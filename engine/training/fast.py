@@ -15,22 +15,24 @@ def _suits_kernels(maps: Tensor) -> bool:
 
 
 class WinogradConv2d(nn.Conv2d):
-    """A 3x3 `nn.Conv2d` that takes a half to a fifth of the multiplications, wherever that is faster."""
+    """A 3x3 `nn.Conv2d` that takes fewer multiplications, on the maps where that is faster."""
 
     @staticmethod
     def can_replace(conv: nn.Conv2d) -> bool:
-        """Whether the kernels compute this layer."""
-        plain = conv.kernel_size == (3, 3) and conv.stride == conv.padding == conv.dilation == (1, 1)
+        """Whether the kernels compute this layer. Stride 2 saves less, which repays the transforms in wide layers."""
+        pays = conv.stride == (1, 1) or (conv.stride == (2, 2) and conv.in_channels >= 128)
+        plain = conv.kernel_size == (3, 3) and conv.padding == conv.dilation == (1, 1) and conv.padding_mode == "zeros"
         whole_vectors = conv.in_channels % winograd_training.LANES == conv.out_channels % winograd_training.LANES == 0
-        return plain and whole_vectors and conv.groups == 1 and conv.padding_mode == "zeros"
+        return pays and plain and whole_vectors and conv.groups == 1
 
     def forward(self, input: Tensor) -> Tensor:
         if not _suits_kernels(input) or input.shape[1] != self.in_channels or input.dtype != self.weight.dtype:
             return super().forward(input)
-        step = winograd_training.best_step(len(input), *input.shape[2:])
+        images, _, height, width = input.shape
+        step = winograd_training.best_step(images, height, width, self.stride[0])
         if step is None:
             return super().forward(input)
-        output = winograd_training.Convolution.apply(input, self.weight, step)
+        output = winograd_training.Convolution.apply(input, self.weight, self.stride[0], step)
         return output if self.bias is None else output.add_(self.bias[:, None, None])
 
 

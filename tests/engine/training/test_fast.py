@@ -42,7 +42,7 @@ def seeded_and_threads_restored():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 32), (13, 300, 96), (6, 256, 64)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 32), (13, 300, 160), (6, 256, 64)])
 def test_stacks_multiply_as_numpy_does(rows, depth, columns):
     left = maps(3, depth, rows).numpy().swapaxes(1, 2)
     right = maps(3, depth, columns, seed=1).numpy()
@@ -53,11 +53,13 @@ def test_stacks_multiply_as_numpy_does(rows, depth, columns):
     np.testing.assert_allclose(out, 2 * left.astype(float) @ right, atol=2e-4)
 
 
-@pytest.mark.parametrize("step", winograd_training.POINTS)
-@pytest.mark.parametrize("shape", [(1, 64, 1, 1), (37, 64, 7, 13), (5, 320, 3, 2)])
-def test_every_step_is_a_convolution(step, shape, monkeypatch):
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("step", winograd_training.STEPS)
+@pytest.mark.parametrize("shape", [(1, 128, 1, 1), (23, 128, 7, 13), (5, 320, 3, 2)])
+def test_every_step_is_a_convolution(stride, step, shape, monkeypatch):
     monkeypatch.setattr(winograd_training, "best_step", lambda *_: step)
-    quick, exact = quick_and_exact(nn.Conv2d(shape[1], 128, 3, padding=1))
+    quick, exact = quick_and_exact(nn.Conv2d(shape[1], 64, 3, stride, padding=1))
+    assert isinstance(quick, WinogradConv2d)
     x = maps(*shape).requires_grad_()
     assert_near(results(quick, x), results(exact, x.double()))
 
@@ -81,7 +83,7 @@ def test_a_convolution_repeats_exactly():
 
 
 @pytest.mark.parametrize(
-    "changed", [{"stride": 2}, {"padding": 0}, {"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}]
+    "changed", [{"stride": (1, 2)}, {"padding": 0}, {"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}]
 )
 def test_other_convolutions_are_left_alone(changed):
     accelerate(conv := nn.Conv2d(64, 64, 3, **{"padding": 1} | changed))
