@@ -34,6 +34,7 @@ BATCH = 32
 EPOCHS = 8
 RATES = {"lars": 3.0, "sgd": 0.03, "adamw": 3e-4}  # with so few steps, higher than the published ones
 LEAST_FALL = 0.02
+TINY_VIT = "timm:test_vit@random"  # for dinov2
 MOST_RETURNED = 0.001  # of the bytes of the pixels: a decoder may fetch its verdicts
 
 
@@ -104,7 +105,7 @@ def losses_fall(methods: list[str], case: dict) -> None:
         out = this.bench(f"{method}-{lr}").folder
         epochs = EPOCHS * (4 if method == "moco-v2" else 1)  # its rate falls tenfold after a quarter of the run
         training = Training(method, epochs=epochs, batch=BATCH, size=32, lr=lr, warm_up=0.5, recipe="srcl", **own)
-        run = train(corpus, out, TINY, training, hardware=hardware)
+        run = train(corpus, out, TINY_VIT if method == "dinov2" else TINY, training, hardware=hardware)
         return run, np.reshape([reading["loss"] for reading in run.history], (epochs, -1)).mean(1)
 
     for method in methods:
@@ -112,7 +113,7 @@ def losses_fall(methods: list[str], case: dict) -> None:
             run, losses = by_epoch(method, RATES[Training(method).method_defaults.optimiser])
             # Filling a memory changes the task, and the first epoch does so.
             against = {"first": losses[int(method in ("moco-v2", "moby", "srcl"))]}
-            if method == "dino":  # whose loss rises for as long as its centre settles, whether it learns or not
+            if method in ("dino", "dinov2"):  # the loss rises while the centre settles, whether it learns or not
                 against["without_learning"] = by_epoch(method, 1e-9)[1][-1]
         except (RuntimeError, SlidewiseError) as error:  # a loss that is not finite stops a run
             record(method, ok=False, why=str(error)[:500])

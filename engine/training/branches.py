@@ -63,6 +63,10 @@ class Branch(nn.Module):
         with self._precision(projections):
             return self.predictor(projections).float()
 
+    def compile_backbone(self) -> None:
+        """Compile it, once for each size of view."""
+        self.backbone.compile(dynamic=False)
+
     def _precision(self, inputs: Tensor) -> torch.autocast:
         return torch.autocast(inputs.device.type, self.dtype, enabled=self.dtype != torch.float32)
 

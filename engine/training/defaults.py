@@ -78,6 +78,7 @@ PUBLISHED: dict[str, MethodDefaults] = {
     "simsiam": MethodDefaults("sgd", 0.05, 1e-4, "moco", warm_up=0),
     "moby": MethodDefaults("adamw", 5e-4, 0.05, "byol", warm_up=5),
     "dino": MethodDefaults("adamw", 5e-4, 0.04, "byol", final_decay=0.4, crops=((0.4, 1), (0.05, 0.4), 8)),
+    "dinov2": MethodDefaults("adamw", 1e-3, 0.04, "byol", final_decay=0.4, crops=((0.32, 1), (0.05, 0.32), 8)),
 }
 
 _ADAPT = MethodDefaults("adamw", 4e-3, 0.05, "pathology", warm_up=5, adapting=Adapting())
@@ -92,4 +93,5 @@ ADAPTING: dict[str, MethodDefaults] = {
     "simsiam": _ADAPT,
     "moby": _ADAPT,
     "dino": _ADAPT,
+    "dinov2": _ADAPT,
 }

@@ -67,11 +67,17 @@ def barlow_twins_loss(first: Tensor, second: Tensor, off_diagonal: float) -> Ten
 
 
 @torch.no_grad()
-def sinkhorn(scores: Tensor, counted: Tensor, epsilon: float = 0.05, iterations: int = 3) -> Tensor:
-    """SwAV's codes (Caron et al. 2020), (n, K): the rows where (n,) `counted` share the prototypes equally."""
+def sinkhorn(
+    scores: Tensor, counted: Tensor, epsilon: float = 0.05, iterations: int = 3, *, local: bool = False
+) -> Tensor:
+    """SwAV's codes (Caron et al. 2020), (n, K): the rows where (n,) `counted` share the prototypes equally.
+
+    If the rows are `local`, they share the prototypes with those of the other processes.
+    """
     codes = (scores / epsilon).exp()
     for _ in range(iterations):  # constant factors are left out, since the last step removes them
-        codes /= counted.float() @ codes
+        totals = counted.float() @ codes
+        codes /= ranks.mean(totals) if local else totals
         codes /= codes.sum(1, keepdim=True)
     return codes
 
@@ -82,3 +88,17 @@ def cross_view(targets: Sequence[Tensor], logits: Sequence[Tensor]) -> Tensor:
     every = torch.stack(logs).sum(0)
     total = torch.stack([(target * (logs[i] - every)).sum(1).mean() for i, target in enumerate(targets)]).sum()
     return total / (len(targets) * (len(logits) - 1))
+
+
+def ibot_loss(targets: Tensor, logits: Tensor, weights: Tensor) -> Tensor:
+    """iBOT (Zhou et al. 2022): each of M hidden tokens predicts its (M, K) target, with one of (M,) weights."""
+    return F.cross_entropy(logits, targets, reduction="none") @ weights
+
+
+def koleo_loss(features: Tensor, epsilon: float = 1e-8) -> Tensor:
+    """KoLeo (Sablayrolles et al. 2019), on raw features: each of b rows repels its nearest among all B."""
+    rows = F.normalize(features, eps=epsilon)
+    every = ranks.gather(rows)
+    cosines = (rows @ every.T).detach().scatter(1, local_indices(every)[:, None], -torch.inf)
+    distances = F.pairwise_distance(rows, every.index_select(0, cosines.argmax(1)), eps=epsilon)
+    return -(distances + epsilon).log().mean()

@@ -12,7 +12,7 @@ from slidewise.engine.training.defaults import ADAPTING, PUBLISHED, MethodDefaul
 from slidewise.engine.training.fingerprint import fingerprint_class
 
 MethodName = Literal[
-    "simclr", "moco-v2", "swav", "barlow-twins", "srcl", "moco-v3", "byol", "simsiam", "moby", "dino"
+    "simclr", "moco-v2", "swav", "barlow-twins", "srcl", "moco-v3", "byol", "simsiam", "moby", "dino", "dinov2"
 ]  # fmt: skip
 DefaultsName = Literal["auto", "adapting", "published"]
 Positives = Literal["mined", "spatial"]
@@ -195,6 +195,12 @@ class Hardware:
     )
     search: SearchName = setting("auto", "Library that searches SRCL's memory bank.", panel=SPEED)
     compile: bool = setting(True, "Compile the encoder when it runs on a GPU.", panel=SPEED)
+    gradient_checkpointing: bool = setting(
+        False,
+        "Compute the encoder's activations a second time instead of keeping them. A step takes far less memory, and "
+        "up to a third more arithmetic.",
+        panel=SPEED,
+    )
     checkpoint_s: float = setting(300.0, "Seconds between checkpoints.", low=0, flags="--checkpoint-every", panel=SPEED)
 
 

@@ -22,6 +22,7 @@ class Purpose(IntEnum):
     NEIGHBOURS = 2
     SUBSTITUTES = 3
     SAMPLE = 4
+    MASKS = 5
 
 
 def generator(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:

@@ -6,6 +6,7 @@ from slidewise.engine.training.methods.barlow_twins import BarlowTwins
 from slidewise.engine.training.methods.base import Method, MomentumMethod
 from slidewise.engine.training.methods.byol import Byol
 from slidewise.engine.training.methods.dino import Dino
+from slidewise.engine.training.methods.dinov2 import DinoV2
 from slidewise.engine.training.methods.moby import Moby
 from slidewise.engine.training.methods.moco_v2 import MocoV2
 from slidewise.engine.training.methods.moco_v3 import MocoV3
@@ -28,6 +29,7 @@ METHODS: dict[str, type[Method]] = {
     "simsiam": SimSiam,
     "moby": Moby,
     "dino": Dino,
+    "dinov2": DinoV2,
 }
 
 

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.settings import SearchName
+from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.training.branches import Branch, ema_update, target_of
 from slidewise.engine.training.data.feed import ViewBatch
 from slidewise.engine.training.defaults import Adapting, MethodDefaults
@@ -101,6 +102,10 @@ class Method(nn.Module):
     def forward(self, batch: ViewBatch, step: int) -> Tensor:
         """The loss, from `batch.views`: a (B, 3, S, S) tensor for each view of the tiles."""
         raise NotImplementedError
+
+    @staticmethod
+    def check_encoder(encoder: Encoder) -> None:
+        """Raise a `SlidewiseError` if the method cannot train this encoder."""
 
     @staticmethod
     def chance(schedule: Schedule) -> float | None:

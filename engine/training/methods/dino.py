@@ -18,19 +18,25 @@ CENTRE_MOMENTUM = 0.9
 HIDDEN = 2048
 WIDTH = 256
 OUTPUTS = 65_536
+FEWEST_OUTPUTS = 1024  # when adapting
 FROZEN_EPOCHS = 1
 CLIP = 3.0
 
 
-class Cosines(nn.Module):
-    """The last layer: (n, WIDTH) -> (n, OUTPUTS), between unit inputs and unit rows."""
+def count_outputs(schedule: Schedule) -> int:
+    """How many prototypes the head ends in. When adapting, about one for each tile."""
+    return min(OUTPUTS, max(FEWEST_OUTPUTS, schedule.tiles)) if schedule.adapting else OUTPUTS
 
-    def __init__(self) -> None:
+
+class Cosines(nn.Module):
+    """The last layer: (n, WIDTH) -> (n, outputs), between unit inputs and unit rows."""
+
+    def __init__(self, outputs: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(OUTPUTS, WIDTH).uniform_(-1, 1) / WIDTH**0.5)
+        self.weight = nn.Parameter(torch.empty(outputs, WIDTH).uniform_(-1, 1) / WIDTH**0.5)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return F.linear(F.normalize(rows), F.normalize(self.weight))
+        return F.linear(F.normalize(rows, dim=-1), F.normalize(self.weight))
 
 
 class Dino(MomentumMethod):
@@ -40,24 +46,44 @@ class Dino(MomentumMethod):
     centre: Tensor
 
     @staticmethod
-    def chance(schedule: Schedule) -> float:
-        return math.log(OUTPUTS)
+    def chance(schedule: Schedule) -> float | None:
+        return math.log(count_outputs(schedule))
 
     def build(self, backbone: nn.Module, width: int) -> None:
-        projector = mlp(width, HIDDEN, HIDDEN, WIDTH, norm=False, activation=nn.GELU)
-        for layer in projector[::2]:  # the reference's initialisation
+        self.online = Branch(backbone, self.make_head(width))
+        self.register_buffer("centre", torch.zeros(count_outputs(self.schedule)))
+
+    def make_head(self, width: int) -> nn.Sequential:
+        """(n, width) -> (n, outputs)."""
+        hidden = self.schedule.hidden(HIDDEN)
+        head = mlp(width, hidden, hidden, WIDTH, norm=False, activation=nn.GELU)
+        for layer in head[::2]:  # the reference's initialisation
             nn.init.trunc_normal_(layer.get_parameter("weight"), std=0.02)
             nn.init.zeros_(layer.get_parameter("bias"))
-        self.online = Branch(backbone, projector.append(Cosines()))
-        self.register_buffer("centre", torch.zeros(OUTPUTS))
+        return head.append(Cosines(count_outputs(self.schedule)))
 
     def forward(self, batch: ViewBatch, step: int) -> Tensor:
         with torch.no_grad():
-            teacher = self.target.of_crops(batch.views[:2])
-            targets = [((logits - self.centre) / TEACHER_TEMPERATURE).softmax(1) for logits in teacher]
-            self.centre.lerp_(ranks.mean(torch.cat(teacher).mean(0)), 1 - CENTRE_MOMENTUM)
+            teacher = torch.cat(self.target.of_crops(batch.views[:2]))
+            targets = self.targets(teacher, self.centre, TEACHER_TEMPERATURE)
         student = self.online.of_crops(batch.views)
-        return losses.cross_view(targets, [logits / STUDENT_TEMPERATURE for logits in student])
+        return losses.cross_view(targets.chunk(2), [logits / STUDENT_TEMPERATURE for logits in student])
+
+    def targets(self, logits: Tensor, centre: Tensor, temperature: float, counted: Tensor | None = None) -> Tensor:
+        """The teacher's (n, outputs) logits as probabilities, kept from all going to the same few outputs.
+
+        The published way is to subtract a moving `centre`, which this updates. When adapting, the teacher changes
+        faster than a centre can follow, so the batch shares the outputs equally instead, as in SwAV. Only the rows
+        that are (n,) `counted` have a say.
+        """
+        if counted is None:
+            counted = torch.ones_like(logits[:, 0], dtype=torch.bool)
+        if self.schedule.adapting:
+            return losses.sinkhorn(logits, counted, temperature, local=True)
+        probabilities = ((logits - centre) / temperature).softmax(1)
+        mean = ranks.mean(counted.float() @ logits) / ranks.mean(counted.float().sum())
+        centre.lerp_(mean, 1 - CENTRE_MOMENTUM)
+        return probabilities
 
     def before_update(self, step: int) -> None:
         gradients = [weight.grad for weight in self.parameters() if weight.grad is not None]

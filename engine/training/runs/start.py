@@ -53,6 +53,7 @@ def load_start(spec: str, training: Training) -> tuple[Encoder, list[View]]:
         raise SlidewiseError(
             f"{spec} cannot be trained: it keeps results in hooks or attributes, and training copies it."
         )
+    method_class(training).check_encoder(encoder)
     check_blocks(encoder.module, training.freeze, training.layer_decay)
     encoder = replace(encoder, preset=for_snapshots or encoder.preset)
     for size in {view.size for view in training.views(encoder.size)} - {encoder.size}:

@@ -1,6 +1,7 @@
 """One step of training: a method, its optimiser and its precision, on one device or on each of several."""
 
 import copy
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from slidewise.engine.training.fast import accelerate
 from slidewise.engine.training.methods import method_class
 from slidewise.engine.training.methods.base import Method, Schedule
 from slidewise.engine.training.optimisers import apply_schedule, make_optimiser
+from slidewise.engine.training.recomputation import checkpoint_blocks, statistics_kept
 from slidewise.engine.training.settings import Hardware, TrainingPrecision
 from slidewise.engine.training.shared_norm import share_batch_norms
 
@@ -81,6 +83,9 @@ class Trainer:
         if several and method.sync_batch_norm:
             share_batch_norms(method)
         accelerate(method.to(device))
+        self.recomputes = hardware.gradient_checkpointing
+        if self.recomputes:
+            checkpoint_blocks(method.online.backbone)
         if on_gpu:
             torch.backends.cudnn.benchmark = True  # a run has a few shapes, and keeps them
         if on_gpu and hardware.compile:
@@ -88,7 +93,7 @@ class Trainer:
         for branch in branches_of(method):
             branch.dtype = self.dtype
             if on_gpu and hardware.compile:
-                branch.backbone.compile(dynamic=False)
+                branch.compile_backbone()
         self.model: nn.Module = DistributedDataParallel(method, broadcast_buffers=False) if several else method
         constant_lr = method.constant_lr_parameters()
         self.optimiser = make_optimiser(method, self.schedule.training, constant_lr, encoder_rates(method))
@@ -105,7 +110,8 @@ class Trainer:
         self.lr = apply_schedule(self.optimiser, self.schedule.training, step, self.schedule.epoch_steps)
         self.optimiser.zero_grad()
         loss = self.model(batch, step)
-        self.scaler.scale(loss).backward()
+        with statistics_kept(self.method.online.backbone) if self.recomputes else nullcontext():
+            self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimiser)
         self.method.before_update(step)
         self.scaler.step(self.optimiser)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from conftest import needs
 from torch.nn.functional import normalize
-from training_parts import noise_batch, toy_method
+from training_parts import assert_same_loss, noise_batch, toy_method
 
 from slidewise.engine.training import losses
 from slidewise.engine.training.fast import accelerate
@@ -25,20 +25,13 @@ def lightly():
     return needs("lightly.loss")
 
 
-def assert_same(method, ours, theirs):
-    weights = [weight for weight in method.parameters() if weight.requires_grad]
-    torch.testing.assert_close(ours, theirs.reshape(()), rtol=1e-4, atol=1e-6)
-    one, other = (torch.cat([g.flatten() for g in torch.autograd.grad(loss, weights)]) for loss in (ours, theirs))
-    assert (one - other).norm() < 1e-4 * other.norm()
-
-
 def outputs(method, views):
     return [method.online.predict(method.online(view)) for view in views], [method.target(view) for view in views]
 
 
 def test_simclr(lightly):
     method, batch = toy_method("simclr"), noise_batch("simclr", 0)
-    assert_same(method, method(batch, 0), lightly.NTXentLoss(0.1)(*map(method.online, batch.views)))
+    assert_same_loss(method, method(batch, 0), lightly.NTXentLoss(0.1)(*map(method.online, batch.views)))
 
 
 def with_bank(lightly, queue):
@@ -50,14 +43,14 @@ def with_bank(lightly, queue):
 def test_moco_v2(lightly):
     method, batch = toy_method("moco-v2"), noise_batch("moco-v2", 0)
     theirs = with_bank(lightly, method.queue)(method.online(batch.views[0]), method.target(batch.views[1]))
-    assert_same(method, method(batch, 0), theirs)
+    assert_same_loss(method, method(batch, 0), theirs)
 
 
 def test_moby(lightly):
     method, batch = toy_method("moby"), noise_batch("moby", 0)
     (q1, q2), (k1, k2) = outputs(method, batch.views)
     theirs = with_bank(lightly, method.queues[0])(q1, k2) + with_bank(lightly, method.queues[1])(q2, k1)
-    assert_same(method, method(batch, 0), theirs)
+    assert_same_loss(method, method(batch, 0), theirs)
 
 
 @pytest.mark.parametrize("step", [0, 15])
@@ -66,7 +59,7 @@ def test_swav_before_and_with_its_queue(lightly, step):
     scores = [normalize(crop) @ method.prototypes.T for crop in method.online.of_crops(batch.views)]
     queued = [queue.rows @ method.prototypes.T for queue in method.queues] if step else None
     assert [len(scores), len(method.prototypes)] == [8, 3000]
-    assert_same(method, method(batch, step), lightly.SwaVLoss(0.1, 3, 0.05)(scores[:2], scores[2:], queued))
+    assert_same_loss(method, method(batch, step), lightly.SwaVLoss(0.1, 3, 0.05)(scores[:2], scores[2:], queued))
 
 
 def test_sinkhorn_ignores_the_rows_that_do_not_count():
@@ -77,20 +70,22 @@ def test_sinkhorn_ignores_the_rows_that_do_not_count():
 
 def test_barlow_twins(lightly):
     method, batch = toy_method("barlow-twins"), noise_batch("barlow-twins", 0)
-    assert_same(method, method(batch, 0), 0.024 * lightly.BarlowTwinsLoss(0.0051)(*map(method.online, batch.views)))
+    assert_same_loss(
+        method, method(batch, 0), 0.024 * lightly.BarlowTwinsLoss(0.0051)(*map(method.online, batch.views))
+    )
 
 
 def test_byol(lightly):
     method, batch, cosine = toy_method("byol"), noise_batch("byol", 0), lightly.NegativeCosineSimilarity()
     (q1, q2), (k1, k2) = outputs(method, batch.views)
-    assert_same(method, method(batch, 0), (2 + 2 * cosine(q1, k2)) + (2 + 2 * cosine(q2, k1)))
+    assert_same_loss(method, method(batch, 0), (2 + 2 * cosine(q1, k2)) + (2 + 2 * cosine(q2, k1)))
 
 
 def test_simsiam(lightly):
     method, batch, cosine = toy_method("simsiam"), noise_batch("simsiam", 0), lightly.NegativeCosineSimilarity()
     z1, z2 = map(method.online, batch.views)
     q1, q2 = map(method.online.predict, (z1, z2))
-    assert_same(method, method(batch, 0), (cosine(q1, z2.detach()) + cosine(q2, z1.detach())) / 2)
+    assert_same_loss(method, method(batch, 0), (cosine(q1, z2.detach()) + cosine(q2, z1.detach())) / 2)
 
 
 def test_dino_and_its_moving_centre(lightly):
@@ -98,7 +93,7 @@ def test_dino_and_its_moving_centre(lightly):
     for step in range(2):
         views = (batch := noise_batch("dino", step)).views
         expected = theirs([method.target(view) for view in views[:2]], [method.online(view) for view in views])
-        assert_same(method, method(batch, step), expected)
+        assert_same_loss(method, method(batch, step), expected)
     assert len(views) == 10 and method.centre.abs().max() > 0
 
 
@@ -115,7 +110,7 @@ def test_moco_v3_and_srcl_by_hand():
 def test_srcl_without_extra_positives_is_moco_v3():
     srcl, moco, batch = toy_method("srcl", positives=0), toy_method("moco-v3"), noise_batch("srcl", 0)
     moco.online, moco.target = srcl.online, srcl.target
-    assert_same(srcl, srcl(batch, 9), moco(type(batch)(batch.ids, batch.views[:2]), 9) / (4 * 0.2))
+    assert_same_loss(srcl, srcl(batch, 9), moco(type(batch)(batch.ids, batch.views[:2]), 9) / (4 * 0.2))
 
 
 @pytest.mark.parametrize("backend", ["faiss", "torch"])

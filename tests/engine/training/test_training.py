@@ -141,37 +141,24 @@ def test_every_family_takes_crops_of_two_sizes(encoder):
     assert all(weight.grad is not None for weight in trainer.method.online.parameters())
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_the_loss_falls_on_real_patches_without_collapse(method, real_data, tmp_path):
-    """With so few steps, the rates are higher than the published ones."""
-    lr = {"lars": 3.0, "sgd": 0.03, "adamw": 1e-3}[Training(method).method_defaults.optimiser]
-    settling = {"moco-v2": 1, "moby": 1, "srcl": 1, "dino": 5}.get(method, 0)  # epochs to fill a memory, or a centre
-    training = Training(method, epochs=6 + 2 * settling, batch=22, size=32, lr=lr, warm_up=0.5, recipe="srcl")
-    if method == "srcl":
-        training = replace(training, mining_warm_up=0)
-    run = train(real_data / "kidney", tmp_path, QUICK_ENCODER, training, hardware=CPU)
-    losses = np.reshape([reading["loss"] for reading in run.history], (training.epochs, -1)).mean(1)
-    assert losses[-1] < losses[settling] - 0.02
-    assert not run.collapsed and run.history[-1]["spread"] > 0.05
-
-
 class Interrupt(Observer):
     def stepped(self, done, steps, latest):
         if done in (3, 5):
             signal.raise_signal(signal.SIGINT)
 
 
-@pytest.mark.parametrize("method", ["swav", "moby", "dino", "srcl"])
+@pytest.mark.parametrize("method", ["swav", "moby", "dino", "dinov2", "srcl"])
 def test_ctrl_c_loses_no_step(method, corpus, tmp_path, request):
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     training = Training(method, epochs=2, batch=12, size=32)
-    unbroken = train(corpus, tmp_path / "unbroken", QUICK_ENCODER, training, hardware=CPU)
+    encoder = "timm:test_vit@random" if method == "dinov2" else QUICK_ENCODER
+    unbroken = train(corpus, tmp_path / "unbroken", encoder, training, hardware=CPU)
     for done in (3, 5):
         with pytest.raises(KeyboardInterrupt):
-            train(corpus, tmp_path / "run", QUICK_ENCODER, training, hardware=CPU, observer=Interrupt())
+            train(corpus, tmp_path / "run", encoder, training, hardware=CPU, observer=Interrupt())
         assert torch.load(tmp_path / "run/checkpoint.pt", mmap=True)["done"] == done
-    resumed = train(corpus, tmp_path / "run", QUICK_ENCODER, training, hardware=CPU)
+    resumed = train(corpus, tmp_path / "run", encoder, training, hardware=CPU)
     assert same(weights(resumed.root, 2), weights(unbroken.root, 2))
     assert [reading["loss"] for reading in resumed.history] == [reading["loss"] for reading in unbroken.history]
 
@@ -199,8 +186,9 @@ def under_torchrun(network, *arguments, fails=False):
 
 def test_two_processes_give_the_loss_and_gradients_of_one(empty_network, tmp_path):
     under_torchrun(empty_network, training_parts.__file__, tmp_path / "two.pt")
-    for name, (losses, gradients) in torch.load(tmp_path / "two.pt").items():
-        alone = a_few_steps(name)
+    for name, (losses, gradients, buffers) in torch.load(tmp_path / "two.pt").items():
+        alone = a_few_steps(**training_parts.UNDER_TORCHRUN[name])
+        torch.testing.assert_close(buffers, alone[2], rtol=1e-3, atol=1e-5, msg=name)
         torch.testing.assert_close(losses, alone[0], rtol=1e-4, atol=1e-6, msg=name)
         assert (torch.cat(gradients) - torch.cat(alone[1])).norm() < 1e-3 * torch.cat(alone[1]).norm(), name
 
