@@ -3,10 +3,9 @@
 Each value is summed by one thread in a fixed order, so the results do not depend on the number of threads.
 """
 
+import ctypes
 import math
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -23,6 +22,8 @@ DEPTH = 256  # so many rows and columns of the right matrix stay in the second-l
 WIDTH = 128
 CACHE_LINE = 16  # in values
 STACK = "float32[:, :, :]"
+# Runs a function on torch's own OpenMP threads. They spin between its operators, so other threads would lose a quarter.
+OPENMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 def empty_stack(count: int, rows: int, columns: int) -> np.ndarray:
@@ -31,12 +32,6 @@ def empty_stack(count: int, rows: int, columns: int) -> np.ndarray:
     matrix_lines = (rows * row_lines) | 1
     memory = torch.empty(count * matrix_lines * CACHE_LINE, dtype=torch.float32, device="cpu")
     return memory.as_strided((count, rows, columns), (matrix_lines * CACHE_LINE, row_lines * CACHE_LINE, 1)).numpy()
-
-
-@cache
-def _pool(threads: int, process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(threads, "slidewise-kernel")
 
 
 def compiled(signature: str) -> Callable[[Callable], Callable]:
@@ -50,14 +45,24 @@ def compiled(signature: str) -> Callable[[Callable], Callable]:
 
 
 def in_parallel(kernel: Callable, arrays: list[np.ndarray], *settings: Any) -> None:
-    """Call `kernel(*arrays, *settings)`, with the arrays' first axis shared out among the threads."""
+    """Call `kernel(*arrays, *settings)`, with the arrays' first axis shared out among torch's threads."""
     threads = torch.get_num_threads()
     share = math.ceil(len(arrays[0]) / threads)
-    own, *others = ([array[start : start + share] for array in arrays] for start in range(0, len(arrays[0]), share))
-    futures = [_pool(threads, os.getpid()).submit(kernel, *other, *settings) for other in others]
-    kernel(*own, *settings)
-    for future in futures:
-        future.result()
+    starts = iter(range(0, len(arrays[0]), share))
+    errors: list[BaseException] = []
+
+    def work(_: object = None) -> None:
+        try:
+            for start in starts:
+                kernel(*(array[start : start + share] for array in arrays), *settings)
+        except BaseException as error:  # ctypes would drop it, and Ctrl-C too
+            errors.append(error)
+
+    if threads > 1 and OPENMP_PARALLEL:
+        OPENMP_PARALLEL(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(work), None, threads, 0)
+    work()  # whatever is left
+    if errors:
+        raise errors[0]
 
 
 def multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray, add: bool = False) -> None:

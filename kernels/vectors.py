@@ -7,11 +7,12 @@ has, so these work on any. Offsets are in bytes, like an array's strides, and no
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
 FLOAT_BYTES = 4
+intrinsic: Any = extending.intrinsic  # its annotations count the first argument, which callers do not pass
 
 
 class Vector(types.Type):

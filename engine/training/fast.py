@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from slidewise.kernels import winograd_training
+from slidewise.kernels import stacks, winograd_training
 from slidewise.kernels.products import Dense
 
 
@@ -44,5 +44,5 @@ def accelerate(module: nn.Module) -> None:
     for layer in module.modules():
         if type(layer) is nn.Linear:
             layer.__class__ = Dense
-        elif type(layer) is nn.Conv2d and WinogradConv2d.can_replace(layer):
+        elif type(layer) is nn.Conv2d and stacks.OPENMP_PARALLEL and WinogradConv2d.can_replace(layer):
             layer.__class__ = WinogradConv2d

@@ -53,6 +53,17 @@ def test_stacks_multiply_as_numpy_does(rows, depth, columns):
     np.testing.assert_allclose(out, 2 * left.astype(float) @ right, atol=2e-4)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_error_in_any_thread_is_raised(threads):
+    def kernel(values):
+        if 5 in values:
+            raise KeyboardInterrupt
+
+    torch.set_num_threads(threads)
+    with pytest.raises(KeyboardInterrupt):
+        stacks.in_parallel(kernel, [np.arange(6)])
+
+
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("step", winograd_training.STEPS)
 @pytest.mark.parametrize("shape", [(1, 128, 1, 1), (23, 128, 7, 13), (5, 320, 3, 2)])
