@@ -1,4 +1,4 @@
-"""A container's share of the CPU. It sees all of its host's cores, and is paused whenever it has used its share."""
+"""A container's share of the CPU and of the memory. It sees all of its host's, and is held to its share."""
 
 import math
 from contextlib import suppress
@@ -10,20 +10,37 @@ GROUPS = Path("/sys/fs/cgroup")
 
 def cpu_quota() -> int | None:
     """The tightest quota on this process's control group and those above it, rounded up to whole cores."""
+    return min(filter(None, map(_quota_of, _own_groups("cpu"))), default=None)
+
+
+def memory_quota() -> int | None:
+    """The tightest limit on the memory of this process's control group and those above it, in bytes."""
+    return min(filter(None, map(_memory_limit_of, _own_groups("memory"))), default=None)
+
+
+def _own_groups(controller: str) -> list[Path]:
     try:
         lines = OWN_GROUPS.read_text().splitlines()
     except OSError:
-        return None
-    quotas = []
+        return []
+    groups = []
     for line in lines:
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        root = GROUPS / "cpu" if controllers else GROUPS  # version 1 has a tree for each controller
+        root = GROUPS / controller if controllers else GROUPS  # version 1 has a tree for each controller
         below = Path(group.lstrip("/"))
         # A container may be told its group's name on the host, and see that group as the root.
-        quotas += [_quota_of(root / folder) for folder in (below, *below.parents)]
-    return min(filter(None, quotas), default=None)
+        groups += [root / folder for folder in (below, *below.parents)]
+    return groups
+
+
+def _memory_limit_of(group: Path) -> int | None:
+    for name in ("memory.max", "memory.limit_in_bytes"):  # versions 2 and 1
+        with suppress(OSError):
+            limit = (group / name).read_text().strip()
+            return None if limit == "max" else int(limit)
+    return None
 
 
 def _quota_of(group: Path) -> int | None:

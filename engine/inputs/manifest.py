@@ -1,8 +1,9 @@
-"""A manifest: a table of slides with their `path`, and optionally `slide_id`, `patient_id`, `split` and `mpp`."""
+"""A manifest: a table of slides with their `path`, and optionally their id, patient, split, label and `mpp`."""
 
 import math
 import os
 import posixpath
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +17,7 @@ from slidewise.engine.core.urls import is_url, public_url
 from slidewise.engine.inputs import columns
 from slidewise.engine.inputs.buckets import BucketFinder
 from slidewise.engine.inputs.folders import Finder
-from slidewise.engine.inputs.patients import id_in, patient_in
+from slidewise.engine.inputs.patients import id_in, is_missing, patient_in
 from slidewise.engine.inputs.source import Source, id_problem, without_suffix
 from slidewise.engine.inputs.splits import split_named
 from slidewise.engine.slides.base import number
@@ -94,6 +95,8 @@ def _choose_columns(table: Table) -> tuple[dict[str, Column], list[str]]:
     elif candidates:  # only `train` and `study` use a manifest's split, so this must not stop `embed`
         headers = some([repr(column.header) for column in candidates])
         notes.append(f"No split is read from {headers}. To give one, fill a column split with train, val and test.")
+    with suppress(SlidewiseError):  # nor must two columns of labels, which only `train` watches
+        found["label"] = table.find(*columns.LABEL)
     return {name: column for name, column in found.items() if column}, notes
 
 
@@ -168,6 +171,7 @@ def _with_cells(source: Source, row: Row, used: dict[str, Column]) -> Source:
         patient=patient_in(cells.get("patient_id"), row.place),
         mpp=mpp_in(cells.get("mpp", ""), row.place),
         has_mpp_cell="mpp" in cells,
+        label=None if is_missing(cells.get("label", "")) else cells["label"],
     )
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.tables import is_spreadsheet_error
+from slidewise.engine.inputs.splits import split_named
 
 MISSING = {
     *("", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "--", "'--"),
@@ -28,6 +29,11 @@ BARCODE = re.compile(
 NUMBERED_PATIENT = re.compile(
     r"(?<![a-z])(?:(?:patient|subject|participant|donor)[ _.-]?\d+|case[ _.-]?\d+(?=[ _./-]+[a-z]))", re.IGNORECASE
 )
+# a_crop3, a_tile_2, a_x512_y0, and QuPath's `a [d=2,x=0,y=0,...]` are all cut from a.
+CROP = re.compile(
+    r"^(.+?)[ _.\[(-]+(?:d=[\d.]+,)?(?:(?:crop|tile|patch|roi)[ _-]?\d|x[=_-]?\d+[ _,-]+y)", re.IGNORECASE
+)
+NOT_A_SOURCE = ("image", "img")
 ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+", re.IGNORECASE)
 
 
@@ -86,6 +92,14 @@ def numbered_patient_in(name: str) -> str | None:
     """`patient3` for `patient3_slide1_tile_7.jpg`: the last such word and number in a name or a path."""
     found = NUMBERED_PATIENT.findall(name)
     return found[-1] if found else None
+
+
+def source_image_in(file_name: str, label: str | None) -> str | None:
+    """The image that a patch of the class `label` was cut from, if its name tells."""
+    found = CROP.search(file_name)
+    if not found or split_named(found[1]) or found[1].casefold() in (*NOT_A_SOURCE, (label or "").casefold()):
+        return None  # tumour/tumour_patch_1.png is named after its class
+    return found[1]
 
 
 def patient_of(slide_id: str, recorded: str | None) -> str | None:

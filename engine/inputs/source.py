@@ -40,6 +40,7 @@ class Source:
     has_mpp_cell: bool = field(default=False, compare=False)  # an empty one withdraws an earlier manifest's value
     origin: Path | str | None = field(default=None, compare=False)  # the folder, manifest, file or URL that was named
     split: str | None = field(default=None, compare=False)  # from a manifest
+    label: str | None = field(default=None, compare=False)  # from a manifest
     regions: "SlideRegions | None" = None
     remote: "RemoteSlide | None" = None  # for a URL. `path` then names no file until `Scratch` has fetched the slide
 

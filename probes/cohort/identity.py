@@ -9,17 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from slidewise.engine.core.text import some
-from slidewise.engine.inputs.patients import barcode_in, numbered_patient_in, patient_key
-from slidewise.engine.inputs.splits import split_named
+from slidewise.engine.inputs.patients import barcode_in, numbered_patient_in, patient_key, source_image_in
 from slidewise.probes.cohort.leakage import connected
 from slidewise.probes.cohort.settings import is_switched_off
 from slidewise.probes.cohort.table import Categorical
-
-# a_crop3, a_tile_2, a_x512_y0, and QuPath's `a [d=2,x=0,y=0,...]` are all cut from a.
-CROP = re.compile(
-    r"^(.+?)[ _.\[(-]+(?:d=[\d.]+,)?(?:(?:crop|tile|patch|roi)[ _-]?\d|x[=_-]?\d+[ _,-]+y)", re.IGNORECASE
-)
-NOT_A_SOURCE = ("image", "img")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +49,8 @@ def read_name(item: Item, pattern: str | None) -> FromName:
         return FromName(barcode.patient, barcode.site)
     if pattern:
         return FromName()
-    return FromName(guess=numbered_patient_in(item.id), source=_source_image(file_name, item) if item.patch else None)
+    source = source_image_in(file_name, item.label) if item.patch else None
+    return FromName(guess=numbered_patient_in(item.id), source=source)
 
 
 def _patient_group(found: re.Match[str]) -> str | None:
@@ -64,13 +58,6 @@ def _patient_group(found: re.Match[str]) -> str | None:
     groups = found.re.groupindex
     numbers = [number for number in range(1, found.re.groups + 1) if number != groups.get("site")]
     return found[groups.get("patient") or min(numbers, default=0)] or None
-
-
-def _source_image(file_name: str, item: Item) -> str | None:
-    found = CROP.search(file_name)
-    if not found or split_named(found[1]) or found[1].casefold() in (*NOT_A_SOURCE, (item.label or "").casefold()):
-        return None  # tumour/tumour_patch_1.png is named after its class
-    return found[1]
 
 
 def merge_patients(ids: Sequence[Sequence[str]]) -> tuple[Categorical, dict[str, frozenset[str]], list[str]]:
