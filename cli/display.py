@@ -21,7 +21,13 @@ if TYPE_CHECKING:
     from slidewise.engine.pipeline.survey import Survey
 
 LOG_EVERY_S = 30
-LOGGED_VALUES = {"epoch": ", epoch {:.1f}", "loss": ", loss {:.3f}", "tiles_per_s": ", {:,.0f} tiles/s"}
+LOGGED_VALUES = {
+    "epoch": ", epoch {:.1f}",
+    "loss": ", loss {:.3f}",
+    "rank": ", rank {:.0f}",
+    "knn": ", kNN {:.3f}",
+    "tiles_per_s": ", {:,.0f} tiles/s",
+}
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
@@ -160,6 +166,7 @@ def print_run(run: Run) -> None:
     first = run.history[0]["loss"]
     last = run.history[-1]["loss"]
     out.print(printable(f"Trained on {run.tiles:,} tiles{left_out}; the loss went from {first:.3f} to {last:.3f}."))
+    out.print(printable(run.verdict.text), style="red" if run.verdict.helped is False else None)
     out.print(printable(f"Curves: {run.root / 'curves.png'}. To use it: --encoder {shlex.quote(run.encoder)}"))
 
 

@@ -14,6 +14,14 @@ from slidewise.engine.training.defaults import PUBLISHED
 from slidewise.engine.training.settings import Hardware, MethodName, Training
 
 Method = Annotated[MethodName, Argument(metavar="METHOD", help=f"The method: {', '.join(PUBLISHED)}.")]
+TilesFrom = Annotated[
+    Path | None,
+    Option(
+        metavar="STORE",
+        help="A store of these slides. Train on the tiles that `embed` cut for it, without a new search for tissue.",
+        rich_help_panel=TILES,
+    ),
+]
 MaxTiles = Annotated[
     int | None,
     Option(help="Train on a random sample of so many tiles of each slide.", show_default="all", rich_help_panel=TILES),
@@ -30,6 +38,7 @@ def train(
     hardware: Hardware,
     encoder: options.StartEncoder = DEFAULT_ENCODER,
     masks: options.Masks = None,
+    tiles_from: TilesFrom = None,
     max_tiles: MaxTiles = None,
     slide_mpp: options.SlideMpp = None,
     kind: options.Kind = "auto",
@@ -51,6 +60,7 @@ def train(
             slide_mpp=slide_mpp,
             kind=kind,
             masks=masks,
+            tiles_from=tiles_from,
             max_tiles=max_tiles,
             observer=display,
         )

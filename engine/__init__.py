@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from slidewise.engine.store.relink import Relinked, relink
     from slidewise.engine.store.store import Store
     from slidewise.engine.store.tile_dataset import TileDataset
-    from slidewise.engine.training.runs.report import Run
+    from slidewise.engine.training.runs.report import Run, Verdict
     from slidewise.engine.training.runs.run import train
 
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "TileDataset",
     "Training",
     "Units",
+    "Verdict",
     "allow_memory_recycling",
     "embed",
     "export",
@@ -73,6 +74,7 @@ _MODULES = {
     "TileDataset": "store.tile_dataset",
     "inspect": "inspection",
     "Run": "training.runs.report",
+    "Verdict": "training.runs.report",
     "train": "training.runs.run",
 }
 __getattr__ = lazy_names(__name__, _MODULES)

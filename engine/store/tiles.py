@@ -23,7 +23,7 @@ from slidewise.engine.store.records import Record
 from slidewise.engine.store.sources import checked_source
 from slidewise.engine.tissue.overview import read_overview
 from slidewise.engine.tissue.scale import choose_level, resolve_scale
-from slidewise.engine.tissue.tiling import tile_slide
+from slidewise.engine.tissue.tiling import Tiling, tile_slide
 
 CHUNK_CACHE_BYTES = 128 << 20  # room for the decoded chunks under a row or two of tiles
 MAX_OPEN_SLIDES = 64
@@ -109,16 +109,36 @@ def _share_of_cache(slide: Slide) -> float:
     return MAX_OPEN_SLIDES / 4 if isinstance(slide.levels[0], ArrayLevel) else 1
 
 
-def find_tiles(source: Source, settings: Settings, slide_mpp: float | None) -> tuple[SlideTiles, list[str]]:
-    """The tiles that `embed` would cut from a slide, and its warnings. It is an error if there are none."""
+def cut_slide(
+    source: Source,
+    settings: Settings,
+    slide_mpp: float | None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Tiling:
+    """Open a slide and choose its tiles as `embed` does. `on_progress` is called as long as the reading goes on."""
+
+    def each_block(function: Callable, blocks: Iterable) -> None:
+        for block in blocks:
+            function(block)
+            on_progress(0, 0)
+
     with open_slide(*source.files) as slide:
         scale = resolve_scale(slide.scale, source.mpp, slide_mpp)
         level = choose_level(slide, scale, settings.mpp)
-        tiling = tile_slide(slide, scale, read_overview(slide, scale, level), settings, source.mask, level)
+        overview = read_overview(slide, scale, level, each_block)
+        if overview.unreadable.all():
+            raise SlideError("it is damaged: none of its stored tiles can be read")
+        return tile_slide(slide, scale, overview, settings, source.mask, level)
+
+
+def find_tiles(source: Source, settings: Settings, slide_mpp: float | None) -> tuple[SlideTiles, list[str]]:
+    """The tiles that `embed` would cut from a slide, and its warnings. It is an error if there are none."""
+    tiling = cut_slide(source, settings, slide_mpp)
     if tiling.why_empty:
         raise SlideError(tiling.why_empty)
     grid = tiling.grid
-    return SlideTiles(source, grid.coords, grid.tile_level0, level, settings.tile, settings.icc), list(tiling.doubts)
+    tiles = SlideTiles(source, grid.coords, grid.tile_level0, grid.level, settings.tile, settings.icc)
+    return tiles, list(tiling.doubts)
 
 
 def stored_pictures(

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -15,15 +16,17 @@ from slidewise.engine.core.settings import Device
 
 TISSUE_WAIT = timedelta(hours=48)  # the others wait while the first process finds tissue in the whole archive
 
+_alone = ContextVar("alone", default=False)
+
 
 def rank() -> int:
     """This process's number, from 0."""
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if dist.is_initialized() and not _alone.get() else 0
 
 
 def world() -> int:
     """How many processes there are."""
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not _alone.get() else 1
 
 
 def is_first() -> bool:
@@ -46,6 +49,16 @@ def joined(asked: Device) -> Iterator[torch.device]:
         yield device
         if starts_group:
             dist.destroy_process_group()
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within the block this process acts as the only one, so it can run a method while the others do not."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from slidewise.engine.core.identity import hashed_text
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.progress import Notice, Observer, as_observer
 from slidewise.engine.core.settings import InputKind, Settings
-from slidewise.engine.core.text import some
+from slidewise.engine.core.text import counted, some
 from slidewise.engine.core.validation import check_range
 from slidewise.engine.inputs.collect import Inputs, collect
 from slidewise.engine.inputs.fingerprint import patch_fingerprint
@@ -22,7 +23,8 @@ from slidewise.engine.inputs.source import Source
 from slidewise.engine.inputs.splits import SPLITS, split_of
 from slidewise.engine.pipeline.task import Request
 from slidewise.engine.training.data.draws import Purpose, generator
-from slidewise.engine.training.data.members import Checked, Member, check_sources
+from slidewise.engine.training.data.members import Checked, Member, TissueFinder, check_sources
+from slidewise.engine.training.data.stored_tiles import StoredTiles, check_is_no_store
 from slidewise.engine.training.data.tile_map import TileMap
 
 Keep = Callable[[str, str | None], bool]  # given a slide's id, or a patch's path below its folder, and the patient
@@ -102,6 +104,7 @@ def open_corpus(
     slide_mpp: float | None = None,
     kind: InputKind = "auto",
     masks: str | Path | None = None,
+    tiles_from: str | Path | None = None,
     max_tiles: int | None = None,
     max_sources: int | None = None,
     seed: int = 0,
@@ -120,6 +123,7 @@ def open_corpus(
         slide_mpp: Microns per pixel of slides that state no believable scale.
         kind: Whether small plain images are slides or patches.
         masks: A folder of your own tissue masks, named by slide id.
+        tiles_from: A store of these slides, whose tiles are taken without a new search for tissue.
         max_tiles: Take a random but fixed sample of at most so many tiles of each slide.
         max_sources: Open slides in a random order, until so many have tiles.
         seed: The seed of that order.
@@ -132,6 +136,11 @@ def open_corpus(
     """
     settings = settings or Settings()
     observer = as_observer(observer)
+    inputs = [inputs] if isinstance(inputs, str | Path) else list(inputs)
+    for given in inputs:
+        check_is_no_store(given)
+    stored = None if tiles_from is None else StoredTiles(tiles_from, settings, slide_mpp)
+    settings = stored.settings if stored else settings
     request = Request(settings, slide_mpp, own_masks=masks is not None)
     check_range("max_tiles", max_tiles, 1)
     unknown = set(splits) - set(SPLITS)
@@ -152,11 +161,15 @@ def open_corpus(
     enough = max_sources or len(waiting)
     if len(waiting) > enough:
         generator(seed, Purpose.SAMPLE).shuffle(waiting)
-    while waiting and len(checked.members) < enough:
-        lacking = enough - len(checked.members)
-        taken = {source: wanted[source] for source in waiting[:lacking]}
-        del waiting[:lacking]
-        check_sources(taken, request, None if cache is None else user_path(cache), observer, checked)
+    with closing(TissueFinder(request, None if cache is None else user_path(cache), stored)) as finder:
+        while waiting and len(checked.members) < enough:
+            lacking = enough - len(checked.members)
+            taken = {source: wanted[source] for source in waiting[:lacking]}
+            del waiting[:lacking]
+            check_sources(taken, finder, observer, checked)
+    if stored:
+        notes.append(_reuse_note(stored, checked.members))
+        observer.note(notes[-1])
     if checked.empty:
         notes.append(Notice("no-tissue", f"Left out, with no tile of tissue: {some(checked.empty)}."))
         observer.warn(notes[-1])
@@ -167,6 +180,14 @@ def open_corpus(
     if max_tiles:
         members = [replace(member, chosen=sample(member, max_tiles)) for member in members]
     return Corpus(members, settings, checked.failed, notes)
+
+
+def _reuse_note(stored: StoredTiles, members: list[Member]) -> str:
+    slides = counted(sum(member.is_stored for member in members), "slide")
+    settings = stored.settings
+    note = f"Took the tiles of {slides} from {stored.store.root}: {settings.tile} px at {settings.mpp:g} µm/px."
+    searched = [member.source.id for member in members if member.tissue and not member.is_stored]
+    return f"{note} It lacks {some(searched)}, whose tissue was found anew." if searched else note
 
 
 def sample(member: Member, count: int) -> TileMap | None:

@@ -3,7 +3,7 @@
 import io
 import json
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,10 @@ from typing import Any
 import numpy as np
 
 from slidewise.engine.core.atomic import write_atomically
-from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.settings import Settings
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.slides.formats import open_slide
+from slidewise.engine.store.tiles import cut_slide
 from slidewise.engine.tissue.grid import Grid, grid_step
-from slidewise.engine.tissue.overview import read_overview
-from slidewise.engine.tissue.scale import choose_level, resolve_scale
-from slidewise.engine.tissue.tiling import tile_slide
 
 FORMAT_VERSION = 1
 BLOCK_PX = 1280
@@ -75,6 +71,14 @@ class TileMap:
         np.bitwise_or.at(bits, (blocks[:, 1], blocks[:, 0]), (2 ** (within @ (1, lattice.side))).astype(np.uint32))
         return cls(lattice, bits)
 
+    @classmethod
+    def of_grid(cls, grid: Grid, settings: Settings) -> "TileMap":
+        """The tiles of a grid that was laid with these settings."""
+        step = (grid_step(grid.tile_width, settings), grid_step(grid.tile_height, settings))
+        side = min(max(BLOCK_PX // settings.tile, 1), MAX_BLOCK_SIDE)
+        lattice = Lattice(grid.level, grid.downsample, (grid.tile_width, grid.tile_height), step, side)
+        return cls.of(lattice, grid.corners // step)
+
     def blocks(self) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of the blocks that hold tiles, and how many each holds."""
         numbers = np.flatnonzero(self.bits)
@@ -100,27 +104,11 @@ class TileMap:
         return self if len(cells) <= count else TileMap.of(self.lattice, rng.choice(cells, count, replace=False))
 
 
-def find_tiles(
+def find_tile_map(
     source: Source, settings: Settings, slide_mpp: float | None, on_progress: Callable[[int, int], None]
 ) -> TileMap:
     """The very tiles that `embed` would take."""
-
-    def each_block(function: Callable, blocks: Iterable) -> None:
-        for block in blocks:
-            function(block)
-            on_progress(0, 0)
-
-    with open_slide(*source.files) as slide:
-        scale = resolve_scale(slide.scale, source.mpp, slide_mpp)
-        overview = read_overview(slide, scale, choose_level(slide, scale, settings.mpp), each_block)
-        tiling = tile_slide(slide, scale, overview, settings, source.mask)
-    if overview.unreadable.all():
-        raise SlideError("it is damaged: none of its stored tiles can be read")
-    grid = tiling.grid
-    step = (grid_step(grid.tile_width, settings), grid_step(grid.tile_height, settings))
-    side = min(max(BLOCK_PX // settings.tile, 1), MAX_BLOCK_SIDE)
-    lattice = Lattice(grid.level, grid.downsample, (grid.tile_width, grid.tile_height), step, side)
-    return TileMap.of(lattice, grid.corners // step)
+    return TileMap.of_grid(cut_slide(source, settings, slide_mpp, on_progress).grid, settings)
 
 
 def save_tile_map(path: Path, tile_map: TileMap) -> None:

@@ -36,6 +36,7 @@ class TrainingState:
     history: list[LogEntry] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)  # tiles that could not be read
     failed: dict[str, str] = field(default_factory=dict)  # slides that failed during the run, and why
+    verdict: dict[str, Any] | None = None  # the fields of a `Verdict`, once the run has ended
     trainer: dict[str, Any] | None = None  # None once the run has ended
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from slidewise.engine.core.checkpoint import deferred_signals
 from slidewise.engine.core.errors import StoppedError
@@ -11,10 +11,11 @@ from slidewise.engine.core.progress import Notice, Observer
 from slidewise.engine.training import ranks
 from slidewise.engine.training.data.feed import Feed, ViewBatch
 from slidewise.engine.training.runs.folder import TENSORBOARD, TrainingFolder, TrainingState
-from slidewise.engine.training.runs.monitor import Monitor, collapse
+from slidewise.engine.training.runs.monitor import Monitor, collapse, partial_collapse
 from slidewise.engine.training.runs.report import LogEntry
 from slidewise.engine.training.runs.tensorboard_log import open_tensorboard_log
 from slidewise.engine.training.runs.trainer import Trainer
+from slidewise.engine.training.runs.watch import Watch, measurement_count
 
 MAX_SHARE_OUT_OF_REACH = 0.1  # of the tiles: a long run outlives a lost slide, but not a lost disk
 
@@ -28,6 +29,7 @@ class TrainingLoop:
     folder: TrainingFolder
     state: TrainingState
     write_snapshot: Callable[[int], None]
+    watch: Watch | None  # in the first process
     observer: Observer
 
     def run(self) -> None:
@@ -49,7 +51,8 @@ class TrainingLoop:
                 entry = self._monitor.add(metrics, state.done, self.trainer.lr, self.feed.waited_s)
                 if entry:
                     self._log(entry)
-                self.observer.stepped(state.done, schedule.steps, state.history[-1] if state.history else None)
+                latest = self._measured | state.history[-1] if state.history else None
+                self.observer.stepped(state.done, schedule.steps, latest)
                 self._save_what_is_due()
             # torchrun ends all processes when one fails, so none leaves before the last snapshot is written.
             vote(False)
@@ -61,12 +64,21 @@ class TrainingLoop:
             state.trainer = None
         elif ranks.is_first():
             self.write_snapshot(0)
-        self._monitor = Monitor(self.trainer.schedule, state.history)
+        schedule = self.trainer.schedule
+        self._monitor = Monitor(schedule, state.history, measurement_count(schedule, ranks.world()))
+        before = self.watch.before if self.watch else {}
+        latest = next((entry for entry in reversed(state.history) if "rank" in entry), before)
+        self._measured = {key: latest[key] for key in before.keys() & latest.keys()}
         self._saved_step = state.done
         self._collapsed = False
+        self._rank_has_fallen = False
         self._tensorboard = None
         if ranks.is_first():
-            self._tensorboard = open_tensorboard_log(self.folder.root / TENSORBOARD, state.done + 1)
+            self._tensorboard = open_tensorboard_log(
+                self.folder.root / TENSORBOARD, state.done + 1 if state.done else 0
+            )
+        if self._tensorboard and not state.done:
+            self._tensorboard.add({"step": 0, **before})
 
     def _batches(self) -> Generator[ViewBatch, None, None]:
         schedule = self.trainer.schedule
@@ -115,6 +127,8 @@ class TrainingLoop:
         if not math.isfinite(entry["loss"]):
             raise self._diverged()
         self._record_unreadable()
+        if self.watch:
+            self._measure(self.watch, entry)
         if self._tensorboard:
             self._tensorboard.add(entry)
         schedule = self.trainer.schedule
@@ -122,6 +136,16 @@ class TrainingLoop:
         if why and not self._collapsed:
             self.observer.warn(Notice("collapse", f"COLLAPSE at epoch {entry['epoch']:.3g}: {why}. Try a lower --lr."))
         self._collapsed = bool(why)
+
+    def _measure(self, watch: Watch, entry: LogEntry) -> None:
+        self._measured |= self._monitor.measure_if_due(entry, watch.measure)
+        why = partial_collapse(self.state.history)
+        if why and not self._rank_has_fallen:
+            text = f"Partial collapse at epoch {entry['epoch']:.3g}: {why}. Unless it recovers, try a lower --lr."
+            self.observer.warn(Notice("partial-collapse", text))
+        self._rank_has_fallen = bool(why)
+        if self.state.done == self.trainer.schedule.steps:
+            self.state.verdict = asdict(watch.verdict(entry))
 
     def _record_unreadable(self) -> None:
         """Collect what any process has failed to read."""

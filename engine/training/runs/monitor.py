@@ -1,7 +1,8 @@
-"""The log of a run as it goes, and the check for collapse."""
+"""The log of a run as it goes, and the checks for collapse."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 import torch
@@ -19,15 +20,17 @@ NEAR_CHANCE = 0.002
 # A falling loss passes through chance. It may stay there for this share of the run, or for so many epochs.
 PATIENCE = 0.2
 PATIENT_EPOCHS = 2
+LEAST_RANK_SHARE = 0.5  # of the highest effective rank so far
 
 
 class Monitor:
     """Sums the metrics on the device, and waits for it only to write an entry of the log."""
 
-    def __init__(self, schedule: Schedule, history: list[LogEntry]) -> None:
+    def __init__(self, schedule: Schedule, history: list[LogEntry], measurements: int) -> None:
         self.schedule = schedule
         self.history = history
         self.gap = max(1, min(schedule.steps // LOG_ENTRIES, LONGEST_GAP))
+        self._measuring_gap = self.gap * math.ceil(schedule.steps / measurements / self.gap)
         self._metrics: list[Tensor] = []
         self._since = time.perf_counter()
         self._waited_s = 0.0
@@ -46,6 +49,28 @@ class Monitor:
         self._since += seconds
         self._waited_s = waited_s
         return self.history[-1]
+
+    def measure_if_due(self, entry: LogEntry, measure: Callable[[], LogEntry]) -> LogEntry:
+        """Add a measurement of the encoder to an entry, and return it. Its time does not count as training's."""
+        if entry["step"] % self._measuring_gap and entry["step"] < self.schedule.steps:
+            return {}
+        began = time.perf_counter()
+        measured = measure()
+        entry |= measured
+        self._since += time.perf_counter() - began
+        return measured
+
+
+def partial_collapse(history: Sequence[LogEntry]) -> str | None:
+    """How far the features' effective rank has fallen, if that is far."""
+    measured = [entry for entry in history if "rank" in entry]
+    if not measured:
+        return None
+    highest = max(max(entry["rank"], entry["rank_before"]) for entry in measured)
+    latest = measured[-1]["rank"]
+    if latest >= LEAST_RANK_SHARE * highest:
+        return None
+    return f"the features' effective rank has fallen from {highest:.3g} to {latest:.3g}"
 
 
 def collapse(history: Sequence[LogEntry], epochs: int, chance: float | None) -> str | None:

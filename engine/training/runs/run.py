@@ -1,7 +1,7 @@
 """`train`: from inputs and an encoder to a folder of snapshots."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -25,16 +25,17 @@ from slidewise.engine.training.data.corpus import Corpus, Keep, open_corpus
 from slidewise.engine.training.data.feed import Feed
 from slidewise.engine.training.methods import method_class
 from slidewise.engine.training.methods.base import Schedule
+from slidewise.engine.training.recomputation import check_checkpointing
 from slidewise.engine.training.runs.folder import TILES, TrainingFolder, TrainingState
 from slidewise.engine.training.runs.loop import TrainingLoop
+from slidewise.engine.training.runs.memory import MIN_LOCAL_BATCH, MemoryCheck
 from slidewise.engine.training.runs.monitor import collapse
-from slidewise.engine.training.runs.report import Run
+from slidewise.engine.training.runs.report import NOT_MEASURED, Run, Verdict
 from slidewise.engine.training.runs.start import load_start, settle_defaults
 from slidewise.engine.training.runs.trainer import Trainer, build_method, choose_dtype, describe_defaults
+from slidewise.engine.training.runs.watch import Watch
 from slidewise.engine.training.settings import Hardware, Training
 from slidewise.kernels.topk import faiss_problem
-
-MIN_LOCAL_BATCH = 4  # in each process: batch norm needs two rows, and MoCo halves them
 
 
 def train(
@@ -48,6 +49,7 @@ def train(
     slide_mpp: float | None = None,
     kind: InputKind = "auto",
     masks: str | Path | None = None,
+    tiles_from: str | Path | None = None,
     max_tiles: int | None = None,
     keep: Keep | Collection[str] | None = None,
     observer: Observer | Callable[[str], None] | None = None,
@@ -67,6 +69,7 @@ def train(
         slide_mpp: Microns per pixel of slides that state no believable scale.
         kind: Whether small plain images are slides or patches.
         masks: A folder of your own tissue masks, named by slide id.
+        tiles_from: A store of these slides. Its tiles are taken, at its scale, without a new search for tissue.
         max_tiles: Train on a random but fixed sample of at most so many tiles of each slide.
         keep: The slide ids or patch paths to train on, or a function of such a name and its patient that says so.
         observer: Hears of progress, notes and warnings.
@@ -84,12 +87,14 @@ def train(
             if isinstance(inputs, Corpus):
                 corpus = inputs
             else:
+                own_scale = choose_scale(settings, {start.name: start.preset}, folder.binding_identity())
                 corpus = open_corpus(
                     inputs,
-                    choose_scale(settings, {start.name: start.preset}, folder.binding_identity()),
+                    settings if tiles_from else own_scale,
                     slide_mpp=slide_mpp,
                     kind=kind,
                     masks=masks,
+                    tiles_from=tiles_from,
                     max_tiles=max_tiles,
                     keep=keep,
                     any_split=folder.trained_on(),
@@ -105,14 +110,19 @@ def train(
         if any(other != (identity, state.done) for other in ranks.gather_objects((identity, state.done))):
             raise SlidewiseError("The processes see different data or checkpoints: they need one shared file system.")
         if state.done < max(1, schedule.steps):  # too few tiles for one step are refused by the feed
-            with recycled_memory(), _open_feed(corpus, start, training, hardware, device) as feed:
+            with (
+                _managed_memory(start, schedule, hardware, device, state, observer),
+                _open_feed(corpus, start, training, hardware, device) as feed,
+            ):
                 trainer = Trainer(build_method(start, schedule), device, hardware)
                 _run_loop(trainer, feed, folder, state, start, identity, observer)
+            state = ranks.gather_objects(state)[0]  # only the first process has measured the encoder
     name = parse_spec(encoder).name
     snapshots = {epoch: f"{name}@{folder.snapshot(epoch)}" for epoch in training.snapshots}
     collapsed = collapse(state.history, training.epochs, method_class(training).chance(schedule))
     failed = corpus.failed | state.failed
-    return Run(folder.root, snapshots, state.history, len(corpus), failed, state.damaged, collapsed)
+    verdict = Verdict(**state.verdict) if state.verdict else NOT_MEASURED
+    return Run(folder.root, snapshots, state.history, len(corpus), failed, state.damaged, collapsed, verdict)
 
 
 def check_run(
@@ -122,7 +132,8 @@ def check_run(
 
     Returns the start, `training` with its defaults settled, and the run's identity.
     """
-    training = settle_defaults(training, encoder, TrainingFolder(out).binding_identity())
+    folder = TrainingFolder(out)
+    training = settle_defaults(training, encoder, folder.binding_identity())
     choose_dtype(hardware.precision, device)
     if training.batch % ranks.world() or training.batch < MIN_LOCAL_BATCH * ranks.world():
         raise SlidewiseError(
@@ -134,10 +145,15 @@ def check_run(
         if problem:
             raise SlidewiseError(f"FAISS cannot be used: {problem}. It comes with the `cpu` or the `gpu` extra.")
     start, _ = load_start(encoder, training)
+    if hardware.gradient_checkpointing:
+        check_checkpointing(start.module)
     network = start.preset.network if start.preset.library == "timm" else start.architecture
     identity = training.identity() | {"encoder": network, "weights": start.weights_hash}
     identity |= {"size": start.size, "mean": list(start.mean), "std": list(start.std)}
-    TrainingFolder(out).check(identity)
+    folder.check(identity)
+    has_begun = folder.binding_identity() is not None
+    if not (has_begun and folder.snapshot(training.epochs).exists()):
+        MemoryCheck(start, hardware, device, has_begun).plan(training)
     return start, training, identity
 
 
@@ -150,6 +166,30 @@ def _own_torch_state(device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.backends.cudnn.benchmark = benchmark
+
+
+@contextmanager
+def _managed_memory(
+    start: Encoder,
+    schedule: Schedule,
+    hardware: Hardware,
+    device: torch.device,
+    state: TrainingState,
+    observer: Observer,
+) -> Iterator[None]:
+    """Check the memory now that the run's length is known. Keep what is freed, if there is room for that."""
+    tiles = max(schedule.tiles, schedule.training.batch)
+    plan = MemoryCheck(start, hardware, device, state.done > 0).plan(schedule.training, tiles)
+    if plan.warning:
+        observer.warn(plan.warning)
+    try:
+        with recycled_memory() if plan.recycles else nullcontext():
+            yield
+    except torch.OutOfMemoryError as error:
+        raise StoppedError(
+            f"The GPU ran out of memory at step {state.done + 1:,}. Free it of other jobs, or give a smaller --batch, "
+            "which a run accepts until its first checkpoint."
+        ) from error
 
 
 def _open_feed(corpus: Corpus, start: Encoder, training: Training, hardware: Hardware, device: torch.device) -> Feed:
@@ -186,7 +226,8 @@ def _run_loop(
         observer.note(note)
     observer.note(_opening(start, trainer, feed, state.done))
     try:
-        TrainingLoop(trainer, feed, folder, state, snapshots.write, observer).run()
+        watch = Watch(trainer, start, feed.corpus) if ranks.is_first() else None
+        TrainingLoop(trainer, feed, folder, state, snapshots.write, watch, observer).run()
     except StoppedError:
         raise
     except SlidewiseError as error:  # such as a full disk
