@@ -61,4 +61,4 @@ def _draw(axes: Axes, rows: History, key: str) -> None:
     axes.plot([0, *epochs], [before, *values], "o-", color=COLOUR, lw=1.2, ms=3, clip_on=False)
     if f"{key}_margin" in rows[-1]:
         axes.errorbar(epochs, values, [row[f"{key}_margin"] for row in rows], fmt="none", color=COLOUR, lw=0.8)
-    axes.legend(frameon=False)
+    axes.legend(edgecolor="none", framealpha=0.9)
