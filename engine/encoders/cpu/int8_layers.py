@@ -61,7 +61,7 @@ class Int8Linear(FusingLinear):
         self.bias = linear(inputs.mean).detach().numpy()
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        rows = x.reshape(-1, x.shape[-1]).float().contiguous()
         integers = torch.empty(rows.shape, dtype=torch.uint8)
         spans = np.empty((len(rows), 2), np.float32)
         quantise_rows(rows.numpy(), self.centre, self.gain, integers.numpy(), spans)

@@ -8,7 +8,9 @@ import math
 import torch
 from torch import Tensor, nn
 
+from slidewise.kernels import linear as panels
 from slidewise.kernels import onednn, winograd
+from slidewise.kernels.vector_maths import LANES
 
 MIN_WINOGRAD_PX = 12
 
@@ -82,18 +84,50 @@ def conv_with_relu(conv: nn.Conv2d, shape: list[int]) -> PackedConv | WinogradCo
 
 
 class FusingLinear(nn.Module):
-    """A linear layer that can take over the GELU after it."""
+    """A linear layer that can take over the GELU or the residual sum after it.
+
+    It takes any floating-point type. It gives float32, unless it has a GELU, whose result the next linear layer reads.
+    """
 
     gelu: str | None = None  # that GELU's `approximate` argument, once it has been taken over
 
+    def add_to(self, residual: Tensor, x: Tensor, scale: Tensor) -> Tensor:
+        """residual + scale * self(x), written over `residual`, which is contiguous."""
+        return residual.addcmul_(self(x), scale)
+
 
 class PackedLinear(FusingLinear):
-    """A linear layer through oneDNN, which is twice as fast as torch's default on AMD processors."""
+    """A linear layer through oneDNN, which is twice as fast as torch's default on AMD processors with AVX-512."""
 
     def __init__(self, linear: nn.Linear, shape: list[int], dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
+        self.dtype = dtype
         self.packed = onednn.pack_linear(linear.weight.detach().to(dtype), rows=math.prod(shape[:-1]))
         self.bias = None if linear.bias is None else linear.bias.detach()
 
     def forward(self, x: Tensor) -> Tensor:
-        return onednn.linear(x.contiguous(), self.packed, self.bias, self.gelu)
+        return onednn.linear(x.to(self.dtype).contiguous(), self.packed, self.bias, self.gelu)
+
+
+class PanelLinear(FusingLinear):
+    """A linear layer through Slidewise's own kernel. LANES must divide the number of its outputs."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.packed = panels.pack(linear.weight.detach())
+        bias = torch.zeros(linear.out_features) if linear.bias is None else linear.bias.detach()
+        self.bias = bias.contiguous().numpy()
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = panels.linear(x, self.packed, self.bias, with_gelu=self.gelu == "none")
+        return nn.functional.gelu(y, approximate="tanh") if self.gelu == "tanh" else y
+
+    def add_to(self, residual: Tensor, x: Tensor, scale: Tensor) -> Tensor:
+        return panels.add_linear_(residual, x, self.packed, self.bias, scale)
+
+
+def float_linear(linear: nn.Linear, shape: list[int]) -> FusingLinear:
+    """The faster float32 form of `linear` on this processor."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX2" and linear.out_features % LANES == 0:
+        return PanelLinear(linear)
+    return PackedLinear(linear, shape)

@@ -26,6 +26,7 @@ from slidewise.engine.encoders.cpu.rewrite import (
     max_pool,
     pack_layers,
 )
+from slidewise.engine.encoders.cpu.transformers import fuse_transformers
 from slidewise.engine.encoders.custom import OneCallAtATime
 from slidewise.engine.encoders.folding import fold_batch_norms
 from slidewise.engine.encoders.load import Encoder, load_encoder
@@ -50,7 +51,7 @@ class Bfloat16Linear(PackedLinear):
         super().__init__(linear, shape, torch.bfloat16)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = super().forward(x.bfloat16())
+        y = super().forward(x)
         return y if self.gelu else y.float()  # the next layer would round an MLP's hidden layer anyway
 
 
@@ -116,7 +117,7 @@ def rewrite_lossily(net: nn.Module, precision: Precision, inputs: Tensor, batch:
         pack_layers(net, shapes, lambda linear, _: Int8Linear(linear, calibration[linear]))
     else:
         pack_layers(net, shapes, Bfloat16Linear)
-    return net
+    return fuse_transformers(net)
 
 
 @torch.no_grad()

@@ -9,12 +9,12 @@ from contextlib import suppress
 import torch
 from timm.layers import GELU, Mlp
 from timm.models.resnet import BasicBlock, Bottleneck, ResNet
-from timm.models.swin_transformer import WindowAttention
 from torch import Tensor, nn
-from torch.nn.functional import cosine_similarity, scaled_dot_product_attention
+from torch.nn.functional import cosine_similarity
 from torchvision.models import resnet
 
-from slidewise.engine.encoders.cpu.layers import FusingLinear, PackedConv, PackedLinear, conv_with_relu
+from slidewise.engine.encoders.cpu.layers import FusingLinear, PackedConv, conv_with_relu, float_linear
+from slidewise.engine.encoders.cpu.transformers import fuse_transformers
 from slidewise.engine.encoders.custom import OneCallAtATime
 from slidewise.engine.encoders.folding import fold_batch_norms
 from slidewise.engine.encoders.load import Encoder, load_encoder
@@ -62,24 +62,6 @@ class FusedResNet(nn.Module):
         return self.late(x).mean((2, 3))
 
 
-class FrozenWindowAttention(nn.Module):
-    """Swin's attention with its position bias looked up once, through torch's fused kernel."""
-
-    def __init__(self, attention: WindowAttention) -> None:
-        super().__init__()
-        self.qkv = attention.qkv
-        self.proj = attention.proj
-        self.heads = attention.num_heads
-        self.position_bias = attention._get_rel_pos_bias().detach()
-
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        bias = self.position_bias
-        if mask is not None:
-            bias = (bias + mask[:, None]).repeat(len(x) // len(mask), 1, 1, 1)
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        return self.proj(scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2))
-
-
 def max_pool(x: Tensor) -> Tensor:
     """Max pooling of 3x3, stride 2 and padding 1. torch's own also finds each maximum's place, which is slower."""
     for axis in (2, 3):
@@ -106,7 +88,7 @@ def is_plain_resnet(net: nn.Module) -> bool:
     return plain_stem and all(type(part) in layers for stage in stages for part in stage.modules())
 
 
-def pack_layers(net: nn.Module, shapes: Shapes, linear: Callable[..., nn.Module] = PackedLinear) -> None:
+def pack_layers(net: nn.Module, shapes: Shapes, linear: Callable[..., nn.Module] = float_linear) -> None:
     """Replace, in place, each layer of `net` that is in `shapes`. `linear` makes the new linear layers."""
     for name, layer in net.named_children():
         pack_layers(layer, shapes, linear)
@@ -114,8 +96,6 @@ def pack_layers(net: nn.Module, shapes: Shapes, linear: Callable[..., nn.Module]
             setattr(net, name, linear(layer, shapes.pop(layer)))
         elif type(layer) is nn.Conv2d and layer in shapes and layer.padding_mode == "zeros":
             setattr(net, name, PackedConv(layer, shapes.pop(layer)))
-        elif type(layer) is WindowAttention:
-            setattr(net, name, FrozenWindowAttention(layer))
         elif type(layer) is Mlp and isinstance(layer.fc1, FusingLinear) and type(layer.act) in (nn.GELU, GELU):
             layer.fc1.gelu = getattr(layer.act, "approximate", "none")
             layer.act = nn.Identity()
@@ -142,7 +122,7 @@ def rewrite(net: nn.Module, example: Tensor, batch: int) -> nn.Module:
     if is_plain_resnet(net):
         return FusedResNet(net, shapes)
     pack_layers(net, shapes)
-    return net
+    return fuse_transformers(net)
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from slidewise.engine.encoders.cpu.layers import PackedLinear, WinogradConv
+from slidewise.engine.encoders.cpu.layers import FusingLinear, WinogradConv
 from slidewise.engine.encoders.cpu.rewrite import FusedResNet, max_pool, tune_for_cpu
 from slidewise.engine.encoders.load import load_encoder
 
@@ -21,9 +21,9 @@ def tiles(count, size, seed=1):
         ("resnet18", WinogradConv),
         ("resnet50", FusedResNet),
         ("timm:resnext26ts", None),
-        ("ctranspath", PackedLinear),
-        ("timm:test_vit", PackedLinear),
-        ("timm:test_convnext", PackedLinear),
+        ("ctranspath", FusingLinear),
+        ("timm:test_vit", FusingLinear),
+        ("timm:test_convnext", FusingLinear),
         ("timm:test_resnet", None),
         ("timm:test_efficientnet", None),
         ("timm:test_nfnet", None),
