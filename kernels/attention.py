@@ -5,6 +5,7 @@ written where their tokens lie, without being shuffled.
 """
 
 import math
+from functools import cache
 
 import numpy as np
 import torch
@@ -31,6 +32,11 @@ class Windows:
         self.bias = padded.contiguous().numpy()
 
 
+@cache
+def _one_window(count: int) -> Windows:
+    return Windows(torch.arange(count)[None], torch.zeros(1, 1, 1, count))
+
+
 def attend(qkv: Tensor, heads: int, windows: Windows | None = None, first_only: bool = False) -> Tensor:
     """(B, N, 3 * C) -> (B, N, C): softmax(q k / sqrt(C / heads) + bias) v for each head.
 
@@ -42,7 +48,7 @@ def attend(qkv: Tensor, heads: int, windows: Windows | None = None, first_only: 
     """
     batch, count, _ = qkv.shape
     if windows is None:
-        windows = Windows(torch.arange(count)[None], torch.zeros(1, 1, 1, count))
+        windows = _one_window(count)
     elif first_only or windows.tokens.size != count:
         raise RuntimeError(f"These windows are for all of {windows.tokens.size} tokens.")
     by_head = qkv.detach().float().contiguous().unflatten(2, (3, heads, -1))

@@ -16,9 +16,9 @@ from slidewise.engine.encoders.cpu.layers import FusingLinear
 from slidewise.kernels.activations import swiglu
 from slidewise.kernels.attention import Windows, attend
 
-# A block takes the batch in parts of at least so many tokens. More would leave the cache, and with fewer the time
-# would go into reading the weights.
-TOKENS_AT_A_TIME = 768
+# A block takes the batch in parts of about so many tokens or more. Larger parts would leave the cache, and smaller ones
+# would spend their time on calls and on reading the weights.
+TOKENS_AT_A_TIME = 1024
 ONE = torch.ones(())
 IDLE = (nn.Identity, nn.Dropout, DropPath)  # in eval mode
 TOKEN_NORMS = (nn.LayerNorm, LayerNorm, nn.Identity)
