@@ -28,13 +28,18 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: install .venv-lazyslide/bin/lazyslide-installed
+benchmark: install .venv-lazyslide/bin/lazyslide-installed .venv-slide2vec/bin/slide2vec-installed
 	$(BIN)/python -m benchmarks $(OPTIONS)
 
-# The peer has an environment of its own, with the same torch as ours.
+# Each peer has an environment of its own, with the same torch as ours.
 .venv-lazyslide/bin/lazyslide-installed: | install
 	$(PYTHON) -m venv .venv-lazyslide
 	.venv-lazyslide/bin/pip install 'lazyslide>=0.13' $$($(BIN)/pip freeze | grep -E '^torch(vision)?==')
+	touch $@
+
+.venv-slide2vec/bin/slide2vec-installed: | install
+	$(PYTHON) -m venv .venv-slide2vec
+	.venv-slide2vec/bin/pip install 'slide2vec>=7.1,<8' $$($(BIN)/pip freeze | grep -E '^torch(vision)?==')
 	touch $@
 
 install: $(VENV)/installed-$(EXTRA)

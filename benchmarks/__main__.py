@@ -15,6 +15,7 @@ from slidewise.engine.core.settings import usable_cores
 SECTIONS = {
     "resnet": embedding.resnet,
     "ctranspath": embedding.ctranspath,
+    "dinov2": embedding.dinov2,
     "vit": embedding.vit,
     "decoders": embedding.decoders,
     "reading": embedding.reading,
@@ -22,7 +23,7 @@ SECTIONS = {
     "help": embedding.help_time,
 }
 DEFAULT_SECTIONS = {
-    "cpu": ["resnet", "ctranspath", "reading", "memory", "help"],
+    "cpu": ["resnet", "ctranspath", "dinov2", "vit", "reading", "memory", "help"],
     "cuda": ["resnet", "ctranspath", "vit", "decoders"],
 }
 

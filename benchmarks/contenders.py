@@ -65,15 +65,22 @@ def repeat_rate(step: Callable[[], int], threads: int = 1, seconds: float = TIME
         return sum(pool.map(stream, range(threads)))
 
 
+def has_bfloat16() -> bool:
+    from slidewise.kernels import onednn
+
+    return onednn.has_bfloat16()
+
+
 def encoder_alone(encoder: str, device: str, seconds: float = TIMED_S) -> dict[str, float]:
     """The tuned encoder on tensors that are already in place, and its floating-point operations a tile."""
     import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
     from slidewise.engine.encoders.load import load_encoder
 
     loaded = load_encoder(encoder)
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # it would miss a fused attention
         loaded.module(torch.zeros(1, 3, loaded.size, loaded.size))
 
     def tiles(count: int) -> torch.Tensor:
@@ -95,11 +102,11 @@ def encoder_alone(encoder: str, device: str, seconds: float = TIMED_S) -> dict[s
     return {"rate": rate, "flops": counter.get_total_flops()}
 
 
-def matrix_product(device: str, seconds: float = TIMED_S) -> dict[str, float]:
+def matrix_product(device: str, seconds: float = TIMED_S, bfloat16: bool = False) -> dict[str, float]:
     """Operations a second by each library; the best of them is the limit."""
     import torch
 
-    from slidewise.engine.encoders.cpu.layers import PackedLinear
+    from slidewise.engine.encoders.cpu.layers import PackedLinear, PanelLinear
 
     if device == "cuda":
         square = torch.randn(8192, 8192, device=device, dtype=torch.half)
@@ -113,10 +120,18 @@ def matrix_product(device: str, seconds: float = TIMED_S) -> dict[str, float]:
         return {"cuBLAS, float16": repeat_rate(products_on_gpu, 1, seconds)}
     side = 2048
     square = torch.randn(side, side)
-    products = {"MKL": lambda: square @ square, "OpenBLAS": lambda: square.numpy() @ square.numpy()}
-    if torch.backends.mkldnn.is_available():
-        packed = PackedLinear(torch.nn.Linear(side, side, bias=False), [side, side])
-        products["oneDNN"] = lambda: packed(square)
+    layer = torch.nn.Linear(side, side, bias=False)
+    if bfloat16:
+        rounded = square.bfloat16()
+        packed = PackedLinear(layer, [side, side], torch.bfloat16)
+        products = {"oneDNN, bfloat16": lambda: packed(rounded)}
+    else:
+        own = PanelLinear(layer)
+        products = {"MKL": lambda: square @ square, "OpenBLAS": lambda: square.numpy() @ square.numpy()}
+        products["Slidewise's own"] = lambda: own(square)
+        if torch.backends.mkldnn.is_available():
+            packed = PackedLinear(layer, [side, side])
+            products["oneDNN"] = lambda: packed(square)
     rates = {name: repeat_rate(lambda f=f: len(f()), usable_cores(), seconds) for name, f in products.items()}
     return {name: rows * 2 * side**2 for name, rows in rates.items()}
 

@@ -9,11 +9,13 @@ from statistics import median
 from sys import executable
 from typing import Any
 
-from benchmarks.harness import PEERS, Bench, heading, line
+from benchmarks.harness import PEERS, SLIDE2VEC, Bench, heading, line
 from slidewise.engine.core.settings import usable_cores
 
 MPP = {"20x": 0.499, "40x": 0.25}
 RESNET, CTRANSPATH, VIT_L = "resnet50@random", "ctranspath@random", "uni@random"
+DINOV2 = "dinov2-s@random"
+VIT_L_SHARE = 0.05  # of the usual slide, on a CPU
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,29 @@ def slidewise_line(result: dict[str, Any], name: str = "Slidewise") -> float:
     return result["rate"]
 
 
+def matrix_product_limit(bench: Bench, bfloat16: bool = False) -> tuple[str, float]:
+    """Its line's label, and the operations a second of the fastest library."""
+    rates = bench.run("matrix_product", streams=True, device=bench.device, bfloat16=bfloat16)
+    library = max(rates, key=rates.get)
+    return f"the matrix-product limit ({library}, {rates[library] / 1e9:,.0f} GFLOP/s)", rates[library]
+
+
+def can_time_bfloat16(bench: Bench, what: str) -> bool:
+    """Whether this is a CPU that multiplies in bfloat16. On one that does not, it says that `what` is left out."""
+    if bench.device != "cpu":
+        return False
+    if not bench.run("has_bfloat16"):
+        print(f"\n{what} is not timed in bfloat16, which this processor lacks.")
+        return False
+    return True
+
+
 def compare(bench: Bench, sizes: Sizes, encoder: str, kinds: list[tuple[str, str]]) -> None:
     """One encoder, on slides of each (magnification, codec)."""
     runs = {f"{power} {codec}": bench.slides(sizes.tiles, MPP[power], codec, sizes.copies) for power, codec in kinds}
     results = bench.slidewise(encoder, runs)
     alone = bench.run("encoder_alone", streams=True, encoder=encoder, device=bench.device)
-    library, flops = max(bench.run("matrix_product", streams=True, device=bench.device).items(), key=lambda it: it[1])
+    limit, flops = matrix_product_limit(bench)
     plain = plain_loop_rates(
         bench, sizes, encoder, {name: (slides[0], results[name]["store"]) for name, slides in runs.items()}
     )
@@ -51,6 +70,8 @@ def compare(bench: Bench, sizes: Sizes, encoder: str, kinds: list[tuple[str, str
     first = next(iter(runs))
     repeats = [results, bench.slidewise(encoder, runs)] if bench.device == "cpu" else [results]
     peers = lazyslide_rates(bench, sizes, runs[first][0], MPP[kinds[0][0]]) if encoder == RESNET else {}
+    if encoder in (RESNET, DINOV2):
+        peers |= slide2vec_rates(bench, sizes, encoder, runs[first][0], MPP[kinds[0][0]])
     if bench.device == "cpu":  # a shared machine's speed drifts, so Slidewise is timed before, between and after
         repeats += [bench.slidewise(encoder, runs)]
 
@@ -61,49 +82,39 @@ def compare(bench: Bench, sizes: Sizes, encoder: str, kinds: list[tuple[str, str
         for label, rate in (plain[name] | (peers if name == first else {})).items():
             line(label, rate, ours)
         line("the tuned encoder alone", alone["rate"], ours, as_share=True)
-        line(
-            f"the matrix-product limit ({library}, {flops / 1e9:,.0f} GFLOP/s)",
-            flops / alone["flops"],
-            ours,
-            as_share=True,
-        )
+        line(limit, flops / alone["flops"], ours, as_share=True)
     print(f"  Start-up, which is not in the rates: {results[first]['start_up_s']:.1f} s")
 
 
 def plain_loop_rates(
     bench: Bench, sizes: Sizes, encoder: str, slides: dict[str, tuple[str, str]]
 ) -> dict[str, dict[str, float]]:
-    def run(slide: tuple[str, str], limit: int | None, batch: int, workers: int, channels_last: bool) -> dict[str, Any]:
-        return {
-            "slide": slide[0],
-            "store": slide[1],
-            "limit": limit,
-            "batch": batch,
-            "workers": workers,
-            "channels_last": channels_last,
-        }
+    """For each slide and its store: the rate at the usual settings, and at the best in each precision."""
+    cores = usable_cores()
+    on_gpu = bench.device == "cuda"
 
-    def timed(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return bench.run("plain_loop", encoder=encoder, device=bench.device, runs=runs)
+    def timed(places: list[tuple[str, str]], limit: int | None, choices: list[dict[str, Any]]) -> list[float]:
+        runs = [{"slide": slide, "store": store, "limit": limit} | each for slide, store in places for each in choices]
+        return [run["rate"] for run in bench.run("plain_loop", encoder=encoder, device=bench.device, runs=runs)]
 
-    cores, on_gpu = usable_cores(), bench.device == "cuda"
-    choices = product(sizes.batches, [cores] if on_gpu else [0, cores], [True] if on_gpu else [False, True])
-    best = max(
-        timed([run(next(iter(slides.values())), sizes.trial, *choice) for choice in choices]), key=lambda r: r["rate"]
-    )
-    layout = ", channels last" if best["channels_last"] else ""
-    settings = {
-        f"plain loop: batch 64, {cores} workers": (64, cores, False),
-        f"plain loop, best: batch {best['batch']}, {best['workers']} workers{layout}": (
-            best["batch"],
-            best["workers"],
-            best["channels_last"],
-        ),
-    }
-    rates = iter(
-        timed([run(slide, sizes.peer_tiles, *choice) for slide in slides.values() for choice in settings.values()])
-    )
-    return {name: {label: next(rates)["rate"] for label in settings} for name in slides}
+    def best(autocast: bool) -> dict[str, dict[str, Any]]:
+        grid = product(sizes.batches, [cores] if on_gpu else [0, cores], [True] if on_gpu else [False, True])
+        choices = [
+            {"batch": batch, "workers": workers, "channels_last": channels_last, "autocast": autocast}
+            for batch, workers, channels_last in grid
+        ]
+        rates = timed(list(slides.values())[:1], sizes.trial, choices)
+        choice = choices[rates.index(max(rates))]
+        kind = "bfloat16" if autocast else "best"
+        layout = ", channels last" if choice["channels_last"] else ""
+        return {f"plain loop, {kind}: batch {choice['batch']}, {choice['workers']} workers{layout}": choice}
+
+    settings = {f"plain loop: batch 64, {cores} workers": {"batch": 64, "workers": cores, "channels_last": False}}
+    settings |= best(autocast=False)
+    if can_time_bfloat16(bench, "The plain loop"):
+        settings |= best(autocast=True)
+    rates = iter(timed(list(slides.values()), sizes.peer_tiles, list(settings.values())))
+    return {name: {label: next(rates) for label in settings} for name in slides}
 
 
 def lazyslide_rates(bench: Bench, sizes: Sizes, slide: str, mpp: float) -> dict[str, float]:
@@ -126,6 +137,18 @@ def lazyslide_rates(bench: Bench, sizes: Sizes, slide: str, mpp: float) -> dict[
     return {"LazySlide: defaults": default["rate"], f"LazySlide, best: {settings}": fastest["rate"]}
 
 
+def slide2vec_rates(bench: Bench, sizes: Sizes, encoder: str, slide: str, mpp: float) -> dict[str, float]:
+    if not SLIDE2VEC.exists():
+        print(f"  slide2vec is not timed: {SLIDE2VEC} is missing, and `make benchmark` creates it.")
+        return {}
+    (small,) = bench.slides(sizes.trial, mpp)
+    choices = [{"batch_size": batch} for batch in sizes.batches]
+    trials = bench.slide2vec(encoder, small, [{"slide": small, "options": options} for options in choices])
+    options = max(trials, key=lambda trial: trial["rate"])["options"]
+    default, best = bench.slide2vec(encoder, small, [{"slide": slide, "options": each} for each in ({}, options)])
+    return {"slide2vec: defaults": default["rate"], f"slide2vec, best: batch {options['batch_size']}": best["rate"]}
+
+
 def resnet(bench: Bench, sizes: Sizes) -> None:
     more = [("20x", "jpeg-rgb"), ("20x", "jpeg2000")] if sizes is not CPU else []
     compare(bench, sizes, RESNET, [("40x", "jpeg-rgb"), *more])
@@ -135,13 +158,26 @@ def ctranspath(bench: Bench, sizes: Sizes) -> None:
     compare(bench, sizes, CTRANSPATH, [("40x" if sizes is CPU else "20x", "jpeg-rgb")])
 
 
+def dinov2(bench: Bench, sizes: Sizes) -> None:
+    compare(bench, sizes, DINOV2, [("40x", "jpeg-rgb")])
+
+
 def vit(bench: Bench, sizes: Sizes) -> None:
-    runs = {power: bench.slides(sizes.tiles, mpp)[:1] for power, mpp in MPP.items()}
-    results = bench.slidewise(VIT_L, runs)
-    alone = bench.run("encoder_alone", streams=True, encoder=VIT_L, device=bench.device)["rate"]
-    for power in runs:
-        heading(f"{VIT_L} (ViT-L/16), {power}, on the {bench.device}")
-        line("the tuned encoder alone", alone, slidewise_line(results[power]), as_share=True)
+    """ViT-L/16's share of the matrix-product limit."""
+    if sizes is CPU:
+        runs = {"40x": bench.slides(round(VIT_L_SHARE * sizes.tiles), MPP["40x"])}
+    else:
+        runs = {power: bench.slides(sizes.tiles, mpp)[:1] for power, mpp in MPP.items()}
+    alone = bench.run("encoder_alone", streams=True, encoder=VIT_L, device=bench.device)
+    for precision in ["float32", "bfloat16"] if can_time_bfloat16(bench, "ViT-L/16") else ["float32"]:
+        results = bench.slidewise(VIT_L, runs, precision=precision)
+        limit, flops = matrix_product_limit(bench, bfloat16=precision == "bfloat16")
+        for power in runs:
+            heading(f"{VIT_L} (ViT-L/16), {power}, on the {bench.device}, with --precision {precision}")
+            ours = slidewise_line(results[power])
+            if precision == "float32":
+                line("the tuned encoder alone", alone["rate"], ours, as_share=True)
+            line(limit, flops / alone["flops"], ours, as_share=True)
 
 
 def decoders(bench: Bench, sizes: Sizes) -> None:

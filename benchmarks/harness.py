@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from openslide import OpenSlide
 
+from slidewise.engine.encoders.presets import PRESETS
 from slidewise.engine.sample.kidney import draw_kidney
 from slidewise.engine.slides.svs import write_svs
 from slidewise.engine.workers.process import ENVIRONMENT
@@ -21,6 +22,7 @@ from slidewise.engine.workers.process import ENVIRONMENT
 TILE_UM = 128
 TISSUE_PX = (1216, 2240)
 PEERS = Path(".venv-lazyslide")
+SLIDE2VEC = Path(".venv-slide2vec")
 
 
 @dataclass
@@ -66,6 +68,14 @@ class Bench:
             {"device": self.device, "warm_up": warm_up, "runs": runs},
         )
         return last_json([str(PEERS / "bin/python"), "-P", str(script), json.dumps(arguments)], {})
+
+    def slide2vec(self, encoder: str, warm_up: str, runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """`encoder` names a preset that timm builds unchanged."""
+        preset = PRESETS[encoder.partition("@")[0]]
+        arguments = {"architecture": preset.architecture, "options": preset.options, "device": self.device}
+        script = Path(__file__).with_name("slide2vec_runs.py")
+        given = json.dumps(arguments | {"warm_up": warm_up, "runs": runs})
+        return last_json([str(SLIDE2VEC / "bin/python"), "-P", str(script), given], {})
 
 
 def unpinned() -> dict[str, str]:

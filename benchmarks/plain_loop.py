@@ -35,22 +35,31 @@ class Tiles(Dataset):
         return self.normalise(region.convert("RGB").resize(self.size, self.filter))
 
 
-@torch.inference_mode()
 def time_settings(encoder: str, device: str, runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each run has `slide`, `store`, `batch`, `workers`, `channels_last` and `limit`. Half precision on a GPU."""
-    loaded, on_gpu = load_encoder(encoder), device == "cuda"
-    dtype = torch.half if on_gpu else torch.float32
+    """Each run has `slide`, `store`, `batch`, `workers`, `channels_last` and `limit`. Half precision on a GPU.
+
+    On a CPU, a run may also have `autocast`, which is to bfloat16.
+    """
+    loaded = load_encoder(encoder)
     torch.backends.cudnn.benchmark = True
-    results = []
-    for run in runs:
-        layout = torch.channels_last if run["channels_last"] else torch.contiguous_format
-        model = loaded.module.to(device, dtype, memory_format=layout)  # type: ignore[call-overload]
-        model(torch.zeros(run["batch"], 3, loaded.size, loaded.size).to(device, dtype, memory_format=layout)).cpu()
-        tiles = Tiles(Path(run["slide"]), Path(run["store"]), loaded, run["limit"])
+    return [run | {"rate": time_run(loaded, device, run)} for run in runs]
+
+
+def time_run(encoder: Encoder, device: str, run: dict[str, Any]) -> float:
+    on_gpu = device == "cuda"
+    dtype = torch.half if on_gpu else torch.float32
+    layout = torch.channels_last if run["channels_last"] else torch.contiguous_format
+    model = encoder.module.to(device, dtype, memory_format=layout)  # type: ignore[call-overload]
+    autocast = run.get("autocast", False)
+    # Autocast keeps its bfloat16 copy of a weight only if that is trainable, and only outside inference mode.
+    model.requires_grad_(autocast)
+    with torch.inference_mode(not autocast), torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        model(torch.zeros(run["batch"], 3, encoder.size, encoder.size).to(device, dtype, memory_format=layout)).cpu()
+        tiles = Tiles(Path(run["slide"]), Path(run["store"]), encoder, run["limit"])
         start = time.perf_counter()
         loader = DataLoader(tiles, run["batch"], num_workers=run["workers"], pin_memory=on_gpu)
         features = torch.cat([model(x.to(device, non_blocking=True).to(dtype, memory_format=layout)) for x in loader])
-        with tempfile.TemporaryFile() as file, h5py.File(file, "w") as out:
-            out["features"], out["coords"] = features.float().cpu().numpy(), tiles.coords
-        results.append(run | {"rate": len(tiles) / (time.perf_counter() - start)})
-    return results
+    with tempfile.TemporaryFile() as file, h5py.File(file, "w") as out:
+        out["features"] = features.float().cpu().numpy()
+        out["coords"] = tiles.coords
+    return len(tiles) / (time.perf_counter() - start)
