@@ -39,10 +39,10 @@ def doctor() -> None:
     """
     from slidewise.engine.core.text import printable
     from slidewise.engine.doctor import run_checks
-    from slidewise.probes.solvers import backends
+    from slidewise.probes.solvers import trials
 
     failed = False
-    for check in chain(run_checks(), backends.run_checks()):
+    for check in chain(run_checks(), trials.run_checks()):
         print(printable(f"{check.verdict:<8} {check.name:<44} {check.detail}"), flush=True)
         failed |= check.verdict == "FAILED"
     raise Exit(failed)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from slidewise.engine.core.errors import SlidewiseError
@@ -10,12 +12,9 @@ from slidewise.engine.core.validation import check_range
 from slidewise.probes.cohort.by_slide import by_slide
 from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.cohort.settings import Protocol
-from slidewise.probes.linear import linear_probe
 from slidewise.probes.report import summary
 from slidewise.probes.report.files import KEEP_THE_MODEL, check_kinds, publish_probes
 from slidewise.probes.report.folder import ReportFolder
-from slidewise.probes.retrieval import retrieval_probe
-from slidewise.probes.robustness import balanced_rows, robustness_probe
 from slidewise.probes.scoring.results import Result
 from slidewise.probes.scoring.saved import model_file
 from slidewise.probes.solvers.settings import (
@@ -28,17 +27,17 @@ from slidewise.probes.solvers.settings import (
     Retrieval,
     Robustness,
 )
-from slidewise.probes.svm import svm_probe
-from slidewise.probes.tsne import tsne_probe
 
 MAX_EXAMPLES = 20
-RUNNERS: dict[str, Callable[..., Result]] = {
-    "linear": linear_probe,
-    "svm": svm_probe,
-    "retrieval": retrieval_probe,
-    "tsne": tsne_probe,
-    "robustness": robustness_probe,
-}
+
+
+def _run(name: str, dataset: Dataset, probe: Probe, protocol: Protocol, compute: Compute) -> Result:
+    """A probe's module is imported only to run it, since some need torch and others do not."""
+    run = getattr(import_module(f"slidewise.probes.{name}"), f"{name}_probe")
+    return run(dataset, probe, protocol, compute)
+
+
+RUNNERS: dict[str, Callable[..., Result]] = {name: partial(_run, name) for name in PROBES}
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,8 @@ def _settings(probe: Probe | str) -> Probe:
 def check_probe(dataset: Dataset, probe: Probe) -> None:
     """Refuse a probe that does not suit the labels, before any other has run. No feature is read."""
     if isinstance(probe, Robustness):
+        from slidewise.probes.robustness import balanced_rows
+
         balanced_rows(dataset, probe.sample, 0)
     if isinstance(probe, Retrieval) and probe.level == "slide":
         dataset.check_classes()

@@ -46,7 +46,8 @@ def linear_probe(
     """
     dataset.check_classes()
     whole_plan = splits.design(dataset, protocol)
-    device, cuml = backends.choose(compute, "linear")
+    chosen, cuml = backends.choose(compute, "linear")
+    device = torch.device(chosen)
     sample = dataset
     plan = whole_plan
     room = tiles_that_fit(dataset, settings, device)

@@ -4,10 +4,10 @@ from dataclasses import asdict, replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from slidewise.engine.core.progress import Notice
-from slidewise.kernels.topk import Backend, read_rows, top_k
+from slidewise.kernels.arrays import ArrayDevice, device_type, on_device, on_host
+from slidewise.kernels.topk import Backend, top_k
 from slidewise.probes.cohort import splits
 from slidewise.probes.cohort.by_slide import SlideMeans, by_slide
 from slidewise.probes.cohort.dataset import Dataset, Selection, memory_bytes
@@ -19,8 +19,7 @@ from slidewise.probes.scoring.intervals import Resamples, Score, known_mean, rat
 from slidewise.probes.scoring.results import Neighbours, Result
 from slidewise.probes.scoring.rows import Scored, add_by_site, add_scored, add_site_baseline, score_rows
 from slidewise.probes.solvers import backends
-from slidewise.probes.solvers.mosaics import MOSAIC_TILES, mosaic, nearest_mosaics
-from slidewise.probes.solvers.settings import Compute, Retrieval
+from slidewise.probes.solvers.settings import MOSAIC_TILES, Compute, Retrieval
 
 QUERY_BYTES = 128 << 20  # of the queries searched in one pass over the database
 GPU_MEMORY_PARTS = 32  # on a GPU, where each pass uploads the database again, they take one such part of its memory
@@ -128,8 +127,12 @@ def _shares(
 
 
 def _search_mosaics(
-    dataset: Dataset, encoder: str, plan: Design, queries: np.ndarray, k: int, device: torch.device
+    dataset: Dataset, encoder: str, plan: Design, queries: np.ndarray, k: int, device: ArrayDevice
 ) -> Neighbours:
+    import torch
+
+    from slidewise.probes.solvers.mosaics import mosaic, nearest_mosaics
+
     dataset.check_finite(encoder)
     slides = dataset.features[encoder]
     assert isinstance(slides, SlideMeans)
@@ -143,22 +146,20 @@ def _search_mosaics(
 
 
 def _search(
-    dataset: Dataset, encoder: str, plan: Design, queries: np.ndarray, k: int, device: torch.device, search: Backend
+    dataset: Dataset, encoder: str, plan: Design, queries: np.ndarray, k: int, device: ArrayDevice, search: Backend
 ) -> Neighbours:
     matrix = dataset.features[encoder]
     if isinstance(matrix, SlideMeans):  # every tile would be read again at each pass
         matrix = dataset.matrix(encoder, device)
     else:
         dataset.check_finite(encoder)
-    groups = torch.from_numpy(plan.blocks)
     database = Selection(matrix, plan.supplied.train) if plan.supplied else matrix
-    room = memory_bytes(device) // GPU_MEMORY_PARTS if device.type == "cuda" else QUERY_BYTES
+    room = memory_bytes(device) // GPU_MEMORY_PARTS if device_type(device) == "cuda" else QUERY_BYTES
     step = max(1, room // (4 * (matrix.shape[1] + 8 * k)))
-    hits = [
-        top_k(
-            read_rows(matrix, rows).to(device), database, k, None if plan.supplied else (groups[rows], groups), search
-        )
-        for rows in np.array_split(queries, -(-len(queries) // step))
-    ]
-    scores, rows = (torch.cat(parts).cpu().numpy() for parts in zip(*hits, strict=True))
+    hits = []
+    for rows in np.array_split(queries, -(-len(queries) // step)):
+        groups = None if plan.supplied else (plan.blocks[rows], plan.blocks)
+        hits.append(top_k(on_device(matrix[rows], device), database, k, groups, search))
+    scores = np.concatenate([on_host(each.scores) for each in hits])
+    rows = np.concatenate([on_host(each.indices) for each in hits])
     return Neighbours(queries, np.append(plan.supplied.train, -1)[rows] if plan.supplied else rows, scores)

@@ -55,7 +55,7 @@ def robustness_probe(
     scored = {}
     counts = {}
     for encoder in sample.features:
-        features = sample.matrix(encoder, device)
+        features = sample.matrix(encoder, torch.device(device))
         own = torch.from_numpy(groups)
         nearest = top_k(features, features, settings.neighbours, (own, own), search).indices.cpu().numpy()
         same_class = labels[nearest] == labels[:, None]

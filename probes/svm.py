@@ -64,7 +64,7 @@ def svm_probe(
     add_scored(result, scored)
     add_site_baseline(result, whole_plan)
     result.details = {
-        "backend": backends.describe(device, "cuML" if cuml else "libsvm, with a kernel from torch"),
+        "backend": backends.describe(device, "cuML" if cuml else "libsvm, with a precomputed kernel"),
         "folds": len(folds),
         "pooled": scorer.is_pooled,
         "tiles": len(sample),

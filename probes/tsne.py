@@ -41,7 +41,7 @@ def tsne_probe(
     result.details = {"backend": backends.describe(device, "cuML" if cuml else "torch")}
     sample = dataset.take(rows)
     for encoder in dataset.features:
-        features = torch.nn.functional.normalize(sample.matrix(encoder, device))
+        features = torch.nn.functional.normalize(sample.matrix(encoder, torch.device(device)))
         points = (rapids.lay_out if cuml else lay_out)(features, used, protocol.seed)
         result.layouts[encoder] = Layout(rows, points)
     return result

@@ -6,16 +6,17 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import nn
 
 from slidewise.engine.core.atomic import atomic_file
 from slidewise.engine.core.errors import SlidewiseError, check_format
 from slidewise.engine.encoders.presets import Preset
 from slidewise.engine.inputs.patients import patient_key
+
+if TYPE_CHECKING:
+    from torch import nn
 
 FORMAT_VERSION = 1
 HEADER_KEY = "slidewise_snapshot"
@@ -56,7 +57,7 @@ def marks_in(text: str) -> frozenset[str]:
     return frozenset(text[start : start + MARK_DIGITS] for start in range(0, len(text), MARK_DIGITS))
 
 
-def write_snapshot(path: Path, backbone: nn.Module, preset: Preset, seen: Seen, **facts: Any) -> None:
+def write_snapshot(path: Path, backbone: "nn.Module", preset: Preset, seen: Seen, **facts: Any) -> None:
     """Save an encoder so that `NAME@FILE` loads it with the preprocessing that it was trained with.
 
     Args:
@@ -66,6 +67,8 @@ def write_snapshot(path: Path, backbone: nn.Module, preset: Preset, seen: Seen, 
         seen: What it was trained on.
         facts: More plain values for the header, such as the method and the epoch.
     """
+    from safetensors.torch import save  # the probes read only headers, and need no torch
+
     about = {"format_version": FORMAT_VERSION, "preset": asdict(preset), **facts, "seen": seen.text}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in backbone.state_dict().items()}
     if seen.patients:  # epoch 0 has seen less than the others
@@ -125,7 +128,7 @@ def _scale_of_run(snapshot: Path) -> dict[str, Any] | None:
 
 
 def _header(path: Path) -> str | None:
-    with suppress(SafetensorError), safe_open(path, "pt") as file:
+    with suppress(SafetensorError), safe_open(path, "numpy") as file:
         return (file.metadata() or {}).get(HEADER_KEY)
     return None
 

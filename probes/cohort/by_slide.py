@@ -7,7 +7,8 @@ import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.text import some
-from slidewise.kernels.topk import Rows, read_rows
+from slidewise.kernels.arrays import on_host
+from slidewise.kernels.topk import Rows
 from slidewise.probes.cohort.dataset import BLOCK_ROWS, Dataset
 from slidewise.probes.cohort.table import Categorical
 
@@ -28,8 +29,8 @@ class SlideMeans:
 
     def _mean(self, rows: np.ndarray) -> np.ndarray:
         blocks = (rows[start : start + BLOCK_ROWS] for start in range(0, len(rows), BLOCK_ROWS))
-        sums = [read_rows(self.tiles, block).float().sum(0).cpu().numpy() for block in blocks]
-        return np.sum(sums, 0) / np.float32(len(rows))
+        sums = [on_host(self.tiles[block]).sum(0, np.float64) for block in blocks]
+        return (np.sum(sums, 0) / len(rows)).astype(np.float32)
 
 
 def by_slide(dataset: Dataset) -> Dataset:

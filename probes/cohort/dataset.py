@@ -8,15 +8,25 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.core.validation import check_range
 from slidewise.engine.inputs.patients import id_in, is_missing, patient_in, patient_of, site_of
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.records import Record
-from slidewise.kernels.topk import Rows, read_rows
+from slidewise.kernels.arrays import (
+    NUMPY,
+    Array,
+    ArrayDevice,
+    as_type,
+    device_type,
+    is_tensor,
+    lengths,
+    library,
+    on_device,
+    on_host,
+)
+from slidewise.kernels.topk import Rows
 from slidewise.probes.cohort.identity import merge_patients
 from slidewise.probes.cohort.label_tables import split_in
 from slidewise.probes.cohort.table import Categorical, Cohort
@@ -140,9 +150,9 @@ class Dataset(Cohort):
     def check_finite(self, encoder: str) -> None:
         """Refuse features that hold NaN or infinity."""
         for start in range(0, len(self), BLOCK_ROWS):
-            self._block(encoder, start)
+            self._block(encoder, start, NUMPY)
 
-    def matrix(self, encoder: str, device: torch.device) -> Tensor:
+    def matrix(self, encoder: str, device: ArrayDevice) -> Array:
         """(N, D) float32, whole, and checked. The probes need room for it twice."""
         shape = tuple(self.features[encoder].shape)
         needed = 8 * shape[0] * shape[1]
@@ -152,24 +162,29 @@ class Dataset(Cohort):
                 f"{shape[0]:,} tiles of {encoder} need {needed / 1e9:,.1f} GB, and the limit on this device is "
                 f"{limit / 1e9:,.1f} GB. Take a sample with --max-tiles."
             )
-        matrix = torch.empty(shape, dtype=torch.float32, device=device)
-        for start in range(0, len(self), BLOCK_ROWS):
-            matrix[start : start + BLOCK_ROWS] = self._block(encoder, start)
+        first = self._block(encoder, 0, device)
+        matrix = library(first).empty(shape, dtype=first.dtype, device=first.device)
+        matrix[:BLOCK_ROWS] = first
+        for start in range(BLOCK_ROWS, len(self), BLOCK_ROWS):
+            matrix[start : start + BLOCK_ROWS] = self._block(encoder, start, device)
         return matrix
 
-    def _block(self, encoder: str, start: int) -> Tensor:
-        block = read_rows(self.features[encoder], slice(start, start + BLOCK_ROWS)).float()
-        bad = block.norm(dim=1).isfinite().logical_not().nonzero()
-        if len(bad):
-            row = int(bad[0])
-            fault = "NaN" if block[row].isnan().any() else "infinite or huge values"
+    def _block(self, encoder: str, start: int, device: ArrayDevice) -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            block = as_type(on_device(self.features[encoder][start : start + BLOCK_ROWS], device), "float32")
+            is_finite = np.isfinite(on_host(lengths(block)))
+        if not is_finite.all():
+            row = int(is_finite.argmin())
+            fault = "NaN" if np.isnan(on_host(block[row])).any() else "infinite or huge values"
             raise SlidewiseError(f"The features of {encoder} hold {fault}, first in {self.place(start + row)}.")
         return block
 
 
-def memory_bytes(device: torch.device) -> int:
+def memory_bytes(device: ArrayDevice) -> int:
     """All of the device's, or the container's share of it."""
-    if device.type == "cuda":
+    if device_type(device) == "cuda":
+        import torch
+
         return torch.cuda.get_device_properties(device).total_memory
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with suppress(OSError, ValueError):
@@ -235,7 +250,7 @@ def from_arrays(
 
 def _as_matrix(encoder: str, matrix: Any) -> Rows:
     try:
-        if not isinstance(matrix, Tensor) and not (isinstance(matrix, np.ndarray) and matrix.dtype in FLOATS):
+        if not is_tensor(matrix) and not (isinstance(matrix, np.ndarray) and matrix.dtype in FLOATS):
             matrix = np.asarray(matrix, np.float32)
     except (TypeError, ValueError) as error:
         raise SlidewiseError(f"The features of {encoder} are not a matrix of numbers: {cause(error)}.") from error

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from slidewise.engine.slides.supervised import SlideReader
-from slidewise.probes.report import figures, summary
-from slidewise.probes.report.calibration import calibration_curves
+from slidewise.probes.report import summary
 from slidewise.probes.report.gallery import gallery
 from slidewise.probes.report.markup import Html, folding, image, join, page, table, tag
 from slidewise.probes.report.opening import Opening
@@ -28,10 +27,12 @@ class Figures(dict[str, bytes]):
 
     def add(self, name: str, draw: Callable[..., Any], *arguments: Any) -> Html:
         """Keep the files of the figure that `draw(*arguments)` makes, and return it as an image for the page."""
+        from slidewise.probes.report.figures import render  # Matplotlib, which a page without figures is spared
+
         stem = f"{FIGURES}/" + re.sub(r"[^\w.-]+", "_", name)[:60]
         if f"{stem}.svg".lower() in map(str.lower, self):
             stem += f"-{len(self)}"
-        files = figures.render(draw, *arguments)
+        files = render(draw, *arguments)
         self.update({f"{stem}.{suffix}": content for suffix, content in files.items()})
         return image(files["svg"], "svg+xml", name)
 
@@ -52,18 +53,22 @@ def section(result: Result, drawn: Figures, examples: int) -> Iterator[Html]:
     yield tag("h2", summary.heading(result))
     yield tag("p", result.method, f" Back end: {result.details['backend']}.")
     if result.probe == "linear":
+        from slidewise.probes.report.figures import accuracy_curves
+
         caption = "Bands are the 95% intervals of the table below."
-        yield tag("figure", drawn.add("linear-accuracy", figures.accuracy_curves, result), tag("small", caption))
+        yield tag("figure", drawn.add("linear-accuracy", accuracy_curves, result), tag("small", caption))
         for encoder, best in result.details["marginal_benefit"].items():
             yield tag("p", f"{encoder} gains most for each label on the step to {summary.percent(best['fraction'])}.")
     if result.rows:
         yield from score_tables(result, result.things)
     if result.confusions:
+        from slidewise.probes.report.figures import confusion_matrix
+
         yield tag("h3", f"Confusion{_at_largest(result)}")
         yield tag("p", "Shares of each true class, over all draws or folds.")
         for encoder, counts in result.confusions.items():
             name = f"{result.probe}-confusion-{encoder}"
-            yield drawn.add(name, figures.confusion_matrix, counts, result.dataset.labels.names, encoder)
+            yield drawn.add(name, confusion_matrix, counts, result.dataset.labels.names, encoder)
     yield from calibration(result, drawn)
     if examples and result.dataset.places:
         with SlideReader() as reader:
@@ -71,11 +76,13 @@ def section(result: Result, drawn: Figures, examples: int) -> Iterator[Html]:
                 pictures = gallery(result.dataset, found, examples, reader)
                 yield folded(result, f"Queries and their nearest tiles: {encoder}", pictures)
     for encoder, layout in result.layouts.items():
+        from slidewise.probes.report.figures import tsne_maps
+
         data = result.dataset.take(layout.rows)
         source = ("slide", data.slides) if data.slides.names else ("patient", data.patients)
         columns = dict([("class", data.labels), source if source[1].names else ("split", data.splits)])
         columns = {name: column for name, column in columns.items() if column.names} or {"tile": data.labels}
-        yield tag("figure", drawn.add(f"tsne-{encoder}", figures.tsne_maps, layout.points, columns, encoder))
+        yield tag("figure", drawn.add(f"tsne-{encoder}", tsne_maps, layout.points, columns, encoder))
 
 
 def class_table(result: Result) -> Html:
@@ -178,6 +185,8 @@ def site_table(rows: Sequence[Row], metrics: Sequence[str], site_count: int) -> 
 def calibration(result: Result, drawn: Figures) -> Iterator[Html]:
     """The calibration plot of all encoders, where the models give probabilities."""
     if result.calibrations:
+        from slidewise.probes.report.calibration import calibration_curves
+
         yield tag("h3", f"Calibration{_at_largest(result)}")
         picture = drawn.add(f"{result.probe}-calibration", calibration_curves, result.calibrations)
         yield tag("figure", picture, tag("figcaption", CALIBRATION))

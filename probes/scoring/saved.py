@@ -5,17 +5,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError, cause, check_format, reading
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.tables import read_table
 from slidewise.engine.inputs.patients import patient_key
 from slidewise.probes.cohort.dataset import FittedOn
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Task = Literal["linear", "mil", "classify", "detect", "segment"]
 
@@ -34,7 +35,7 @@ class SavedModel:
     task: Task
     encoder: str  # its name in a store (`Encoder.name`), which names the file
     classes: tuple[str, ...]
-    tensors: Mapping[str, Tensor] = field(repr=False)
+    tensors: Mapping[str, "Tensor"] = field(repr=False)
     details: dict[str, Any] = field(default_factory=dict)  # plain values: whatever the task needs to rebuild it
     fitted_on: FittedOn | None = None  # None for a model that holds its own encoder
     # The `patient_key` of whom it was trained on. They lie beside its file, so that sharing that shares no id.
@@ -56,6 +57,8 @@ class SavedModel:
 
     def as_bytes(self) -> bytes:
         """The file's content, for a report that publishes it with its other files."""
+        from safetensors.torch import save
+
         about: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "task": self.task,

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from slidewise.engine.core.atomic import remove, remove_abandoned, temporary_beside
-from slidewise.engine.core.devices import choose_device
+from slidewise.engine.core.devices import choose_array_device
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.progress import Notice, Observer, as_observer
 from slidewise.engine.store import notices
 from slidewise.engine.store.store import Store, as_store
+from slidewise.kernels.arrays import device_type
 from slidewise.probes.search.catalogue import Catalogue
 from slidewise.probes.search.contents import add_slides, drop_stale, new_index
 from slidewise.probes.search.index import (
@@ -95,7 +96,7 @@ def build_index(
         unmeasured=index.manifest.unmeasured,
         unreadable=builder.catalogue.unreadable,
         bytes=builder.path.stat().st_size,
-        device=builder.device.type,
+        device=device_type(builder.device),
         seconds=time.perf_counter() - began,
     )
     for warning in _store_warnings(builder.catalogue):
@@ -126,7 +127,7 @@ class IndexBuilder:
         import_faiss()
         self.settings = settings
         self.observer = observer
-        self.device = choose_device(settings.device)
+        self.device = choose_array_device(settings.device)
         self.rng = np.random.default_rng(settings.seed)
         self.path = index_path(store, encoder)
         self.checkpoint = self.path.with_name(f"{self.path.name}.partial")

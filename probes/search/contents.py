@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from slidewise.engine.store.rows import gather_rows
+from slidewise.kernels.arrays import ArrayDevice
 from slidewise.probes.search import quantiser
 from slidewise.probes.search.catalogue import Catalogue, CatalogueEntry
 from slidewise.probes.search.index import Index, IndexManifest, import_faiss
@@ -15,7 +15,7 @@ from slidewise.probes.search.vectors import blocks, sample_tiles, unit
 
 
 def new_index(
-    catalogue: Catalogue, asked: IndexManifest, compressed: bool, rng: np.random.Generator, device: torch.device
+    catalogue: Catalogue, asked: IndexManifest, compressed: bool, rng: np.random.Generator, device: ArrayDevice
 ) -> Index:
     """An empty index with the kind and recall of `asked`. A `compressed` one is trained on the catalogue's tiles."""
     faiss = import_faiss()
@@ -54,7 +54,7 @@ def drop_stale(index: Index, catalogue: Catalogue) -> int:
 
 
 def add_slides(
-    index: Index, catalogue: Catalogue, entries: Sequence[CatalogueEntry], device: torch.device
+    index: Index, catalogue: Catalogue, entries: Sequence[CatalogueEntry], device: ArrayDevice
 ) -> Iterator[CatalogueEntry]:
     """Add these slides one by one. Each is yielded once it is in, when the index is fit to be written."""
     manifest = index.manifest

@@ -8,10 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from slidewise.kernels.products import products
+from slidewise.kernels.arrays import (
+    Array,
+    ArrayDevice,
+    as_type,
+    device_type,
+    lengths,
+    library,
+    on_device,
+    on_host,
+    products,
+    split,
+    sums_by_group,
+)
 from slidewise.kernels.topk import choose_search
 from slidewise.probes.search.index import import_faiss
 from slidewise.probes.search.shortlist import rotation
@@ -25,7 +35,7 @@ BLOCK_ROWS = 4096
 ITERATIONS = 10
 
 
-def train(draw: Callable[[int], np.ndarray], tiles: int, seed: int, device: torch.device) -> Any:
+def train(draw: Callable[[int], np.ndarray], tiles: int, seed: int, device: ArrayDevice) -> Any:
     """An empty compressed index: a rotation, the centres of its inverted lists, and its code books.
 
     Args:
@@ -36,22 +46,23 @@ def train(draw: Callable[[int], np.ndarray], tiles: int, seed: int, device: torc
     """
     lists = max(1, min(MAX_LISTS, tiles // ROWS_A_LIST, round(1.5 * math.sqrt(tiles))))
     count = min(tiles, max(SMALL_SAMPLE, lists * ROWS_A_LIST))
-    axes = _principal_axes(torch.from_numpy(draw(min(tiles, SMALL_SAMPLE))).to(device))[:MAX_AXES]
+    axes = _principal_axes(on_device(draw(min(tiles, SMALL_SAMPLE)), device))[:MAX_AXES]
+    xp = library(axes)
     parts = min(CODE_BYTES, math.ceil(len(axes) / 2))
-    axes = torch.cat([axes, axes.new_zeros(-len(axes) % parts, axes.shape[1])])
-    sample = axes.new_empty(count, len(axes))
-    for block in sample.split(BLOCK_ROWS):
-        block[:] = products(torch.from_numpy(draw(len(block))).to(device), axes)
+    axes = xp.vstack([axes, xp.zeros((-len(axes) % parts, axes.shape[1]), dtype=axes.dtype, device=device)])
+    sample = xp.empty((count, len(axes)), dtype=axes.dtype, device=device)
+    for block in split(sample, BLOCK_ROWS):
+        block[:] = products(on_device(draw(len(block)), device), axes)
     centres = _k_means(sample, lists)
     residuals = sample[:SMALL_SAMPLE] - centres[nearest(sample[:SMALL_SAMPLE], centres)]
     # Dealt out like cards, the residuals' principal axes give each byte of the code a like share of the variance.
-    dealt = torch.arange(len(axes)).view(-1, parts)
-    dealt[1::2] = dealt[1::2].flip(1)
+    dealt = np.arange(len(axes)).reshape(-1, parts)
+    dealt[1::2] = dealt[1::2, ::-1]
     turn = _principal_axes(residuals)[dealt.T.flatten()]
     return _assemble(
-        matrix=(turn @ axes).cpu().numpy(),
-        centres=products(centres, turn).cpu().numpy(),
-        residuals=products(residuals, turn).cpu().numpy(),
+        matrix=on_host(turn @ axes),
+        centres=on_host(products(centres, turn)),
+        residuals=on_host(products(residuals, turn)),
         parts=parts,
         seed=seed,
     )
@@ -94,44 +105,46 @@ def _fit_code_books(pq: Any, residuals: np.ndarray, rng: np.random.Generator) ->
         set_words(np.where(sizes > 0, sums / sizes.clip(1), random_words()))
 
 
-def adder(compressed: Any, device: torch.device) -> Callable[[np.ndarray, np.ndarray], None]:
+def adder(compressed: Any, device: ArrayDevice) -> Callable[[np.ndarray, np.ndarray], None]:
     """A function that adds (n, D) unit rows, with their (n,) ids, to the index `compressed`."""
     faiss = import_faiss()
     from faiss.contrib.ivf_tools import add_preassigned
 
     ivf = faiss.downcast_index(compressed.index)
     ivf.pq.sync_transposed_centroids()  # which FAISS encodes faster with
-    matrix = torch.tensor(rotation(compressed), device=device)
-    centres = torch.tensor(ivf.quantizer.reconstruct_n(0, ivf.nlist), device=device)
+    matrix = on_device(rotation(compressed), device)
+    centres = on_device(ivf.quantizer.reconstruct_n(0, ivf.nlist), device)
 
     def add(rows: np.ndarray, ids: np.ndarray) -> None:
-        turned = products(torch.from_numpy(rows).to(device), matrix)
-        add_preassigned(ivf, turned.cpu().numpy(), nearest(turned, centres).cpu().numpy(), ids)
+        turned = products(on_device(rows, device), matrix)
+        add_preassigned(ivf, on_host(turned), on_host(nearest(turned, centres)), ids)
         compressed.ntotal = ivf.ntotal
 
     return add
 
 
-def nearest(rows: Tensor, centres: Tensor) -> Tensor:
+def nearest(rows: Array, centres: Array) -> Array:
     """(n,): each row's nearest centre. One more column turns the least distance into the greatest product."""
-    search = choose_search("torch" if rows.device.type == "cpu" else "auto", rows.device)
-    centres = torch.cat([centres, centres.square().sum(1, keepdim=True) / -2], 1)
-    padded = (torch.nn.functional.pad(block, (0, 1), value=1.0) for block in rows.split(BLOCK_ROWS // 4))
-    return torch.cat([search(block, centres, 1).indices[:, 0] for block in padded])
+    xp = library(rows)
+    search = choose_search("torch" if device_type(rows.device) == "cpu" else "auto", rows.device)
+    centres = xp.hstack([centres, lengths(centres)[:, None] ** 2 / -2])
+    padded = (xp.hstack([block, xp.ones_like(block[:, :1])]) for block in split(rows, BLOCK_ROWS // 4))
+    return xp.concat([search(block, centres, 1).indices[:, 0] for block in padded])
 
 
-def _k_means(rows: Tensor, count: int) -> Tensor:
-    centres = rows[:count].clone()
+def _k_means(rows: Array, count: int) -> Array:
+    xp = library(rows)
+    centres = rows[:count]
     for _ in range(ITERATIONS):
         members = nearest(rows, centres)
-        sizes = torch.bincount(members, minlength=count)[:, None]
-        sums = torch.zeros_like(centres).index_add_(0, members, rows)
-        centres = torch.where(sizes > 0, sums / sizes, centres)
+        sizes = as_type(xp.bincount(members, minlength=count), "float32")[:, None]
+        centres = xp.where(sizes > 0, sums_by_group(rows, members, count) / sizes.clip(1), centres)
     return centres
 
 
-def _principal_axes(rows: Tensor) -> Tensor:
+def _principal_axes(rows: Array) -> Array:
     """(D, D), an axis a row, the greatest variance first."""
-    centred = (rows - rows.mean(0)).T.contiguous()
-    covariance = products(centred, centred).double()
-    return torch.linalg.eigh(covariance).eigenvectors.T.flip(0).float().contiguous()
+    xp = library(rows)
+    centred = (rows - rows.mean(0)).T
+    covariance = as_type(products(centred, centred), "float64")
+    return as_type(xp.flip(xp.linalg.eigh(covariance).eigenvectors.T, (0,)), "float32")

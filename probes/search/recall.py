@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from slidewise.engine.core.progress import Observer
 from slidewise.engine.store.rows import gather_rows
-from slidewise.kernels.products import products
-from slidewise.kernels.topk import TOO_CLOSE
+from slidewise.kernels.arrays import ArrayDevice, largest, on_device, on_host
+from slidewise.kernels.topk import TOO_CLOSE, choose_search
 from slidewise.probes.search.catalogue import CatalogueEntry
 from slidewise.probes.search.index import Effort
 from slidewise.probes.search.searcher import LEAST_EFFORT, Searcher
@@ -59,7 +58,7 @@ def measure(
     searcher: Searcher,
     added: Sequence[CatalogueEntry],
     rng: np.random.Generator,
-    device: torch.device,
+    device: ArrayDevice,
     observer: Observer,
 ) -> tuple[dict[str, list[int]], list[Recall]]:
     """The effort for each thing that a query may leave out, and the recalls at those efforts.
@@ -97,7 +96,7 @@ def measure(
     return efforts, recalls
 
 
-def spot_check(searcher: Searcher, new: list[CatalogueEntry], rng: np.random.Generator, device: torch.device) -> bool:
+def spot_check(searcher: Searcher, new: list[CatalogueEntry], rng: np.random.Generator, device: ArrayDevice) -> bool:
     """Whether the present efforts serve queries from a few `new` slides, without reading the rest of the store.
 
     The answers are compared with an exact search of those slides, joined with a wider search of the others.
@@ -147,14 +146,13 @@ def _slides_left_out(searcher: Searcher, entry: CatalogueEntry, leaves_out: str)
 
 
 def _solve_exactly(
-    searcher: Searcher, tiles: np.ndarray, searched: list[CatalogueEntry], device: torch.device, observer: Observer
+    searcher: Searcher, tiles: np.ndarray, searched: list[CatalogueEntry], device: ArrayDevice, observer: Observer
 ) -> dict[str, list[SolvedQuery]]:
     """One pass over the `searched` slides, for all the query `tiles` and for each thing that they may leave out."""
     slides, rows = tiles.T
     vectors = unit(gather_rows(searcher.catalogue.all_rows, slides, rows))
-    queries = torch.tensor(vectors, device=device)
-    query_slides = torch.tensor(slides, device=device)[:, None]
-    query_rows = torch.tensor(rows, device=device)[:, None]
+    queries = on_device(vectors, device)
+    search = choose_search("auto", device)
 
     # A patient is numbered by the position of their first slide. A slide without one stands alone.
     first_slides: dict[str, int] = {}
@@ -163,30 +161,29 @@ def _solve_exactly(
         patient = searcher.patients[entry.id]
         if patient:
             patients[position] = first_slides.setdefault(patient, position)
-    query_patients = torch.tensor(patients[slides], device=device)[:, None]
 
     kinds = _kinds_of_query(searcher)
-    best = {kind: torch.full((len(tiles), K), -torch.inf, device=device) for kind in kinds}
+    best = {kind: np.full((len(tiles), K), -np.inf, np.float32) for kind in kinds}
     total_tiles = sum(entry.tiles for entry in searched)
     done_tiles = 0
     for done, entry in enumerate(searched, start=1):
         position = searcher.positions[entry.id]
-        masks = {"slide": query_slides == position, "patient": query_patients == int(patients[position])}
+        masks = {"slide": slides[:, None] == position, "patient": patients[slides, None] == patients[position]}
         start = 0
         for block in blocks(searcher.catalogue, entry, min(BLOCK_VALUES, BLOCK_ROWS * entry.width)):
-            features = torch.from_numpy(unit(block, entry.id)).to(device)
-            scores, block_rows = products(queries, features).topk(min(K + 1, len(block)))
-            masks["tile"] = masks["slide"] & (start + block_rows == query_rows)
+            hits = search(queries, on_device(unit(block, entry.id), device), min(K + 1, len(block)))
+            scores, block_rows = map(on_host, hits)
+            masks["tile"] = masks["slide"] & (start + block_rows == rows[:, None])
             for kind in kinds:
-                candidates = scores.masked_fill(masks[kind], -torch.inf)
-                best[kind] = torch.cat([best[kind], candidates], dim=1).topk(K).values
+                candidates = np.where(masks[kind], -np.inf, scores)
+                best[kind], _ = largest(np.hstack([best[kind], candidates]), K)
             start += len(block)
         done_tiles += entry.tiles
         observer.progress(done_tiles, done, len(searched), done_tiles / total_tiles)
 
     solved: dict[str, list[SolvedQuery]] = {kind: [] for kind in kinds}
     for kind in kinds:
-        for vector, (slide, row), nearest in zip(vectors, tiles.tolist(), best[kind].cpu().numpy(), strict=True):
+        for vector, (slide, row), nearest in zip(vectors, tiles.tolist(), best[kind], strict=True):
             left_out = _slides_left_out(searcher, searcher.entries[slide], kind)
             solved[kind].append(SolvedQuery(vector, slide, row, left_out, nearest[np.isfinite(nearest)]))
     return solved

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from slidewise.kernels.products import products
+from slidewise.probes.solvers.moments import moments
 from slidewise.probes.solvers.settings import Linear
 
 HISTORY = 12
@@ -51,18 +52,6 @@ def logits(models: Sequence[LinearModel], features: Tensor) -> Tensor:
     bias = torch.cat([model.bias + model.weights @ (centre - model.centre) for model in models])
     found = torch.cat([products(block - centre, weights) + bias for block in features.split(BLOCK_ROWS)])
     return found.view(len(features), len(models), -1).transpose(0, 1)
-
-
-def moments(features: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and 1 / SD, each (fits, D) float64, over each fit's `members` (fits, N). A constant column gets 0."""
-    sums = features.new_zeros((2, len(members), features.shape[1]), dtype=torch.float64)
-    for block, chosen in zip(features.split(BLOCK_ROWS), members.split(BLOCK_ROWS, 1), strict=True):
-        block = block.double()
-        sums[0] += chosen.double() @ block
-        sums[1] += chosen.double() @ block.square()
-    mean, square = sums / members.sum(1, keepdim=True)
-    variance = square - mean**2
-    return mean, torch.where(variance > 1e-12 * square, variance.rsqrt(), 0)
 
 
 def fit_logistic(

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from slidewise.kernels.arrays import on_device
 from slidewise.kernels.products import products
-from slidewise.kernels.topk import Hits, Rows, read_rows
+from slidewise.kernels.topk import Hits, Rows
+from slidewise.probes.solvers.settings import MOSAIC_TILES
 
-MOSAIC_TILES = 15  # odd, so that the median is one of the cosines
 CLUSTERED_TILES = 1000  # of a slide, evenly spaced
 CLUSTERING_STEPS = 8
 MAX_COSINES = 1 << 25  # held at a time
@@ -23,7 +24,8 @@ def mosaic(features: Rows, rows: np.ndarray) -> Tensor:
 
     A slide with fewer tiles than that repeats them.
     """
-    tiles = normalize(read_rows(features, _evenly(rows, min(len(rows), CLUSTERED_TILES))).float().cpu())
+    clustered = _evenly(rows, min(len(rows), CLUSTERED_TILES))
+    tiles = normalize(on_device(features[clustered], torch.device("cpu")).float())
     centres = tiles[_evenly(np.arange(len(tiles)), MOSAIC_TILES)]
     for _ in range(CLUSTERING_STEPS):
         nearest = (tiles @ centres.T).argmax(1)

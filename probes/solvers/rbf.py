@@ -1,36 +1,38 @@
-"""One RBF support vector machine: libsvm on a kernel that torch computes, or cuML."""
+"""One RBF support vector machine: libsvm on a kernel that NumPy or torch computes, or cuML."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from slidewise.kernels.products import products
-from slidewise.probes.solvers import rapids
-from slidewise.probes.solvers.logistic import moments
+from slidewise.kernels.arrays import Array, as_type, lengths, library, on_device, on_host, products, split
+from slidewise.probes.solvers.moments import moments
 
 MAX_TRAIN_ROWS = {"libsvm": 20_000, "cuml": 200_000}  # libsvm's kernel then takes 3.2 GB
 BLOCK_ROWS = 1024
+CENTRING_ROWS = 256
 
 
 def fit_predict(
-    train: Tensor, labels: np.ndarray, test: Tensor, classes: int, c: float, cuml: bool = False
+    train: Array, labels: np.ndarray, test: Array, classes: int, c: float, cuml: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each test row's class by one-against-one votes, and its (classes,) scores. Gamma is scikit-learn's `scale`."""
-    from sklearn.svm import SVC
-
-    centre = train.median(0).values
-    train = train - centre
-    test = test - centre
-    mean, scale = (each.float() for each in moments(train, train.new_ones((1, len(train)), dtype=torch.bool)))
-    train = train.sub_(mean).mul_(scale)
-    test = test.sub_(mean).mul_(scale)
-    gamma = 1 / max(1, int(scale.count_nonzero()))
+    centre = np.median(on_host(train[:: max(1, len(train) // CENTRING_ROWS)]), axis=0)  # keeps float32 exact
+    train = train - on_device(centre, train.device)
+    test = test - on_device(centre, test.device)
+    members = on_device(np.ones((1, len(train)), bool), train.device)
+    mean, scale = (as_type(each, "float32") for each in moments(train, members))
+    for rows in (train, test):
+        rows -= mean
+        rows *= scale
+    gamma = 1 / max(1, int((scale != 0).sum()))
     if cuml:
-        model = rapids.svc(c, gamma).fit(train.cpu().numpy(), labels)
-        decisions = np.asarray(model.decision_function(test.cpu().numpy()))
+        from slidewise.probes.solvers import rapids
+
+        model = rapids.svc(c, gamma).fit(on_host(train), labels)
+        decisions = np.asarray(model.decision_function(on_host(test)))
     else:
+        from sklearn.svm import SVC
+
         model = SVC(C=c, kernel="precomputed").fit(_kernel(train, train, gamma), labels)
-        decisions = np.concatenate([model.decision_function(_kernel(b, train, gamma)) for b in test.split(BLOCK_ROWS)])
+        decisions = np.concatenate([model.decision_function(_kernel(b, train, gamma)) for b in split(test, BLOCK_ROWS)])
 
     seen = np.unique(labels)
     if len(seen) == 2:
@@ -41,10 +43,13 @@ def fit_predict(
     return seen[votes.argmax(1)], scores
 
 
-def _kernel(rows: Tensor, train: Tensor, gamma: float) -> np.ndarray:
-    kernel = torch.empty(len(rows), len(train), dtype=torch.float64)
-    lengths = train.norm(dim=1).square()
-    for block, out in zip(rows.split(BLOCK_ROWS), kernel.split(BLOCK_ROWS), strict=True):
-        distances = products(block, train).mul_(-2).add_(lengths).add_(block.square().sum(1, keepdim=True))
-        out.copy_(distances.clamp_(min=0).mul_(-gamma).exp_())
-    return kernel.numpy()
+def _kernel(rows: Array, train: Array, gamma: float) -> np.ndarray:
+    kernel = np.empty((len(rows), len(train)))
+    squares = lengths(train) ** 2
+    for block, out in zip(split(rows, BLOCK_ROWS), split(kernel, BLOCK_ROWS), strict=True):
+        distances = products(block, train)
+        distances *= -2
+        distances += squares
+        distances += lengths(block)[:, None] ** 2
+        out[:] = on_host(library(rows).exp(-gamma * distances.clip(0)))
+    return kernel

@@ -10,6 +10,7 @@ BackendName = Literal["auto", "cuml", "torch"]
 
 FRACTIONS = (0.01, 0.1, 0.3, 0.5, 0.7, 0.9)
 EXAMPLES = 3  # good and bad queries shown for each encoder
+MOSAIC_TILES = 15  # that stand for a slide in Yottixel's distance; odd, so that the median is one of the cosines
 
 
 @settings_class

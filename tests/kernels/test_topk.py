@@ -4,6 +4,7 @@ import torch
 from conftest import needs
 
 from slidewise.kernels import topk
+from slidewise.kernels.arrays import on_host
 from slidewise.kernels.topk import top_k
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -29,12 +30,12 @@ def brute_force(queries, database, k, groups=None):
     return scores, np.where(np.isinf(scores), -1, order)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["numpy", *DEVICES])
 def test_equals_brute_force_with_duplicates_groups_and_any_block(backend, device, monkeypatch):
     monkeypatch.setattr(topk, "QUERY_ROWS", 32)
     for seed in range(60):
         rng = np.random.default_rng(seed)
-        monkeypatch.setitem(topk.BLOCK_ROWS, device, int(rng.choice([7, 64, 4096])))
+        monkeypatch.setitem(topk.BLOCK_ROWS, device.replace("numpy", "cpu"), int(rng.choice([7, 64, 4096])))
         count, width, k = int(rng.integers(1, 200)), int(rng.integers(2, 40)), int(rng.choice([1, 5, 30, 250]))
         distinct = rng.normal(size=(rng.choice([1, 3, count // 2 + 1, 10 * count]), width)).astype(np.float32)
         database = distinct[rng.integers(len(distinct), size=count)]
@@ -42,12 +43,12 @@ def test_equals_brute_force_with_duplicates_groups_and_any_block(backend, device
         queries = np.concatenate([database[:20], rng.normal(size=(30, width)).astype(np.float32)])
         many = rng.choice([0, 1, 4, count])
         groups = (rng.integers(many, size=len(queries)), rng.integers(many, size=count)) if many else None
-        hits = top_k(
-            torch.tensor(queries, device=device), database, k, groups and tuple(map(torch.tensor, groups)), backend
-        )
+        asked = queries if device == "numpy" else torch.tensor(queries, device=device)
+        hits = top_k(asked, database, k, groups and tuple(map(torch.tensor, groups)), backend)
+        assert type(hits.scores) is type(hits.indices) is type(asked)
         scores, indices = brute_force(queries, database, k, groups)
-        np.testing.assert_array_equal(hits.indices.cpu(), indices, f"seed {seed}")
-        np.testing.assert_allclose(hits.scores.cpu(), scores, atol=2e-6)
+        np.testing.assert_array_equal(on_host(hits.indices), indices, f"seed {seed}")
+        np.testing.assert_allclose(on_host(hits.scores), scores, atol=2e-6)
 
 
 def test_hand_worked_ties_and_missing_hits(backend):
@@ -81,7 +82,7 @@ def test_refuses_mismatched_shapes():
 
 def test_a_search_that_fails_its_trial_is_not_taken(monkeypatch):
     needs("faiss")
-    monkeypatch.setattr(topk, "_faiss_search", lambda queries, block, k: topk._torch_search(-queries, block, k))
+    monkeypatch.setattr(topk, "_faiss_search", lambda queries, block, k: topk._plain_search(-queries, block, k))
     monkeypatch.setattr(topk, "faiss_problem", topk.faiss_problem.__wrapped__)
     assert top_k(torch.eye(9), torch.eye(9), 1).indices.flatten().tolist() == list(range(9))
     with pytest.raises(RuntimeError, match="other neighbours"):

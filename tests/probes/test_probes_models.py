@@ -16,7 +16,7 @@ from sklearn.svm import SVC
 from slidewise import probes
 from slidewise.engine import SlidewiseError
 from slidewise.probes import Compute, Linear, Retrieval, Svm, Tsne, from_arrays
-from slidewise.probes.solvers import backends, logistic, rapids, rbf
+from slidewise.probes.solvers import logistic, rapids, rbf, trials
 from slidewise.probes.solvers import tsne_solver as layout
 
 PLAIN = Compute(device="cpu")
@@ -94,14 +94,13 @@ def test_an_unconverged_fit_is_marked():
     assert "NOT CONVERGED" in result.warnings[0] and not result.details["marginal_benefit"]
 
 
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
 @pytest.mark.parametrize("classes", [2, 5])
-def test_svm_is_scikit_learns(classes):
+def test_svm_is_scikit_learns(classes, array):
     features, labels = blobs(classes=classes)
     features[:, 0], features[:, 1] = 3, 100 * features[:, 1] + 50
     model = make_pipeline(StandardScaler(), SVC(C=2)).fit(features[:200], labels[:200])
-    predicted, scores = rbf.fit_predict(
-        torch.tensor(features[:200]), labels[:200], torch.tensor(features[200:]), classes, 2
-    )
+    predicted, scores = rbf.fit_predict(array(features[:200]), labels[:200], array(features[200:]), classes, 2)
     np.testing.assert_array_equal(predicted, model.predict(features[200:]))
     np.testing.assert_allclose(
         scores[:, 1] if classes == 2 else scores, model.decision_function(features[200:]), atol=5e-3
@@ -226,16 +225,16 @@ def test_tsne_keeps_neighbours_and_maps_the_same_tiles_for_every_encoder():
 
 def test_a_back_end_must_pass_its_trial(monkeypatch):
     """scikit-learn's estimators take the part of cuML's, set up rightly and then wrongly."""
-    trial = backends.mismatch.__wrapped__
+    trial = trials.mismatch.__wrapped__
     for factor, passes in ((1, True), (2, False)):
         monkeypatch.setattr(rapids, "svc", lambda c, gamma, f=factor: SVC(C=c, gamma=f * gamma))
         monkeypatch.setattr(rapids, "logistic_regression", lambda s, f=factor: LogisticRegression(C=f * s.c))
-        assert [trial(probe, backends.CPU, True) is None for probe in ("linear", "svm")] == [passes] * 2
+        assert [trial(probe, trials.CPU, True) is None for probe in ("linear", "svm")] == [passes] * 2
 
 
 def test_doctor_lines():
     needs("faiss")
-    verdicts = {check.name: check.verdict for check in backends.run_checks()}
+    verdicts = {check.name: check.verdict for check in trials.run_checks()}
     assert verdicts["FAISS on the CPU"] == "ok" and "FAILED" not in verdicts.values()
 
 
@@ -247,12 +246,12 @@ def test_cuml_builds_the_estimators():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("probe", list(backends.TRIALS))
+@pytest.mark.parametrize("probe", list(trials.TRIALS))
 @pytest.mark.parametrize("cuml", [False, True])
 def test_gpu_paths_match_the_cpu(probe, cuml):
     if cuml:
         pytest.importorskip("cuml")
-    assert backends.mismatch(probe, torch.device("cuda"), cuml) is None
+    assert trials.mismatch(probe, torch.device("cuda"), cuml) is None
 
 
 @pytest.mark.parametrize(

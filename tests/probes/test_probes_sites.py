@@ -15,7 +15,7 @@ from slidewise.probes import Linear, Protocol, Retrieval, Robustness, Svm, from_
 from slidewise.probes.cohort import splits
 from slidewise.probes.report.conclusions import conclusion
 from slidewise.probes.robustness import balanced_rows
-from slidewise.probes.solvers.mosaics import MOSAIC_TILES
+from slidewise.probes.solvers.settings import MOSAIC_TILES
 
 PATIENTS = np.arange(480) // 12
 CLASSES = PATIENTS % 2

@@ -383,8 +383,11 @@ def test_clearing_runs_of_a_bitmap():
         assert (np.unpackbits(cleared, bitorder="little") == bits).all()
 
 
+@pytest.mark.parametrize("in_torch", [False, True])
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_device_files_each_tile_where_faiss_would(tmp_path, device):
+def test_a_device_files_each_tile_where_faiss_would(tmp_path, device, in_torch, monkeypatch):
+    if in_torch:  # as on a GPU
+        monkeypatch.setattr(build, "choose_array_device", torch.device)
     report = make(tmp_path, "compressed", 3, device=device.partition(":")[0])
     ours, theirs = read_index(report.path).faiss, read_index(report.path).faiss
     theirs.reset()
