@@ -12,9 +12,12 @@ A hidden manifest records the job and its files. Nothing that it does not list i
 import json
 import os
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -22,9 +25,11 @@ from slidewise.engine.core.atomic import atomic_file, has_ended, remove, tempora
 from slidewise.engine.core.claim import Claim
 from slidewise.engine.core.errors import SlidewiseError, check_format, reading, writing
 from slidewise.engine.core.paths import user_path
+from slidewise.engine.core.threads import in_background
 
 FORMAT_VERSION = 1
 MANIFEST = ".slidewise-run.json"
+MAX_FLUSHING = 8  # staged files that are on their way to the disk at once
 STAGING = ".slidewise-staging"
 
 
@@ -144,8 +149,10 @@ class RunFolder:
         staging = Staging(self.path)
         try:
             yield staging
+            staging.wait_for_disk()
             self._put_in_place(staging.files, set(keep))
         finally:
+            wait(staging.flushing)
             shutil.rmtree(self.path / STAGING, ignore_errors=True)
 
     def _put_in_place(self, staged: dict[str, Path], keep: set[str]) -> None:
@@ -196,17 +203,31 @@ class Staging:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.files: dict[str, Path] = {}
+        self.flushing: deque[Future[None]] = deque()
 
     @contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
-        """The file that will be `name`, a relative path with `/` in it."""
+        """The file that will be `name`, a relative path with `/` in it. It goes to the disk while the next is made."""
+        self.wait_for_disk(leaving=MAX_FLUSHING - 1)
         temporary = self.files.setdefault(name, self.folder / STAGING / str(len(self.files)))
         with writing(self.folder / name):
             temporary.parent.mkdir(exist_ok=True)
             with temporary.open("w+b") as file:
                 yield file
                 file.flush()
-                os.fsync(file.fileno())
+                self.flushing.append(in_background(partial(self._flush, name, os.dup(file.fileno()))))
+
+    def wait_for_disk(self, leaving: int = 0) -> None:
+        """Wait until all but the latest `leaving` files are on the disk. It is an error if one cannot be."""
+        while len(self.flushing) > leaving:
+            self.flushing.popleft().result()
+
+    def _flush(self, name: str, descriptor: int) -> None:
+        with writing(self.folder / name):
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def read_manifest(folder: Path) -> Manifest | None:

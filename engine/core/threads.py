@@ -1,4 +1,4 @@
-"""Threads for work that waits on a network. Unlike an executor's, they do not keep Python from exiting."""
+"""Threads for work that waits on a network or a disk. Unlike an executor's, they do not keep Python from exiting."""
 
 import threading
 from collections import deque

@@ -1,5 +1,6 @@
 """A run's folder belongs to one job, and never costs the user a file."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -110,3 +111,15 @@ def test_a_job_that_fails_before_it_writes_leaves_no_trace(tmp_path):
             file.write(b"1")
         raise KeyboardInterrupt
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("count", [1, 30])
+def test_no_result_takes_its_name_if_one_cannot_reach_the_disk(tmp_path, monkeypatch, count):
+    def fail_on_the_marked_file(descriptor):
+        if os.pread(descriptor, 3, 0) == b"bad":
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "fsync", fail_on_the_marked_file)
+    with RunFolder(tmp_path, "export") as folder, pytest.raises(SlidewiseError, match=r"file-0.*Input/output"):
+        folder.publish({f"file-{number}": b"good" if number else b"bad" for number in range(count)})
+    assert files_in(tmp_path) == {}
