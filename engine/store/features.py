@@ -99,6 +99,10 @@ class SlideFeatures:
     @property
     def attrs(self) -> dict[str, Any]:
         """The attributes of the file and of its `coords`, less the provenance."""
+        return dict(self._attrs)
+
+    @cached_property
+    def _attrs(self) -> dict[str, Any]:
         with self._open() as file:
             found = {**file.attrs, **(file["coords"].attrs if "coords" in file else {})}
         return {key: value for key, value in found.items() if key != "provenance"}

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +13,9 @@ import numpy as np
 from slidewise.engine.core.devices import choose_device
 from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.core.progress import Notice, Observer
-from slidewise.engine.core.settings import Runtime
+from slidewise.engine.core.settings import Runtime, usable_cores
 from slidewise.engine.core.text import some
+from slidewise.engine.pipeline.batches import ahead
 from slidewise.engine.slides.supervised import SlideReader
 from slidewise.engine.store.features import SlideFeatures, tile_level0
 from slidewise.engine.store.notices import summarise
@@ -43,6 +45,7 @@ from slidewise.probes.report.overlays import Overlay, attention_ranks
 from slidewise.probes.scoring.saved import SavedModel
 
 NOTE_EVERY_S = 30
+MAX_WRITERS = 4  # threads that read thumbnails and write files while the next bags are scored
 SLIDE_FILES = (TILES, GEOJSON, OVERLAYS)
 NO_PATIENT = Notice(
     "no-patient", "The model takes a patient's slides together, but those without a patient id go alone."
@@ -57,6 +60,7 @@ GEOJSON_OFFSET = Notice(
 )
 
 Slides = dict[str, list[Piece]]  # by slide id; a folder of patches may lie in several feature files
+Writing = Future[list[str]]  # of one slide's files; it gives the warnings
 
 
 class FeaturePredictor:
@@ -136,13 +140,17 @@ class FeaturePredictor:
         ]
         yield from predictions
         noted_at = time.monotonic()
-        for number, (name, slides) in enumerate(bags.items()):
-            if time.monotonic() - noted_at > NOTE_EVERY_S:
-                noted_at = time.monotonic()
-                self.observer.note(f"{number:,}/{len(bags):,} bags scored.")
-            of_bag = self._score_bag(name, slides, reader)
-            predictions += of_bag
-            yield from of_bag
+        threads = min(MAX_WRITERS, self.runtime.threads or usable_cores())
+        with ThreadPoolExecutor(threads) as writers:
+            scored = (self._score_bag(name, slides, reader, writers) for name, slides in bags.items())
+            for number, (of_bag, writings) in enumerate(ahead(scored, threads)):
+                if time.monotonic() - noted_at > NOTE_EVERY_S:
+                    noted_at = time.monotonic()
+                    self.observer.note(f"{number:,}/{len(bags):,} bags scored.")
+                for writing in writings:
+                    self.warnings += writing.result()
+                predictions += of_bag
+                yield from of_bag
         self._warn_of_incomplete_patients(predictions, patient_of)
 
     def _slides(self, store: Store, encoder: str) -> tuple[Slides, list[Record]]:
@@ -180,22 +188,33 @@ class FeaturePredictor:
         SlideOutputs(self.out, slide_id, SLIDE_FILES).remove()  # an earlier run's files would now be wrong
         return Prediction(slide_id, record.patient, record.status, record.reason, {"tiles": 0}, reported=reported)
 
-    def _score_bag(self, name: str, slides: Slides, reader: SlideReader) -> list[Prediction]:
+    def _score_bag(
+        self, name: str, slides: Slides, reader: SlideReader, writers: ThreadPoolExecutor
+    ) -> tuple[list[Prediction], list[Writing]]:
         try:
             scores = self.model.apply(Bag(name, [piece for pieces in slides.values() for piece in pieces]))
         except SlidewiseError as error:
-            return [
+            failed = [
                 self._not_done(slide_id, self.records[pieces[0].file.id].failed(str(error)))
                 for slide_id, pieces in slides.items()
             ]
+            return failed, []
         ranks = _ranks(scores, self.model)
         predictions = []
+        writings = []
         stop = 0
         for slide_id, pieces in slides.items():
             first = stop
             for piece in pieces:
                 rows = slice(stop, stop + len(piece))
-                self._write(piece, scores.tiles[rows], None if ranks is None else ranks[rows], reader)
+                own = self._named(scores.tiles[rows])
+                if piece.rows is None:
+                    own_ranks = None if ranks is None else ranks[rows]
+                    writings.append(writers.submit(self._write, piece.file, own, own_ranks, reader))
+                else:
+                    paths = piece.file.paths or ()
+                    source = self.records[piece.file.id].source
+                    self.patches.add((Path(source, paths[row]) for row in piece.rows), own)
                 stop = rows.stop
             file = pieces[0].file
             if scores.bag is None:
@@ -205,36 +224,36 @@ class FeaturePredictor:
             fingerprints = [] if file.holds_patches else file.fingerprints
             done = Prediction(slide_id, self.records[file.id].patient, "done", None, values, fingerprints)
             predictions.append(replace(done, seen_by_encoder=any(map(was_seen_by_encoder, pieces))))
-        return predictions
+        return predictions, writings
 
-    def _write(self, piece: Piece, tiles: np.ndarray, ranks: np.ndarray | None, reader: SlideReader) -> None:
-        file = piece.file
-        record = self.records[file.id]
+    def _named(self, tiles: np.ndarray) -> TileScores:
         if self.model.task == "linear":
-            scores = TileScores.of_classes(tiles, self.model.classes)
-        elif len(self.model.columns) > 1:
-            scores = TileScores([f"attention_{name}" for name in self.model.columns], tiles)
-        else:
-            scores = TileScores(["attention"], tiles)
+            return TileScores.of_classes(tiles, self.model.classes)
+        if len(self.model.columns) > 1:
+            return TileScores([f"attention_{name}" for name in self.model.columns], tiles)
+        return TileScores(["attention"], tiles)
 
-        if piece.rows is not None:
-            paths = file.paths or ()
-            self.patches.add((Path(record.source, paths[row]) for row in piece.rows), scores)
-        elif not file.has_coords:
-            outputs = SlideOutputs(self.out, file.id, SLIDE_FILES)
+    def _write(
+        self, file: SlideFeatures, scores: TileScores, ranks: np.ndarray | None, reader: SlideReader
+    ) -> list[str]:
+        """Write one slide's files, and return the warnings. Several threads do this at once."""
+        record = self.records[file.id]
+        outputs = SlideOutputs(self.out, file.id, SLIDE_FILES)
+        warnings: list[str] = []
+        if not file.has_coords:
             outputs.remove()  # an earlier run's places
             if not self.model.uniform:
                 outputs.write_rows(scores)
         elif not self.model.uniform:
             overlay = Overlay.of_stored(file, record, reader)
-            outputs = SlideOutputs(self.out, file.id, SLIDE_FILES)
             try:
                 outputs.bounds = scanned_bounds(file, record, reader.open)
             except SlideError:
-                self.warnings.append(GEOJSON_OFFSET)
+                warnings.append(GEOJSON_OFFSET)
             outputs.write_tiles(np.asarray(file.coords), tile_level0(file.attrs), scores, overlay, ranks)
             if not overlay.has_tissue:
-                self.warnings.append(NO_TISSUE)
+                warnings.append(NO_TISSUE)
+        return warnings
 
     def _warn_of_incomplete_patients(self, predictions: Sequence[Prediction], patient_of: dict[str, str]) -> None:
         answered = {patient_of.get(each.slide_id) for each in predictions if each.status == "done"}

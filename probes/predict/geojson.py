@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,9 @@ import shapely
 
 from slidewise.engine.core.atomic import atomic_file
 from slidewise.probes.report.palette import class_colours
+
+SHAPES_AT_ONCE = 256  # shapely is several times quicker on many
+as_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 @dataclass(frozen=True)
@@ -36,19 +40,21 @@ def write_geojson(
     """
     colours = dict(zip(classes, class_colours(len(classes)).tolist(), strict=True))
     corner = np.array(bounds[:2] if bounds else (0, 0))
+    remaining = iter(shapes)
     separator = ""
     with atomic_file(path) as file:
         file.write(b'{"type":"FeatureCollection","features":[')
-        for shape in shapes:
-            geometry = shape.geometry
-            if geometry.is_empty:
-                continue
+        while batch := list(islice(remaining, SHAPES_AT_ONCE)):
+            geometries = np.array([shape.geometry for shape in batch])
             if bounds:
-                geometry = shapely.transform(geometry, lambda points: (points - corner).round(3))
-            properties = json.dumps(_properties(shape, colours), allow_nan=False, separators=(",", ":"))
-            feature = f'{{"type":"Feature","geometry":{shapely.to_geojson(geometry)},"properties":{properties}}}'
-            file.write(f"{separator}\n{feature}".encode())
-            separator = ","
+                geometries = shapely.transform(geometries, lambda points: (points - corner).round(3))
+            texts = shapely.to_geojson(geometries)
+            for shape, text, is_empty in zip(batch, texts, shapely.is_empty(geometries), strict=True):
+                if is_empty:
+                    continue
+                properties = as_json(_properties(shape, colours))
+                file.write(f'{separator}\n{{"type":"Feature","geometry":{text},"properties":{properties}}}'.encode())
+                separator = ","
         file.write(b"\n]}\n")
 
 

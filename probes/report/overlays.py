@@ -1,15 +1,15 @@
 """The one painter of predictions: heatmaps, class maps, boxes and outlines over a small picture of a slide."""
 
-import io
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 
 import numpy as np
+import scipy
 import shapely
+import simplejpeg
 from matplotlib import colormaps
 from PIL import Image, ImageDraw
-from scipy import ndimage
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import Slide
@@ -27,7 +27,10 @@ MAX_SIDE_PX = 1600
 MIN_SIDE_PX = 400  # a smaller image is enlarged, so that the marks do not hide it
 TILE_OPACITY = 0.55
 TISSUE_GREY = 160
+JPEG_QUALITY = 85
+WHITE = 255
 HEAT = colormaps["coolwarm"]
+COLDEST, HOTTEST = HEAT([0.0, 1.0], bytes=True)  # its first call fills its table, which threads must not do at once
 GREEN = (0, 200, 80)
 YELLOW = (255, 220, 0)
 BLUE = (0, 120, 255)
@@ -60,11 +63,18 @@ class Overlay:
         self.has_tissue = picture is not None
         self.key: dict[str, Colour] = {}  # shown below the picture
         if picture is None:
-            picture = Image.new("RGB", self.size, "white")
-        self._picture = picture.resize(self.size, Image.Resampling.BICUBIC)
+            self._picture = np.broadcast_to(np.uint8(WHITE), (*self.size[::-1], 3))
+        else:
+            self._picture = np.asarray(picture.resize(self.size, Image.Resampling.BICUBIC).convert("RGB"))
         self._zoom = np.divide(self.size, extent)
-        self._marks = Image.new("RGBA", self.size)
-        self._pen = ImageDraw.Draw(self._marks)
+        self._layer: Image.Image | None = None
+
+    @property
+    def _marks(self) -> Image.Image:
+        """The clear layer that takes outlines and tints. It is made when the first is drawn."""
+        if self._layer is None:
+            self._layer = Image.new("RGBA", self.size)
+        return self._layer
 
     @classmethod
     def of_slide(cls, slide: Slide, side_px: int = MAX_SIDE_PX) -> Self:
@@ -86,7 +96,7 @@ class Overlay:
         """Paint the (N,) attention ranks of the tiles whose top left corners are `corners`, (N, 2)."""
         cells = _Cells(corners, tile_size, self._zoom, self.size)
         self._paint_cells(cells, HEAT(cells.mean(values), bytes=True)[:, :3])
-        self.key = {"most attended": _colour(HEAT(1.0, bytes=True)), "least attended": _colour(HEAT(0.0, bytes=True))}
+        self.key = {"most attended": _colour(HOTTEST), "least attended": _colour(COLDEST)}
 
     def class_map(
         self, corners: np.ndarray, tile_size: Size, probabilities: np.ndarray, classes: Sequence[str]
@@ -105,8 +115,9 @@ class Overlay:
 
     def boxes(self, corners: np.ndarray, colour: Colour) -> None:
         """Outline boxes, given as (N, 4) x1, y1, x2, y2."""
+        pen = ImageDraw.Draw(self._marks)
         for box in (corners * np.tile(self._zoom, 2)).round().tolist():
-            self._pen.rectangle(box, outline=colour, width=2 if box[2] - box[0] > 8 else 1)
+            pen.rectangle(box, outline=colour, width=2 if box[2] - box[0] > 8 else 1)
 
     def class_boxes(self, corners: np.ndarray, codes: np.ndarray, classes: Sequence[str]) -> None:
         """Outline each box in the colour of its class. A lone class is green, and needs no key."""
@@ -126,33 +137,42 @@ class Overlay:
             ImageDraw.Draw(inside).polygon((ring - corner).ravel().tolist(), fill=number == 0)
         self._marks.paste((*colour, 70), tuple(corner.tolist()), inside)
         for ring in rings:
-            self._pen.line(ring.ravel().tolist(), colour, 2)
+            ImageDraw.Draw(self._marks).line(ring.ravel().tolist(), colour, 2)
 
     def mask(self, mask: np.ndarray, colour: Colour, outline: bool = False) -> None:
         """Tint, or only outline, an (H, W) bool mask that covers the whole image at any size."""
         small = np.asarray(Image.fromarray(mask).resize(self.size))
         if outline:
-            small = small & ~ndimage.binary_erosion(small, iterations=2, border_value=1)
+            small = small & ~scipy.ndimage.binary_erosion(small, iterations=2, border_value=1)
         self._marks.paste((*colour, 255 if outline else 100), mask=Image.fromarray(small))
 
     def jpeg(self) -> bytes:
         """The picture with all that has been painted, and the key below it."""
         width, height = self.size
         key = draw_key(self.key, width) if self.key else Image.new("RGB", (width, 0))
-        whole = Image.new("RGB", (key.width, height + key.height), "white")
-        whole.paste(self._picture)
-        whole.paste(self._marks, mask=self._marks)
-        whole.paste(key, (0, height))
-        buffer = io.BytesIO()
-        whole.save(buffer, "JPEG", quality=85)
-        return buffer.getvalue()
+        whole = np.empty((height + key.height, key.width, 3), np.uint8)
+        whole[:height, :width] = self._picture if self._layer is None else _laid_over(self._picture, self._layer)
+        whole[:height, width:] = WHITE
+        whole[height:] = np.asarray(key).reshape(key.height, key.width, 3)
+        return simplejpeg.encode_jpeg(whole, JPEG_QUALITY, colorsubsampling="420", fastdct=False)
 
     def _paint_cells(self, cells: "_Cells", colours: np.ndarray) -> None:
         """The tissue turns grey, since a stain's colour would be taken for a value."""
-        self._picture = self._picture.convert("L")
         opacity = (cells.counts > 0) * np.uint8(255 * TILE_OPACITY)
         rgba = np.column_stack([colours, opacity]).reshape(len(cells.heights), -1, 4)
-        self._marks.paste(Image.fromarray(rgba.repeat(cells.widths, 1).repeat(cells.heights, 0)))
+        if self.has_tissue:
+            self._picture = np.asarray(Image.fromarray(self._picture).convert("L"))
+            self._marks.paste(Image.fromarray(cells.to_pixels(rgba)))
+        else:  # a cell is then of one colour, which is mixed once
+            white = np.full(rgba.shape[:2], WHITE, np.uint8)
+            self._picture = cells.to_pixels(_laid_over(white, Image.fromarray(rgba)))
+
+
+def _laid_over(picture: np.ndarray, layer: Image.Image) -> np.ndarray:
+    """(H, W, 3): a grey or coloured picture, seen through an RGBA layer."""
+    mixed = Image.fromarray(picture).convert("RGB")
+    mixed.paste(layer, mask=layer)
+    return np.asarray(mixed)
 
 
 class _Cells:
@@ -170,6 +190,10 @@ class _Cells:
         self._tiles = tiles
         self._cells = (top[tiles] + row) * len(self.widths) + left[tiles] + column
         self.counts = np.bincount(self._cells, minlength=len(self.heights) * len(self.widths))
+
+    def to_pixels(self, values: np.ndarray) -> np.ndarray:
+        """(rows, columns, channels) of cells -> (H, W, channels)."""
+        return values.repeat(self.widths, 1).repeat(self.heights, 0)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """Each cell's mean over the tiles that cover it, so that overlapping tiles leave no seam."""

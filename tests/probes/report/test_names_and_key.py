@@ -56,3 +56,12 @@ def test_chinese_names_are_written_in_a_font_that_has_them():
 
 def test_a_name_that_no_font_can_write_gives_way_to_its_number():
     assert key.readable_labels(["stroma", "\U00013000\U00011000腺"]) == ["stroma", "class 2 (no font for its name)"]
+
+
+def test_an_overlay_without_tissue_is_the_same_as_one_on_a_white_picture():
+    rng = np.random.default_rng(0)
+    corners, ranks = rng.integers(0, 450, (60, 2)), rng.random(60)
+    overlays = [Overlay(picture, (500, 470)) for picture in (None, Image.new("RGB", (500, 470), "white"))]
+    for overlay in overlays:
+        overlay.heatmap(corners, (32, 32), ranks)
+    assert overlays[0].jpeg() == overlays[1].jpeg()
