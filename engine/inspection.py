@@ -1,8 +1,10 @@
 """Look over an archive before embedding it. Nothing is kept."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from concurrent.futures import wait
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Runtime, Settings, reading_threads
 from slidewise.engine.core.text import counted
+from slidewise.engine.core.threads import in_background
 from slidewise.engine.encoders.own_scale import choose_scale, off_scale, preset_of
 from slidewise.engine.encoders.presets import PRESETS
 from slidewise.engine.encoders.spec import parse_spec
@@ -20,13 +23,14 @@ from slidewise.engine.inputs.copies import Original, Originals
 from slidewise.engine.inputs.fingerprint import fingerprint, with_fingerprints
 from slidewise.engine.inputs.scratch import Scratch
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.pipeline.survey import Survey, survey
+from slidewise.engine.pipeline.survey import Survey, load_libraries, survey
 from slidewise.engine.pipeline.task import Request
 from slidewise.engine.workers.pool import dispatch
 from slidewise.engine.workers.process import OnProgress
 from slidewise.engine.workers.worker import Worker
 
 OTHER_BYTES = 24  # a tile's coordinates and its two scores
+SLIDES_A_PROCESS = 16  # fewer would not repay its start
 
 
 def inspect(
@@ -63,20 +67,21 @@ def inspect(
     value_bytes = np.dtype(request.settings.dtype).itemsize
     tile_bytes = sum(feature_width(spec) * value_bytes + OTHER_BYTES for spec in specs)
     classes = chosen_classes(regions, region_classes)
-    found = collect(inputs, kind, masks, regions=regions, region_classes=classes, urls=True)
-    for note in found.notes:
-        observer.note(note)
-    if any(not source.patches for source in found.sources):
-        observer.note(f"Tiles are {request.settings.tile} px at {request.settings.mpp:g} µm/px.")
-        for warning in off_scale(request.settings, presets):
-            observer.warn(warning)
+    with Surveyor() as first:  # which starts while the inputs are listed
+        found = collect(inputs, kind, masks, regions=regions, region_classes=classes, urls=True)
+        for note in found.notes:
+            observer.note(note)
+        if any(not source.patches for source in found.sources):
+            observer.note(f"Tiles are {request.settings.tile} px at {request.settings.mpp:g} µm/px.")
+            for warning in off_scale(request.settings, presets):
+                observer.warn(warning)
 
-    sources, copies = find_copies(with_fingerprints(found.sources))
-    to_open = [source for source in sources if not source.problem and source.id not in copies]
-    downloads = [source.remote.size for source in to_open if source.remote]
-    if downloads:
-        observer.note(f"Fetching {counted(len(downloads), 'slide')} in full: {sum(downloads) / 1e9:.3g} GB.")
-    opened = survey_all(to_open, request, runtime or Runtime(), observer)
+        sources, copies = find_copies(with_fingerprints(found.sources))
+        to_open = [source for source in sources if not source.problem and source.id not in copies]
+        downloads = [source.remote.size for source in to_open if source.remote]
+        if downloads:
+            observer.note(f"Fetching {counted(len(downloads), 'slide')} in full: {sum(downloads) / 1e9:.3g} GB.")
+        opened = survey_all(first, to_open, request, runtime or Runtime(), observer)
 
     surveys: dict[str, Survey] = {}
     for source in sources:
@@ -89,8 +94,26 @@ def inspect(
     return list(surveys.values())
 
 
-def survey_all(sources: list[Source], request: Request, runtime: Runtime, observer: Observer) -> dict[str, Survey]:
-    """Open the sources in a child process, several at once. Returns their surveys by id."""
+class Surveyor(Worker):
+    """A worker that starts at once, and loads the slide readers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._loading = in_background(partial(self.running().call, load_libraries, timed=False))
+
+    def wait_until_ready(self) -> None:
+        """A process that has died meanwhile is replaced by the next call."""
+        wait([self._loading])
+
+
+def survey_all(
+    first: Surveyor, sources: list[Source], request: Request, runtime: Runtime, observer: Observer
+) -> dict[str, Survey]:
+    """Open the sources in child processes, several at once. Returns their surveys by id.
+
+    Much of a survey is Python, of which a process runs one thread at a time. So with many slides, each thread
+    has a process.
+    """
 
     def look_at(worker: Worker, source: Source, _: OnProgress) -> Survey:
         try:
@@ -105,8 +128,12 @@ def survey_all(sources: list[Source], request: Request, runtime: Runtime, observ
     surveys: dict[str, Survey] = {}
     tiles = 0
     threads = reading_threads()
-    with Scratch(sources, runtime, threads) as scratch, Worker() as worker:
-        events = dispatch(scratch, len(sources), {worker: threads}, lambda _: None, look_at)
+    processes = threads if len(sources) >= SLIDES_A_PROCESS * threads else 1
+    with Scratch(sources, runtime, threads) as scratch, ExitStack() as stack:
+        stack.enter_context(first)  # it stops before the copies that it is reading are deleted
+        workers = [first, *(stack.enter_context(Surveyor()) for _ in range(processes - 1))]
+        at_once = dict.fromkeys(workers, threads // processes)
+        events = dispatch(scratch, len(sources), at_once, Surveyor.wait_until_ready, look_at)
         with closing(events):
             for seen in filter(None, (event.outcome for event in events)):
                 surveys[seen.id] = seen

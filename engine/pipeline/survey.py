@@ -1,14 +1,14 @@
-"""What can be told of one source before any encoding: its format, scale, problems and number of tiles."""
+"""What can be told of one source before any encoding: its format, scale, problems and number of tiles.
+
+The work is done in a child process. The caller imports this too, so the readers are imported only when used.
+"""
 
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.settings import Settings
 from slidewise.engine.inputs.source import Source
-from slidewise.engine.slides.formats import open_slide
-from slidewise.engine.tissue.overview import overview_level, read_overview
-from slidewise.engine.tissue.scale import choose_level, resolve_scale
-from slidewise.engine.tissue.tiling import tile_slide
 
 MAX_SURVEY_PX = 400_000_000  # a slide whose overview needs more is not decoded just to count its tiles
 
@@ -35,8 +35,19 @@ class Survey:
     doubts: list[str] = field(default_factory=list)
 
 
+def load_libraries() -> None:
+    """Import what `survey` needs, ahead of its first call."""
+    for name in ("slidewise.engine.slides.formats", "slidewise.engine.tissue.tiling", "scipy.ndimage"):
+        import_module(name)
+
+
 def survey(source: Source, settings: Settings, slide_mpp: float | None) -> Survey:
     """Open one source and find its tissue. Whatever would make `embed` fail it is in the result's `problem`."""
+    from slidewise.engine.slides.formats import open_slide
+    from slidewise.engine.tissue.overview import overview_level, read_overview
+    from slidewise.engine.tissue.scale import choose_level, resolve_scale
+    from slidewise.engine.tissue.tiling import tile_slide
+
     found = Survey(source.id, str(source.path), source.patient)
     if source.patches:
         return replace(found, format="patches", tiles=len(source.patches))

@@ -7,7 +7,7 @@ from conftest import run_command
 from PIL import Image
 from stores import SIDE, put, slide, slide_bytes, snapshot
 
-from slidewise.engine import Settings, inspect
+from slidewise.engine import Settings, inspect, inspection
 
 
 @pytest.mark.parametrize("masks", [None, "masks"])
@@ -47,3 +47,14 @@ def test_inspect_shows_the_scale_its_origin_and_the_disk(tmp_path):
     for row in rows:
         assert (row["width"], row["levels"], row["problem"]) == (SIDE, 2, None)
         assert row["bytes"] == row["tiles"] * (2048 * 2 + 24) > 0
+
+
+def test_several_processes_find_what_one_does(tmp_path, monkeypatch):
+    for number in range(3):
+        slide(tmp_path / f"{number}.svs", number, 0.5)
+    put(tmp_path / "cut.svs", slide_bytes(6, 0.5)[:50_000])
+    monkeypatch.setattr(inspection, "reading_threads", lambda: 2)
+    by_one = inspect(tmp_path)
+    monkeypatch.setattr(inspection, "SLIDES_A_PROCESS", 1)
+    assert inspect(tmp_path) == by_one
+    assert [bool(survey.tiles) for survey in by_one] == [True, True, True, False]
