@@ -52,7 +52,7 @@ def view(
 
     Example: slidewise view store/ --model probe/
     """
-    from slidewise.cli.display import Display, warn
+    from slidewise.cli.display import Display
 
     served = viewer.serve(
         store,
@@ -64,11 +64,11 @@ def view(
         annotations=annotations,
         journal=journal,
         observer=Display(),
+        slide_warnings=True,
         **table.table_options(),
     )
     with served as address:
         print(f"Open {address}\nKeep the address to yourself: it is the key to the slides. Ctrl-C stops.", flush=True)
-        warn(*engine.Store(store).warnings())  # after the address, since this reads every record
         Event().wait()
 
 

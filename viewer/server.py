@@ -4,6 +4,7 @@ import secrets
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -12,7 +13,9 @@ import uvicorn
 
 from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.core.progress import Observer, as_observer
+from slidewise.engine.core.threads import in_background
 from slidewise.engine.core.validation import check_range
+from slidewise.engine.store.notices import summarise
 from slidewise.engine.store.store import Store, as_store
 from slidewise.probes.cohort.label_tables import Tables
 from slidewise.probes.cohort.settings import TableOptions
@@ -36,6 +39,7 @@ def serve(
     annotations: str | Path | None = None,
     journal: str | Path | None = None,
     observer: Observer | None = None,
+    slide_warnings: bool = False,
     **table_options: Any,
 ) -> Iterator[str]:
     """Show a store in the browser until the `with` block ends. It gives the address, which holds the access token.
@@ -50,6 +54,8 @@ def serve(
         annotations: A folder with an annotation file for each slide, whose outlines are drawn.
         journal: The `.jsonl` file that keeps the labels you click. By default, `clicked-labels.jsonl` in the store.
         observer: Hears which columns were read, and which slides have no patient.
+        slide_warnings: Whether the observer also hears the slides' own warnings, such as that one is out of focus.
+            They come from another thread, once every slide's status has been read.
         **table_options: The fields of `TableOptions`, such as `patient_column` or `patient_pattern`.
     """
     check_range("port", port, 0, 65535)
@@ -73,12 +79,20 @@ def serve(
         thread = Thread(target=server.run, args=([listener],), daemon=True)
         address = f"http://{HOST}:{listener.getsockname()[1]}/{token}/"
         thread.start()
+        if slide_warnings:
+            in_background(partial(warn_of_slides, catalog, as_observer(observer)))
         try:
             yield address
         finally:
             server.should_exit = True
             pictures.close()  # first, or a request for a slide that hangs would keep the server from ending
             thread.join()
+
+
+def warn_of_slides(catalog: Catalog, observer: Observer) -> None:
+    """The page asks for the same statuses, so the two share one reading of the store."""
+    for warning in summarise(catalog.status()):
+        observer.warn(warning)
 
 
 def listen(port: int) -> socket.socket:

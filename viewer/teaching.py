@@ -45,15 +45,20 @@ class Teaching:
         self._lock = Lock()
         self._is_preparing = False
 
+    def prepare(self) -> None:
+        """Start to load what a fit needs, while the user names the classes and looks for the first examples."""
+        if not self._is_preparing:
+            self._is_preparing = True
+            in_background(load_libraries)
+
     def state(self) -> dict[str, Any]:
         """The classes, the labels in use and the warnings, for the page."""
         with self._current() as journal:
             labels = self._labels_in_use()
             in_use = Counter(labels.values())
             saved = Counter(journal.labels.values())
-            if journal.classes and not self._is_preparing:  # while the user looks for the first examples
-                self._is_preparing = True
-                in_background(load_libraries)
+            if journal.classes:
+                self.prepare()
             classes = [
                 {"name": name, "number": journal.classes[name], "tiles": in_use[name], "saved": saved[name]}
                 for name in sorted(journal.classes, key=journal.classes.__getitem__)

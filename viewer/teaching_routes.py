@@ -23,6 +23,11 @@ def add_teaching_routes(app: FastAPI, catalog: Catalog, teaching: Teaching) -> N
     def state() -> Response:
         return as_json(teaching.state())
 
+    @app.post("/api/prepare-teaching")
+    def prepare() -> Response:
+        teaching.prepare()
+        return state()
+
     @app.post("/api/add-class")
     def add_class(name: str = "") -> Response:
         teaching.add_class(name)

@@ -10,8 +10,10 @@ import sys
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from queue import SimpleQueue
 from urllib.parse import urlsplit
 
+import h5py
 import numpy as np
 import pytest
 import slide_files as files
@@ -20,12 +22,13 @@ import torch
 from archives import Faults
 from bag_stores import save_model
 from conftest import command, needs
+from feature_files import put_slide
 from PIL import Image, ImageCms
 from scipy.special import softmax
 from sklearn.decomposition import PCA
 
 from slidewise import viewer
-from slidewise.engine import Settings, SlidewiseError, Store
+from slidewise.engine import Observer, Settings, SlidewiseError, Store
 from slidewise.engine.slides.supervised import MAX_OPEN, SlideReader
 from slidewise.probes.cohort.dataset import FittedOn
 from slidewise.probes.mil.models import Ensemble, build
@@ -346,3 +349,14 @@ def test_the_command_serves_without_torch_and_logs_no_token(store):
             process.send_signal(signal.SIGINT)
         logged = "".join(process.communicate(timeout=60))
     assert address.split("/")[-2] not in logged and "Traceback" not in logged
+
+
+def test_the_slides_warnings_are_heard_without_a_visit(tmp_path):
+    put_slide(tmp_path, "a", np.ones((2, 4), np.float32))
+    with h5py.File(Store(tmp_path)["a"].path, "r+") as file:
+        file.attrs["provenance"] = json.dumps(json.loads(file.attrs["provenance"]) | {"doubts": ["out of focus"]})
+    heard = SimpleQueue()
+    observer = Observer()
+    observer.warn = heard.put
+    with viewer.serve(tmp_path, observer=observer, slide_warnings=True):
+        assert heard.get(timeout=60) == "a: out of focus."

@@ -1,5 +1,6 @@
 // The panel in which the user names classes, chooses the one that clicks give, and downloads or loads the labels.
 
+import { post } from "./api.js";
 import { classColour, css, inkOn, swatch } from "./colours.js";
 import { byId, counted, element, line, paragraphs, whole } from "./dom.js";
 
@@ -13,6 +14,8 @@ export class TeachingPanel {
     labels.addEventListener("change", () => this.#draw());
     labels.addEventListener("problem", () => this.#showProblem());
     byId("add-class").addEventListener("click", () => this.#add());
+    // Only the first fit's speed depends on this, and the next request reports a server that has gone.
+    byId("class-name").addEventListener("focus", () => post("prepare-teaching").catch(() => {}), { once: true });
     byId("class-name").addEventListener("keydown", ({ key, isComposing }) => {
       if (isComposing) return; // Enter also ends the typing of a Chinese or Japanese word
       if (key === "Enter") this.#add();
