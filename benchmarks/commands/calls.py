@@ -27,6 +27,14 @@ def embed(given: Path, out: Path, encoder: str, **tiling: Any) -> None:
     assert not embedder(encoder).embed(given, out, engine.Settings(**tiling)).failed
 
 
+def embed_regions(given: Path, out: Path, encoder: str) -> None:
+    assert not embedder(encoder).embed(given, out, regions=given / "regions").failed
+
+
+def import_features(given: Path, out: Path) -> None:
+    assert not engine.import_features(given / "features", out, "theirs").failed
+
+
 def status(given: Path, out: Path) -> None:
     engine.Store(given).status()
 
@@ -35,19 +43,27 @@ def export(given: Path, out: Path, to: Any) -> None:
     engine.export(given, to, out)
 
 
+def export_tiles(given: Path, out: Path, to: Any, per_slide: int) -> None:
+    engine.export(given / "store", to, out, per_slide=per_slide)
+
+
 def probe(kind: Any, given: Path, out: Path, **options: Any) -> None:
     probes.evaluate(probes.from_store(given, given / "labels.csv"), out, [kind(**options)], examples=0)
 
 
-linear, svm, retrieval, tsne = (
-    partial(probe, kind) for kind in (probes.Linear, probes.Svm, probes.Retrieval, probes.Tsne)
+linear, svm, retrieval, robustness, tsne = (
+    partial(probe, kind) for kind in (probes.Linear, probes.Svm, probes.Retrieval, probes.Robustness, probes.Tsne)
 )
 
 
-def mil(given: Path, out: Path, **options: Any) -> None:
+def mil(given: Path, out: Path, table: str = "labels", **options: Any) -> None:
     from slidewise.probes.mil import Mil, classify_slides
 
-    classify_slides(given, given / "labels.csv", out, Mil(**options))
+    classify_slides(given, given / f"{table}.csv", out, Mil(**options))
+
+
+def mil_outcome(given: Path, out: Path, **options: Any) -> None:
+    mil(given, out, options["target"], **options)
 
 
 def train(given: Path, out: Path, encoder: str, **options: Any) -> None:
@@ -74,13 +90,17 @@ def finetune(task: Any, given: Path, out: Path, encoder: str, **options: Any) ->
 classify, detect, segment = (partial(finetune, task) for task in ("classify", "detect", "segment"))
 
 
-def predict(inputs: str, given: Path, out: Path) -> None:
+def predict(inputs: str, given: Path, out: Path, **options: Any) -> None:
     from slidewise.probes import predict
 
-    assert not predict.predict(given / "run", given / inputs, out).failed
+    assert not predict.predict(given / "run", given / inputs, out, **options).failed
 
 
 predict_bags, predict_regions = partial(predict, "."), partial(predict, "slides")
+
+
+def predict_labels(given: Path, out: Path) -> None:
+    predict_bags(given, out, labels=given / "labels.csv")
 
 
 def index(given: Path, out: Path) -> None:
@@ -93,6 +113,18 @@ def search(given: Path, out: Path) -> None:
     from slidewise.probes.search import Archive
 
     assert Archive(given).at("00000", 0, 0)
+
+
+def search_slides(given: Path, out: Path) -> None:
+    from slidewise.probes.search import Archive
+
+    assert Archive(given).similar_slides("00000")
+
+
+def search_image(given: Path, out: Path) -> None:
+    from slidewise.probes.search import Archive
+
+    assert Archive(given / "store").like_image(given / "query.png")
 
 
 def browse(address: str) -> None:
@@ -116,9 +148,9 @@ def view(given: Path, out: Path) -> None:
 
 def doctor(given: Path, out: Path) -> None:
     from slidewise.engine.doctor import run_checks
-    from slidewise.probes.solvers import backends
+    from slidewise.probes.solvers import trials
 
-    assert all(check.verdict != "FAILED" for check in (*run_checks(), *backends.run_checks()))
+    assert all(check.verdict != "FAILED" for check in (*run_checks(), *trials.run_checks()))
 
 
 def demo(given: Path, out: Path, encoder: str) -> None:

@@ -1,19 +1,25 @@
 """Synthetic inputs, of shapes that nothing was tuned to. Each function fills a folder with `count` of something."""
 
+import json
 import math
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from benchmarks import mil, viewing
-from benchmarks.commands import calls, peer_probes
+from benchmarks.commands import calls, peer_probes, peers
 from benchmarks.commands.cases import ENCODER
 from benchmarks.probes import correlated
+from slidewise.engine import Units, import_features
 from slidewise.engine.sample.kidney import GLASS, STAINS, draw_kidney
 from slidewise.engine.slides.svs import write_svs
 from tests.support.feature_files import corner, put_slide
+from tests.support.tool_files import write_trident
 
 WIDE, CLASSES = 2560, 24
 STUDY = """
@@ -47,6 +53,21 @@ def tiny_slides(folder: Path, count: int) -> None:
     content = write_svs(folder / "0.svs", core()[100:1100, 500:1400], 0.46, downsamples=(1, 4)).read_bytes()
     for number in range(1, count):
         (folder / f"{number}.svs").write_bytes(content + bytes(number))
+
+
+def annotated_slides(folder: Path, count: int) -> None:
+    tiny_slides(folder, count)
+    (folder / "regions").mkdir()
+    outline = {"type": "Polygon", "coordinates": [[[0, 0], [900, 0], [900, 400], [0, 700], [0, 0]]]}
+    for number in range(count):
+        (folder / f"regions/{number}.geojson").write_text(json.dumps(outline))
+
+
+def embedded(folder: Path, count: int) -> None:
+    """Tiny slides, their store, and an image to search for."""
+    tiny_slides(folder, count)
+    calls.embed(folder, folder / "store", **ENCODER)
+    crop(np.random.default_rng(0), 256, 256).save(folder / "query.png")
 
 
 def odd_slide(folder: Path, count: int) -> None:
@@ -98,9 +119,9 @@ def slide_and_unet(folder: Path, count: int) -> None:
     write_svs(folder / "slides/0.svs", core()[200:1000, 400:1650], 0.4, size=(side, side))
 
 
-def labelled_store(folder: Path, count: int, width: int, a_slide: int) -> None:
+def labelled_store(folder: Path, count: int, width: int, a_slide: int, classes: int = CLASSES) -> None:
     """Each slide is a patient, and labels.csv gives each tile a class."""
-    features, labels = correlated(count, width, CLASSES, gap=0.6)
+    features, labels = correlated(count, width, classes, gap=0.6)
     lines = ["slide_id,x,y,label"]
     for number, start in enumerate(range(0, count, a_slide)):
         slide, rows = f"{number:05d}", slice(start, start + a_slide)
@@ -113,6 +134,28 @@ def wide_tiles(folder: Path, count: int) -> None:
     labelled_store(folder, count, WIDE, min(100, count // 10))
 
 
+def tiles_at_sites(folder: Path, count: int) -> None:
+    labelled_store(folder, count, WIDE, 50, classes=4)
+    header, *lines = (folder / "labels.csv").read_text().splitlines()
+    lines = [f"{line},site {row // 50 % 3}" for row, line in enumerate(lines)]
+    (folder / "labels.csv").write_text("\n".join([f"{header},site", *lines]))
+
+
+def trident(folder: Path, count: int) -> None:
+    features, _ = correlated(count, WIDE)
+    coords = np.stack(corner(np.arange(100)), 1)
+    for number, rows in enumerate(np.split(features, count // 100)):
+        written = write_trident(folder, f"{number:05d}", rows, coords, slide_size=(25_600, 256))
+    written.rename(folder / "features")
+
+
+def imported(folder: Path, count: int) -> None:
+    """A store that knows its scale."""
+    with TemporaryDirectory(dir=folder.parent) as theirs:
+        trident(Path(theirs), count)
+        assert not import_features(Path(theirs, "features"), folder, "theirs", units=Units(slide_mpp=0.5)).failed
+
+
 def many_slides(folder: Path, count: int) -> None:
     labelled_store(folder, 4 * count, 64, 4)
 
@@ -122,18 +165,42 @@ def indexed(folder: Path, count: int) -> None:
     labelled_store(folder, count, 1280, 250)
     calls.index(folder, folder)
     peer_probes.index(folder, folder / "peer.faiss")
+    np.save(folder / "peer-means.npy", [peers.read(path).mean(0) for path in peers.feature_files(folder)])
 
 
-def bags(folder: Path, count: int) -> None:
+def bags(folder: Path, count: int, patients: str = "") -> None:
+    """Each bag is one patient, whose id begins with `patients`."""
     sizes = np.random.default_rng(0).integers(20, 180, count)
-    mil.Job(folder.parent, "cpu", 1, None, None).store(folder.name, mil.synthetic(sizes, WIDE))
+    drawn = ((rows, label, f"{patients}{number}", "") for rows, label, number, _ in mil.synthetic(sizes, WIDE))
+    mil.Job(folder.parent, "cpu", 1, None, None).store(folder.name, drawn)
+
+
+def outcome_bags(folder: Path, count: int) -> None:
+    """With value.csv and survival.csv, in which a quarter of the times are censored."""
+    bags(folder, count)
+    days = np.random.default_rng(0).integers(1, 3000, count)
+    values = [f"{number:05d},{number},{day}" for number, day in enumerate(days)]
+    (folder / "value.csv").write_text("\n".join(["slide_id,patient_id,label", *values]))
+    times = [f"{line},{int(number % 4 > 0)}" for number, line in enumerate(values)]
+    (folder / "survival.csv").write_text("\n".join(["slide_id,patient_id,time,event", *times]))
+
+
+def link_run(folder: Path, name: str, fit: Callable[..., None], **options: Any) -> None:
+    """`run` in the folder is a model that all sizes share. It was fitted on twelve other bags."""
+    if not (shared := folder.with_name(name)).exists():
+        bags(training := folder.with_name(f"{name}-bags"), 12, "trained ")
+        fit(training, shared, **options)
+    (folder / "run").symlink_to(shared.absolute())
 
 
 def bags_and_model(folder: Path, count: int) -> None:
     bags(folder, count)
-    if not (shared := folder.with_name("clam")).exists():
-        calls.mil(folder, shared, folds=3, epochs=1)
-    (folder / "run").symlink_to(shared.absolute())
+    link_run(folder, "clam", calls.mil, folds=3, epochs=1)
+
+
+def bags_and_probe(folder: Path, count: int) -> None:
+    bags(folder, count)
+    link_run(folder, "probe", calls.linear, fractions=[0.5], draws=1)
 
 
 def viewable(folder: Path, count: int) -> None:

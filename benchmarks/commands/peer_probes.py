@@ -9,9 +9,12 @@ import numpy as np
 from benchmarks.commands.peers import feature_files, read
 
 
-def labels_of(given: Path) -> np.ndarray:
-    rows = csv.DictReader((given / "labels.csv").read_text().splitlines())
-    return np.unique([row["label"] for row in rows], return_inverse=True)[1]
+def column_of(table: Path, name: str) -> list[str]:
+    return [row[name] for row in csv.DictReader(table.read_text().splitlines())]
+
+
+def labels_of(given: Path, name: str = "label") -> np.ndarray:
+    return np.unique(column_of(given / "labels.csv", name), return_inverse=True)[1]
 
 
 def tiles(given: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -20,12 +23,13 @@ def tiles(given: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.concatenate(slides), labels_of(given), np.repeat(range(len(slides)), list(map(len, slides)))
 
 
-def cross_validate(given: Path, model: Any, splits: Any) -> None:
+def cross_validate(given: Path, model: Any, splits: Any, targets: np.ndarray | None = None) -> None:
     from sklearn.model_selection import cross_val_score
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
     features, labels, patients = tiles(given)
+    labels = labels if targets is None else targets
     print(cross_val_score(make_pipeline(StandardScaler(), model), features, labels, groups=patients, cv=splits))
 
 
@@ -48,15 +52,38 @@ def svm(given: Path, out: Path, folds: int) -> None:
     cross_validate(given, SVC(), StratifiedGroupKFold(folds))
 
 
-def retrieval(given: Path, out: Path, k: int = 5) -> None:
-    """It asks for enough neighbours to leave out the query's patient."""
+def nearest_of_others(features: np.ndarray, patients: np.ndarray, k: int) -> np.ndarray:
+    """It asks for enough neighbours to leave out the query's patient. The features are scaled in place."""
     import faiss
 
-    features, labels, patients = tiles(given)
     faiss.normalize_L2(features)
     found = faiss.knn(features, features, k + int(np.bincount(patients).max()), faiss.METRIC_INNER_PRODUCT)[1]
     others = np.argsort(patients[found] == patients[:, None], 1, stable=True)[:, :k]
-    print((labels[np.take_along_axis(found, others, 1)] == labels[:, None]).any(1).mean())
+    return np.take_along_axis(found, others, 1)
+
+
+def retrieval(given: Path, out: Path, k: int = 5) -> None:
+    features, labels, patients = tiles(given)
+    print((labels[nearest_of_others(features, patients, k)] == labels[:, None]).any(1).mean())
+
+
+def slide_retrieval(given: Path, out: Path, level: str, k: int = 5) -> None:
+    means, labels = np.stack([read(path).mean(0) for path in feature_files(given)]), labels_of(given)
+    means /= np.linalg.norm(means, axis=1, keepdims=True)
+    nearest = np.argsort(-means @ means.T, axis=1)[:, 1 : k + 1]
+    print((labels[nearest] == labels[:, None]).any(1).mean())
+
+
+def robustness(given: Path, out: Path, k: int = 20, folds: int = 5) -> None:
+    """The index, and a linear probe of the site, on all tiles: it does not balance them."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import StratifiedGroupKFold
+
+    (features, labels, patients), sites = tiles(given), labels_of(given, "site")
+    nearest = nearest_of_others(features, patients, k)
+    same_class, same_site = labels[nearest] == labels[:, None], sites[nearest] == sites[:, None]
+    print((same_class & ~same_site).sum() / (same_class != same_site).sum())
+    cross_validate(given, LogisticRegression(max_iter=3000), StratifiedGroupKFold(folds), sites)
 
 
 def tsne(given: Path, out: Path, points: int) -> None:
@@ -81,25 +108,43 @@ def mil(given: Path, out: Path, folds: int, epochs: int) -> None:
     print(plain_clam.cross_validate(feature_files(given), labels, drawn, epochs, "cpu"))
 
 
-def predict(given: Path, out: Path, folds: int = 3) -> None:
-    """Each bag's class, and a table and a small picture of its attention."""
-    import torch
+def write_map(path: Path, out: Path, values: np.ndarray) -> None:
+    """A table of the tiles' (N, columns) values, and a picture of the first column with one pixel a tile."""
     from PIL import Image
+
+    coords = read(path, "coords")
+    np.savetxt(out / f"{path.stem}.csv", np.c_[coords, values], "%g", ",")
+    grid = np.zeros(coords.max(0) // 256 + 1, np.uint8)
+    grid[*(coords // 256).T] = 255 * values[:, 0] / values[:, 0].max()
+    Image.fromarray(grid.T).save(out / f"{path.stem}.png")
+
+
+def predict(given: Path, out: Path, folds: int = 3) -> np.ndarray:
+    """Each bag's probabilities, and a table and a small picture of its attention."""
+    import torch
 
     from benchmarks.plain_clam import PlainClam
 
     out.mkdir()
-    paths = feature_files(given)
+    paths, probabilities = feature_files(given), []
     models = [PlainClam(read(paths[0]).shape[1]).eval() for _ in range(folds)]
     for path in paths:
-        bag, coords = torch.from_numpy(read(path)), read(path, "coords")
+        bag = torch.from_numpy(read(path))
         with torch.inference_mode():
             logits, _, attention = (torch.stack(each) for each in zip(*(model(bag) for model in models), strict=True))
-        print(path.stem, logits.softmax(1).mean(0).tolist())
-        np.savetxt(out / f"{path.stem}.csv", np.c_[coords, (mean := attention.mean(0).numpy())], "%g", ",")
-        grid = np.zeros(coords.max(0) // 256 + 1, np.uint8)
-        grid[*(coords // 256).T] = 255 * mean / mean.max()
-        Image.fromarray(grid.T).save(out / f"{path.stem}.png")
+        probabilities.append(logits.softmax(1).mean(0).tolist())
+        print(path.stem, probabilities[-1])
+        write_map(path, out, attention.mean(0).numpy()[:, None])
+    return np.array(probabilities)
+
+
+def predict_tiles(given: Path, out: Path) -> None:
+    out.mkdir()
+    paths = feature_files(given)
+    weights = np.random.default_rng(0).normal(0, 0.01, (read(paths[0]).shape[1], 2)).astype(np.float32)
+    for path in paths:
+        odds = np.exp(read(path) @ weights)
+        write_map(path, out, odds / odds.sum(1, keepdims=True))
 
 
 def index(given: Path, out: Path) -> None:
@@ -125,3 +170,9 @@ def search(given: Path, out: Path) -> None:
     ivf.nprobe = 16
     faiss.normalize_L2(query := read(feature_files(given)[0])[:1])
     print(ivf.search(query, 10))
+
+
+def search_slides(given: Path, out: Path) -> None:
+    """From a file of the slides' mean features."""
+    means = np.load(given / "peer-means.npy")
+    print(np.argsort(-(means @ means[0]) / np.linalg.norm(means, axis=1))[1:11])

@@ -104,3 +104,67 @@ def to_parquet(given: Path, out: Path, to: str) -> None:
         vectors = pa.FixedSizeListArray.from_arrays(features.ravel(), features.shape[1])
         tables.append(pa.table({"slide_id": [path.stem] * len(x), "x": x, "y": y, "features": vectors}))
     parquet.write_table(pa.concat_tables(tables), out, use_dictionary=False, compression="none")
+
+
+def to_stamp(given: Path, out: Path, to: str) -> None:
+    out.mkdir()
+    for path in feature_files(given):
+        with h5py.File(out / path.name, "w") as file:
+            file["feats"], file["coords"] = read(path).astype(np.float16), read(path, "coords") * np.float32(0.5)
+
+
+def to_slides(given: Path, out: Path, to: str) -> None:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    paths = feature_files(given)
+    means = np.stack([read(path).mean(0) for path in paths])
+    vectors = pa.FixedSizeListArray.from_arrays(means.ravel(), means.shape[1])
+    parquet.write_table(pa.table({"slide_id": [path.stem for path in paths], "features": vectors}), out)
+
+
+def to_anndata(given: Path, out: Path, to: str) -> None:
+    from anndata import AnnData, settings
+
+    settings.allow_write_nullable_strings = True
+    paths = feature_files(given)
+    coords = [read(path, "coords") for path in paths]
+    slide_ids = np.repeat([path.stem for path in paths], list(map(len, coords)))
+    features = np.concatenate([read(path) for path in paths])
+    tiles = AnnData(features, {"slide_id": slide_ids}, obsm={"spatial": np.concatenate(coords)})
+    tiles.write_h5ad(out.with_suffix(".h5ad"))
+
+
+def to_tiles(given: Path, out: Path, to: str, per_slide: int) -> None:
+    from openslide import OpenSlide
+
+    out.mkdir()
+    for path in feature_files(given / "store"):
+        with h5py.File(path) as file, OpenSlide(given / f"{path.stem}.svs") as slide:
+            side = int(file["coords"].attrs["patch_size_level0"])
+            for x, y in np.random.default_rng(0).permutation(file["coords"][:])[:per_slide].tolist():
+                tile = slide.read_region((x, y), 0, (side, side)).convert("RGB").resize((256, 256))
+                tile.save(out / f"{path.stem}_{x}_{y}.png", compress_level=1)
+
+
+def import_features(given: Path, out: Path) -> None:
+    """TRIDENT's chunked files, written again so that they can be memory-mapped."""
+    out.mkdir()
+    for path in sorted(given.glob("features/*.h5")):
+        with h5py.File(out / path.name, "w") as file:
+            file["features"], file["coords"] = read(path), read(path, "coords")
+
+
+def search_image(given: Path, out: Path) -> None:
+    """It builds the network for each query, as a new `Archive` does."""
+    import torch
+    from PIL import Image
+    from torchvision import models, transforms
+
+    image = transforms.functional.to_tensor(Image.open(given / "query.png").resize((224, 224)))
+    model = models.resnet18().eval()
+    model.fc = torch.nn.Identity()
+    with torch.inference_mode():
+        query = model(image[None])[0].numpy()
+    rows = np.concatenate([read(path) for path in feature_files(given / "store")])
+    print(np.argsort(-(rows @ query) / np.linalg.norm(rows, axis=1))[:10])
