@@ -1,5 +1,6 @@
 """The GPU's own branches on a simulated card: their results are the CPU's, and each of their waits is needed."""
 
+import gc
 import re
 from functools import partial
 from itertools import islice
@@ -69,7 +70,9 @@ def feed_views(path, device):
     options = {"mean": (0.5,) * 3, "std": (0.25,) * 3, "batch": 1, "seed": 0, "augment": "torch", "threads": 4}
     with feed.Feed(corpus, [plain(8)], **options, device=device, decoder="nvimgcodec") as made:
         views = [batch.views[0] + 0 for batch in islice(made.batches(0), 3)]  # as a step, which never waits
-        return torch.cat(views).cpu().numpy()
+    # The batches must be freed before the wait below. A thread may hold one, and so may a cycle of references.
+    gc.collect()
+    return torch.cat(views).cpu().numpy()
 
 
 def read_on_another_stream(path, device):
