@@ -35,6 +35,7 @@ from slidewise.engine.training.runs.start import load_start
 VALIDATION_SHARE = 0.2
 STAIN_GROUPS = 12  # in each class
 FOLDS = 4
+REMEASURED = "  with batch norm's statistics of plain patches"
 DRAWS = {4: 20, 40: 4, None: 1}  # by the number of labels in each class; None is all
 
 
@@ -73,7 +74,7 @@ def scores(
         accuracies = []
         for _ in range(max(1, draws // share)):
             rows = np.concatenate([rng.permutation(own)[:count] for own in by_class])
-            model = LogisticRegression(tol=1e-3).fit(standard[rows], labels[rows])
+            model = LogisticRegression(tol=1e-3, max_iter=1000).fit(standard[rows], labels[rows])
             accuracies.append(model.score(standard[asked], labels[asked]))
         found.append(np.mean(accuracies))
     unit = normalize(features)
@@ -95,11 +96,13 @@ def report(name: str, encoder: Encoder, patches: Patches) -> None:
 
 
 @torch.no_grad()
-def with_plain_statistics(encoder: Encoder, patches: Patches) -> Encoder:
-    """Measure batch norm's statistics again on unaugmented patches, in the layers that training has moved."""
-    norms = [layer for layer in encoder.module.modules() if isinstance(layer, nn.BatchNorm2d)]
-    fewest = min(int(layer.num_batches_tracked) for layer in norms)
-    for layer in [layer for layer in norms if layer.num_batches_tracked > fewest] or norms:
+def with_plain_statistics(encoder: Encoder, patches: Patches, start: Encoder | None = None) -> Encoder:
+    """Measure batch norm's statistics again on unaugmented patches, in the layers that have moved from `start`."""
+    for name, layer in encoder.module.named_modules():
+        if not isinstance(layer, nn.BatchNorm2d):
+            continue
+        if start and torch.equal(layer.weight, start.module.get_parameter(f"{name}.weight")):
+            continue
         layer.reset_running_stats()
         layer.momentum = None
         layer.train()
@@ -149,7 +152,7 @@ def run_trial(trial: str, patches: Patches, options: argparse.Namespace) -> None
     losses = f"loss {run.history[0]['loss']:.2f} to {run.history[-1]['loss']:.2f}"
     report(f"{trial} ({losses}, {time.process_time() - began:.0f} s)", encoder, patches)
     if plain_statistics:
-        report("  with batch norm's statistics of plain patches", with_plain_statistics(encoder, patches), patches)
+        report(REMEASURED, with_plain_statistics(encoder, patches, load_encoder(options.encoder)), patches)
 
 
 def main() -> None:
@@ -167,7 +170,7 @@ def main() -> None:
         if trial == "start":
             start, _ = load_start(options.encoder, Training("simclr", size=options.size))
             report(trial, start, patches)
-            report("  with batch norm's statistics of plain patches", with_plain_statistics(start, patches), patches)
+            report(REMEASURED, with_plain_statistics(start, patches), patches)
         else:
             run_trial(trial, patches, options)
 

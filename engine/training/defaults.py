@@ -25,10 +25,10 @@ class Adapting:
         queue: The greatest length of a queue of negatives, as a share of the tiles.
     """
 
-    temperature: float = 0.5
+    temperature: float = 0.3
     hidden: int = 1024
     head_warm_up: float = 0.05
-    frozen: float = 0.75
+    frozen: float = 0.5
     layer_decay: float = 0.9
     target_span: float = 0.03
     queue: float = 0.25
@@ -81,7 +81,7 @@ PUBLISHED: dict[str, MethodDefaults] = {
     "dinov2": MethodDefaults("adamw", 1e-3, 0.04, "byol", final_decay=0.4, crops=((0.32, 1), (0.05, 0.32), 8)),
 }
 
-_ADAPT = MethodDefaults("adamw", 4e-3, 0.05, "pathology", warm_up=5, adapting=Adapting())
+_ADAPT = MethodDefaults("adamw", 2e-2, 0.05, "pathology", warm_up=5, adapting=Adapting())
 ADAPTING: dict[str, MethodDefaults] = {
     "simclr": _ADAPT,
     "moco-v2": _ADAPT,

@@ -67,7 +67,7 @@ class Training:
         low=0,
         panel=TRAINING,
         metavar="BLOCKS",
-        default_text="three quarters in a short run that adapts, and otherwise none",
+        default_text="half in a short run that adapts, and otherwise none",
     )
     layer_decay: float | None = setting(
         None,
