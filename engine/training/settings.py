@@ -26,7 +26,9 @@ STORED_SETTINGS = (
     "method", "epochs", "batch", "size", "lr", "warm_up", "recipe", "stain", "positives", "positives_from",
     "mining_warm_up", "snapshot_every", "seed",
 )  # fmt: skip
-STORED_RECIPES = {"simclr": "A", "moco": "M", "byol": "Y", "srcl": "H"}  # as run.json spells them
+# What a run.json means if it lacks one of these settings, or gives its recipe as a letter.
+UNSTATED_SETTINGS = {"defaults": "published", "freeze": None, "layer_decay": None}
+RECIPE_LETTERS = {"A": "simclr", "M": "moco", "Y": "byol", "H": "srcl"}
 
 
 @settings_class
@@ -125,11 +127,8 @@ class Training:
 
     def identity(self) -> dict[str, Any]:
         """These settings as `run.json` stores them."""
-        adapts = self.defaults == "adapting"
-        stored = stored_settings(self, STORED_SETTINGS, never=() if adapts else ("defaults",))
-        stored["recipe"] = STORED_RECIPES.get(self.recipe or "", self.recipe)
-        if self.stain is None and not self.views(32)[0].stain:
-            stored["stain"] = 0.0
+        stored = stored_settings(self, (*UNSTATED_SETTINGS, *STORED_SETTINGS))
+        stored["stain"] = self.views(32)[0].stain
         if isinstance(self.method, type):
             stored["method"] = f"{self.method_name} {fingerprint_class(self.method)}"
         return stored
@@ -202,6 +201,11 @@ class Hardware:
         panel=SPEED,
     )
     checkpoint_s: float = setting(300.0, "Seconds between checkpoints.", low=0, flags="--checkpoint-every", panel=SPEED)
+
+
+def upgraded_identity(stored: dict[str, Any]) -> dict[str, Any]:
+    """The settings in any release's `run.json`, as `Training.identity` spells them."""
+    return UNSTATED_SETTINGS | stored | {"recipe": RECIPE_LETTERS.get(stored["recipe"], stored["recipe"])}
 
 
 def views_of(method: str, size: int, stain: float | None = None, recipe_name: RecipeName | None = None) -> list[View]:

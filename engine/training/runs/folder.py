@@ -14,6 +14,7 @@ from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.run_folder import Manifest, RunFolder, difference
 from slidewise.engine.training.runs import curves
 from slidewise.engine.training.runs.report import LogEntry
+from slidewise.engine.training.settings import upgraded_identity
 
 FORMAT_VERSION = 1
 ABOUT = "run.json"
@@ -119,7 +120,7 @@ class TrainingFolder:
             try:
                 about = json.loads(path.read_bytes())
                 check_format(self.root, int(about["format_version"]), FORMAT_VERSION)
-                return dict(about["settings"])
+                return upgraded_identity(dict(about["settings"]))
             except (KeyError, TypeError, ValueError) as error:
                 raise SlidewiseError(f"{path} is not a Slidewise run's: choose another --out.") from error
 

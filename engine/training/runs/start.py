@@ -28,7 +28,7 @@ def settle_defaults(training: Training, spec: str, begun: dict[str, Any] | None)
     """`training` without `auto` defaults. A run that has `begun`, with that identity, goes on as it began."""
     if training.defaults != "auto":
         return training
-    adapts = begun.get("defaults") == "adapting" if begun else parse_spec(spec).weights != "random"
+    adapts = begun["defaults"] == "adapting" if begun else parse_spec(spec).weights != "random"
     return replace(training, defaults="adapting" if adapts and training.can_adapt else "published")
 
 

@@ -22,6 +22,7 @@ from slidewise.engine.training.methods.base import SHORT_RUN, Schedule
 from slidewise.engine.training.methods.simclr import SimClr
 from slidewise.engine.training.runs.start import load_start, settle_defaults
 from slidewise.engine.training.runs.trainer import Trainer, build_method
+from slidewise.engine.training.settings import upgraded_identity
 
 CPU = Hardware(device="cpu")
 SMALL = Training("simclr", epochs=2, batch=8, size=32, snapshot_every=1)
@@ -75,7 +76,7 @@ class StatesItsOwn(SimClr):
         ("srcl", "auto", "resnet18@run/epoch-0010.safetensors", None, "adapting"),
         ("srcl", "auto", "resnet18@random", None, "published"),
         ("srcl", "published", "resnet18", None, "published"),
-        ("srcl", "auto", "resnet18", {"method": "srcl"}, "published"),
+        ("srcl", "auto", "resnet18", {"defaults": "published"}, "published"),
         ("srcl", "auto", "resnet18@random", {"defaults": "adapting"}, "adapting"),
         (Inherits, "auto", "resnet18", None, "adapting"),
         (StatesItsOwn, "auto", "resnet18", None, "published"),
@@ -91,13 +92,13 @@ def test_a_class_with_its_own_defaults_has_none_for_adapting(method):
         Training(method, defaults="adapting")
 
 
-def test_published_settings_are_stored_as_the_first_release_stored_them():
-    identity = Training("swav", defaults="published", recipe="srcl").identity()
-    assert identity == {
+def test_the_settings_that_the_first_release_stored_mean_the_published_defaults():
+    released = {
         "method": "swav", "epochs": 100, "batch": 64, "size": None, "lr": None, "warm_up": None, "recipe": "H",
         "stain": 0.0, "positives": 4, "positives_from": "mined", "mining_warm_up": None, "snapshot_every": 10,
         "seed": 0,
     }  # fmt: skip
+    assert upgraded_identity(released) == Training("swav", defaults="published", recipe="srcl").identity()
 
 
 def test_no_stain_jitter_is_another_run_than_the_recipes():
@@ -113,6 +114,7 @@ class StopAtStepThree(Observer):
             raise InterruptedError
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("defaults", ["published", "adapting"])
 def test_a_run_resumes_exactly_with_the_defaults_that_it_began_with(defaults, patches, trained, tmp_path):
     named = replace(SMALL, method="moco-v2", defaults=defaults)
