@@ -82,6 +82,7 @@ PUBLISHED: dict[str, MethodDefaults] = {
 }
 
 _ADAPT = MethodDefaults("adamw", 2e-2, 0.05, "pathology", warm_up=5, adapting=Adapting())
+_ADAPT_DINO = replace(_ADAPT, lr=4e-3)  # its head has small weights, and no batch norm
 ADAPTING: dict[str, MethodDefaults] = {
     "simclr": _ADAPT,
     "moco-v2": _ADAPT,
@@ -92,6 +93,6 @@ ADAPTING: dict[str, MethodDefaults] = {
     "byol": _ADAPT,
     "simsiam": _ADAPT,
     "moby": _ADAPT,
-    "dino": _ADAPT,
-    "dinov2": _ADAPT,
+    "dino": _ADAPT_DINO,
+    "dinov2": _ADAPT_DINO,
 }
