@@ -6,15 +6,19 @@ written where their tokens lie, without being shuffled.
 
 import math
 from functools import cache
+from typing import Any
 
+import numba
 import numpy as np
 import torch
-from numba import float32, njit, uint64
+from numba import float32, njit
 from torch import Tensor
 from torch.nn import functional
 
 from slidewise.kernels.linear import ROWS, multiply_rows
 from slidewise.kernels.vector_maths import LANES, LOG2_E, broadcast, exp2, highest, load, maximum, store, total, zeros
+
+uint64: Any = numba.uint64  # unsigned indices spare the test for negative ones
 
 
 class Windows:

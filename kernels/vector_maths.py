@@ -20,7 +20,8 @@ from slidewise.kernels import vectors
 from slidewise.kernels.vectors import intrinsic
 
 # Numba caches a kernel for each set of these features, so a cached kernel always has the width that is chosen here.
-_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_STATED_FEATURES = config.CPU_FEATURES  # type: ignore[attr-defined]
+_FEATURES = get_host_cpu_features() if _STATED_FEATURES is None else _STATED_FEATURES
 LANES = 32 if "+avx512f" in _FEATURES else 16
 LOG2_E = float32(math.log2(math.e))
 Vector = Any

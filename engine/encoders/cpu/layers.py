@@ -116,7 +116,7 @@ class PanelLinear(FusingLinear):
         super().__init__()
         self.packed = panels.pack(linear.weight.detach())
         bias = torch.zeros(linear.out_features) if linear.bias is None else linear.bias.detach()
-        self.bias = bias.contiguous().numpy()
+        self.bias = bias.float().contiguous().numpy()
 
     def forward(self, x: Tensor) -> Tensor:
         y = panels.linear(x, self.packed, self.bias, with_gelu=self.gelu == "none")

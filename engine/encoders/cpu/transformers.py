@@ -32,13 +32,12 @@ class FusedVitBlock(Block):
             return super().forward(x, *arguments, **options)
         x = x.clone(memory_format=torch.contiguous_format)
         for part in _parts(x):
-            attended = attend(self.attn.qkv(self.norm1(part)), self.attn.num_heads)
-            _add_branches(self, part, attended)
+            _add_branches(self, part, _attention(self, part))
         return x
 
     def class_token(self, x: Tensor) -> Tensor:
         """(B, N, C) -> (B, 1, C): the first token of `forward`, for which the others give only keys and values."""
-        attended = [attend(self.attn.qkv(self.norm1(part)), self.attn.num_heads, first_only=True) for part in _parts(x)]
+        attended = [_attention(self, part, first_only=True) for part in _parts(x)]
         token = x[:, :1].clone(memory_format=torch.contiguous_format)
         _add_branches(self, token, torch.cat(attended))
         return token
@@ -50,6 +49,7 @@ class ClassTokenTransformer(VisionTransformer):
     def forward(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         if arguments or options:
             return super().forward(x, *arguments, **options)
+        last: Any
         *blocks, last = self.blocks
         x = self.norm_pre(self.patch_drop(self._pos_embed(self.patch_embed(x))))
         for block in blocks:
@@ -60,6 +60,7 @@ class ClassTokenTransformer(VisionTransformer):
 class FusedSwinBlock(SwinTransformerBlock):
     """A Swin block whose tokens stay where they are. Only the attention knows of the windows and their shift."""
 
+    input_resolution: tuple[int, int]
     windows: Windows
 
     def forward(self, x: Tensor) -> Tensor:
@@ -67,8 +68,7 @@ class FusedSwinBlock(SwinTransformerBlock):
             return super().forward(x)
         x = x.clone(memory_format=torch.contiguous_format)
         for part in _parts(x.flatten(1, 2)):
-            attended = attend(self.attn.qkv(self.norm1(part)), self.attn.num_heads, self.windows)
-            _add_branches(self, part, attended)
+            _add_branches(self, part, _attention(self, part, self.windows))
         return x
 
 
@@ -77,6 +77,11 @@ def _parts(x: Tensor) -> tuple[Tensor, ...]:
     tiles, tokens, _ = x.shape
     count = min(tiles, tiles * tokens // TOKENS_AT_A_TIME)
     return x.tensor_split(max(1, count))
+
+
+def _attention(block: Any, x: Tensor, windows: Windows | None = None, first_only: bool = False) -> Tensor:
+    """The block's first norm and its attention, up to the projection."""
+    return attend(block.attn.qkv(block.norm1(x)), block.attn.num_heads, windows, first_only)
 
 
 def _add_branches(block: Any, x: Tensor, attended: Tensor) -> None:
