@@ -1,5 +1,6 @@
 """The classes of some tiles of a corpus, where its folders or manifests give them, and whose tiles they are."""
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -7,10 +8,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from slidewise.engine.inputs.patients import numbered_patient_in, patient_key, patient_of, source_image_in
+from slidewise.engine.inputs.source import without_suffix
 from slidewise.engine.inputs.splits import class_of, split_of
 from slidewise.engine.training.data.corpus import Corpus
 
 MAX_CLASSES = 200
+# slide7, tumor_001 and S19-0042 are slides. 0, G3, 01_TUMOR and grade_2 are classes.
+NUMBERED_SLIDE = re.compile(r"\d{3}|(slide|wsi|scan|biopsy|sample|specimen|case|image|img)[ _.-]?\d", re.IGNORECASE)
 GroupKind = Literal["patient", "slide", "tile"]
 
 
@@ -59,6 +63,8 @@ def _labelled(corpus: Corpus, tile: int) -> Labelled | None:
     if source.patches:
         name = f"{source.path.name}/{source.patches[where]}"  # the folder that the user named may be a class
         label = class_of(name)
+        if label and _names_a_slide(label):
+            return None
         slide = source_image_in(name.rpartition("/")[2], label)
     else:
         name = slide = source.id
@@ -70,3 +76,8 @@ def _labelled(corpus: Corpus, tile: int) -> Labelled | None:
     if patient:
         return Labelled(label, "patient", f"patient {patient_key(patient)}")
     return Labelled(label, "slide", f"slide {slide}") if slide else Labelled(label, "tile", f"tile {tile}")
+
+
+def _names_a_slide(folder: str) -> bool:
+    """Tilers write a folder for each slide. As classes, these would reward an encoder for telling stains apart."""
+    return bool(NUMBERED_SLIDE.search(folder)) or without_suffix(folder) != folder

@@ -136,7 +136,8 @@ def _whose_neighbours(labels: TileLabels) -> str:
     if unplaced:
         return (
             f"The slides of {tiles(unplaced)} are not known, so a neighbour may be from a tile's own slide. That "
-            "can mislead either way: confirm the result on held-out patients with `slidewise probe`."
+            "can mislead either way, and if those classes are slides the accuracy means nothing. Confirm the result "
+            "on held-out patients with `slidewise probe`."
         )
     if of_no_patient:
         return f"No neighbour is from a tile's own slide, but the patients of {tiles(of_no_patient)} are not known."

@@ -111,6 +111,18 @@ def test_folders_that_are_no_classes_give_no_labels(pattern, tmp_path):
     assert all_labels(open_corpus(write_patches(tmp_path, names))) is None
 
 
+@pytest.mark.parametrize("folder", ["slide{n}", "Biopsy 1{n}", "tumor_00{n}", "S19-004{n} HE", "left{n}.svs"])
+def test_a_folder_for_each_slide_gives_no_labels(folder, tmp_path):
+    names = [f"{folder.format(n=n)}/{m}.png" for n in range(2) for m in range(2)]
+    assert all_labels(open_corpus(write_patches(tmp_path, names))) is None
+
+
+@pytest.mark.parametrize("folder", ["{n}", "G{n}", "0{n}_TUMOR", "grade_{n}"])
+def test_a_class_may_have_a_number(folder, tmp_path):
+    names = [f"{folder.format(n=n)}/{m}.png" for n in range(2) for m in range(2)]
+    assert len(all_labels(open_corpus(write_patches(tmp_path, names))).classes) == 2
+
+
 def test_held_out_labels_are_never_used_even_in_a_corpus_that_has_them(patches):
     corpus = open_corpus(patches, splits=("train", "val", "test"))
     labels = all_labels(corpus)
