@@ -13,8 +13,9 @@ from slidewise.engine.encoders.networks import Wrapper
 
 Block = list[nn.Parameter]
 
-# The adapting rate was chosen on a ResNet whose weights have about this root mean square.
-TUNED_WEIGHT_SIZE = 0.24
+# An encoder whose weights have this root mean square learns at its heads' rate. timm's ResNet-18 has five times that.
+UNIT_WEIGHT_SIZE = 0.048
+GREATEST_SHARE = 5.0
 SHARE_WITHOUT_BATCH_NORM = 0.25
 
 
@@ -83,12 +84,12 @@ def relative_rates(encoder: nn.Module, layer_decay: float) -> dict[nn.Parameter,
 
 
 def adapting_share(encoder: nn.Module) -> float:
-    """The encoder's learning rate as a share of its heads'.
+    """The encoder's learning rate as a multiple of its heads'.
 
     AdamW's steps have one size, whatever that of the weights, and published weights differ tenfold in size. Batch
     norm undoes much of a step's effect on a layer's scale, so a network without it takes smaller steps.
     """
     sizes = [weight.detach().square().mean().sqrt() for weight in encoder.parameters() if weight.ndim > 1]
-    share = min(1.0, float(torch.stack(sizes).median()) / TUNED_WEIGHT_SIZE)
+    share = min(GREATEST_SHARE, float(torch.stack(sizes).median()) / UNIT_WEIGHT_SIZE)
     has_batch_norm = any(isinstance(layer, _BatchNorm) for layer in encoder.modules())
     return float(f"{share if has_batch_norm else share * SHARE_WITHOUT_BATCH_NORM:.2g}")  # the same on any machine

@@ -81,8 +81,7 @@ PUBLISHED: dict[str, MethodDefaults] = {
     "dinov2": MethodDefaults("adamw", 1e-3, 0.04, "byol", final_decay=0.4, crops=((0.32, 1), (0.05, 0.32), 8)),
 }
 
-_ADAPT = MethodDefaults("adamw", 2e-2, 0.05, "pathology", warm_up=5, adapting=Adapting())
-_ADAPT_DINO = replace(_ADAPT, lr=4e-3)  # its head has small weights, and no batch norm
+_ADAPT = MethodDefaults("adamw", 4e-3, 0.05, "pathology", warm_up=5, adapting=Adapting())
 ADAPTING: dict[str, MethodDefaults] = {
     "simclr": _ADAPT,
     "moco-v2": _ADAPT,
@@ -93,6 +92,6 @@ ADAPTING: dict[str, MethodDefaults] = {
     "byol": _ADAPT,
     "simsiam": _ADAPT,
     "moby": _ADAPT,
-    "dino": _ADAPT_DINO,
-    "dinov2": _ADAPT_DINO,
+    "dino": _ADAPT,
+    "dinov2": _ADAPT,
 }

@@ -79,7 +79,7 @@ def recipe(name: RecipeName, size: int) -> tuple[View, View]:
     usual = View(size, (0.08, 1.0), flip_p=0.5, jitter_p=0.8, grey_p=0.2, blur_p=0.5)
     match name:
         case "pathology":
-            view = View(size, (0.3, 1.0), flip_p=0.5, turns=True, stain=0.1)
+            view = View(size, (0.3, 1.0), flip_p=0.5, turns=True, stain=0.05)
         case "simclr":
             view = replace(usual, jitter=(0.8, 0.8, 0.8, 0.2))
         case "moco":

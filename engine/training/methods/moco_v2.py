@@ -30,15 +30,19 @@ class MocoV2(MomentumMethod):
 
     def build(self, backbone: nn.Module, width: int) -> None:
         schedule = self.schedule
-        self.online = Branch(backbone, mlp(width, schedule.hidden(2048), WIDTH, norm=bool(schedule.adapting)))
+        adapts = bool(schedule.adapting)
+        self.online = Branch(backbone, mlp(width, schedule.hidden(2048), WIDTH, norm=adapts, last_norm=adapts))
         self.queue = MemoryBank(schedule.queue(QUEUE), schedule.tiles, schedule.training.batch, WIDTH)
         self.temperature = schedule.temperature(TEMPERATURE)
 
     def forward(self, batch: ViewBatch, step: int) -> Tensor:
         queries = F.normalize(self.online(batch.views[0]))
         keys = self.shuffled_keys(batch.views[1])
+        if self.schedule.adapting:  # the target moves quickly, so a key could be told from older ones by its age alone
+            self.queue.push(keys, batch.ids, step)
         loss = losses.queue_info_nce(queries, keys, self.queue.rows, self.queue.same_image(batch.ids), self.temperature)
-        self.queue.push(keys, batch.ids, step)
+        if not self.schedule.adapting:
+            self.queue.push(keys, batch.ids, step)
         return loss
 
     def shuffled_keys(self, images: Tensor) -> Tensor:

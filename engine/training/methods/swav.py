@@ -15,7 +15,7 @@ from slidewise.engine.training.methods.base import Method, Schedule
 
 TEMPERATURE = 0.1
 PROTOTYPES = 3000
-TILES_A_PROTOTYPE = 20  # at least, when adapting
+TILES_A_PROTOTYPE = 4  # at least, when adapting
 FEWEST_PROTOTYPES = 10
 WIDTH = 128
 FROZEN_EPOCHS = 1
@@ -43,10 +43,10 @@ class Swav(Method):
         self.prototypes = nn.Parameter(F.normalize(torch.randn(count_prototypes(self.schedule), WIDTH)))
         tiles = self.schedule.tiles
         batch = self.schedule.training.batch
-        self.queues = [MemoryBank(self.schedule.queue(QUEUE), tiles, batch, WIDTH) for _ in range(2)]
+        self.queues = [MemoryBank(QUEUE, tiles, batch, WIDTH) for _ in range(2)]
         self.memories = nn.ModuleList(self.queues)
         full = self.schedule.step_at(QUEUE_EPOCH) + self.queues[0].size / batch
-        self.queue_step = full if batch <= QUEUE_BATCH else math.inf
+        self.queue_step = full if batch <= QUEUE_BATCH and not self.schedule.adapting else math.inf
 
     def forward(self, batch: ViewBatch, step: int) -> Tensor:
         crops = [F.normalize(crop) for crop in self.online.of_crops(batch.views)]

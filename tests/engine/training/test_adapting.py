@@ -188,7 +188,7 @@ def test_layer_decay_reaches_the_optimiser_of_a_published_run():
 
 def test_the_encoders_rate_follows_the_size_of_its_weights():
     network = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
-    nn.init.constant_(network[0].weight, -blocks.TUNED_WEIGHT_SIZE / 10)
+    nn.init.constant_(network[0].weight, -blocks.UNIT_WEIGHT_SIZE / 10)
     assert blocks.adapting_share(network) == pytest.approx(0.1)
     assert blocks.adapting_share(network[:1]) == pytest.approx(0.1 * blocks.SHARE_WITHOUT_BATCH_NORM)
 
