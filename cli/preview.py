@@ -1,5 +1,6 @@
 """The command that shows what a method trains on."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +20,7 @@ def preview(
     inputs: options.Inputs,
     out: Annotated[Path, Option(help="The picture to write: a .png or .jpg file.")],
     gallery: Gallery,
-    training: Annotated[Training, Offer(only=("recipe", "stain"))],
+    training: Annotated[Training, Offer(only=("defaults", "recipe", "stain"))],
     settings: Annotated[Settings, Offer(only=("mpp", "tile", "min_tissue", "icc"))],
     size: Annotated[int, Option(help="Side of a view, in pixels.", rich_help_panel=VIEWS)] = 224,
     masks: options.Masks = None,
@@ -31,6 +32,8 @@ def preview(
 
     Example: slidewise preview srcl slides/ --out grid.png --stain 0.05
     """
+    if training.defaults == "auto":  # there is no encoder to decide it, and most runs start from a trained one
+        training = replace(training, defaults="adapting")
     views = training.views(size)
     from slidewise.cli.display import Display
     from slidewise.engine.core.text import printable

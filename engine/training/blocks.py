@@ -1,7 +1,7 @@
 """An encoder as a row of blocks, so that the first ones can be frozen or learn more slowly than the last."""
 
 import re
-from contextlib import suppress
+from typing import Any
 
 import torch
 from timm.models import group_parameters
@@ -12,6 +12,8 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.encoders.networks import Wrapper
 
 Block = list[nn.Parameter]
+# Blocks are numbered, as in `blocks.3.attn.qkv.weight` or `s4.b1.conv1.weight`. A final norm or projection is not.
+IN_A_BLOCK = re.compile(r"(^|\.)\d+\.|\d\.\w+\.")
 
 # An encoder whose weights have this root mean square learns at its heads' rate. timm's ResNet-18 has five times that.
 UNIT_WEIGHT_SIZE = 0.048
@@ -27,18 +29,22 @@ def split_into_blocks(encoder: nn.Module) -> list[Block]:
     network = encoder.backbone if isinstance(encoder, Wrapper) else encoder
     groups = _timm_groups(network) or _listed_groups(network)
     names = {weight: name for name, weight in network.named_parameters()}
-    # Blocks are numbered, as in `layer4.1.conv1.weight`; a final norm or projection is not.
-    while len(groups) > 1 and not any(re.search(r"(^|\.)\d+\.", names[weight]) for weight in groups[-1]):
+    while len(groups) > 1 and not any(IN_A_BLOCK.search(names[weight]) for weight in groups[-1]):
         tail = groups.pop()
         groups[-1] += tail
     return groups
 
 
 def _timm_groups(network: nn.Module) -> list[Block] | None:
-    with suppress(AttributeError):
-        groups = group_parameters(network, network.group_matcher(coarse=False), return_values=True)  # type: ignore[operator]
-        return [groups[depth] for depth in sorted(groups)]
-    return None
+    """Those of the timm network that this is or holds. A head around it joins the last group."""
+    trunk: Any = next((module for module in network.modules() if hasattr(module, "group_matcher")), None)
+    if trunk is None:
+        return None
+    by_depth = group_parameters(trunk, trunk.group_matcher(coarse=False), return_values=True)
+    groups = [by_depth[depth] for depth in sorted(by_depth)]
+    in_trunk = set(trunk.parameters())
+    groups[-1] += [weight for weight in network.parameters() if weight not in in_trunk]
+    return groups
 
 
 def _listed_groups(network: nn.Module) -> list[Block]:
@@ -51,7 +57,9 @@ def _listed_groups(network: nn.Module) -> list[Block]:
     for weight in network.parameters():
         depth = depths.get(weight, depth)
         groups[depth].append(weight)
-    return groups
+    sizes = [sum(weight.numel() for weight in group) for group in groups]
+    is_only_a_head = sizes[0] > sum(sizes) / 2
+    return [list(network.parameters())] if is_only_a_head else groups
 
 
 def check_blocks(encoder: nn.Module, freeze: int | None, layer_decay: float | None) -> None:

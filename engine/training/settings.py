@@ -22,6 +22,7 @@ VIEWS = "Views"  # headings in --help
 SRCL = "SRCL"
 LOCAL_SHARE = 96 / 224  # a local crop's side, of a global one's
 MINING_WARM_UP = 5
+HIGHEST_ADAPTING_LR = 0.02  # SGD and LARS take rates that would wreck an encoder under AdamW
 STORED_SETTINGS = (
     "method", "epochs", "batch", "size", "lr", "warm_up", "recipe", "stain", "positives", "positives_from",
     "mining_warm_up", "snapshot_every", "seed",
@@ -51,7 +52,7 @@ class Training:
     )
     lr: float | None = setting(
         None,
-        "Peak learning rate.",
+        "Peak learning rate. When adapting, it is AdamW's rate for the heads, and the encoder's follows it.",
         low=1e-9,
         high=100,
         panel=TRAINING,
@@ -111,6 +112,11 @@ class Training:
             raise SlidewiseError(f"{self.method_name} must be a subclass of Method, with MethodDefaults as `defaults`.")
         if self.defaults == "adapting" and not self.can_adapt:
             raise SlidewiseError(f"{self.method_name} has defaults of its own, and none for adapting.")
+        if self.defaults == "adapting" and (self.lr or 0) > HIGHEST_ADAPTING_LR:
+            raise SlidewiseError(
+                f"A run from trained weights adapts them with AdamW, whose lr must be at most {HIGHEST_ADAPTING_LR}, "
+                f"not {self.lr:g}. For the method's own optimiser, give --defaults published."
+            )
         check_range("warm_up", self.warm_up, 0, self.epochs)
         check_range("mining_warm_up", self.mining_warm_up, 0, self.epochs)
         if self.positives_from == "spatial":

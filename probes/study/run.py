@@ -14,8 +14,10 @@ from slidewise.engine.encoders.load import load_encoder
 from slidewise.engine.inputs.splits import SPLITS
 from slidewise.engine.sample.files import write_sample
 from slidewise.engine.training import ranks
+from slidewise.engine.training.runs.folder import TrainingFolder
 from slidewise.engine.training.runs.report import Run
 from slidewise.engine.training.runs.run import check_run, train
+from slidewise.engine.training.runs.start import settle_defaults
 from slidewise.engine.training.settings import Hardware
 from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.cohort.settings import Protocol
@@ -71,6 +73,7 @@ def run_study(
                 baselines = [
                     Candidate(name, None, spec, load_encoder(spec).name) for name, spec in study.baselines.items()
                 ]
+                study = _with_defaults_as_begun(study, out)
                 for name, (encoder, training) in study.runs.items():  # a fault in the last must not wait for the first
                     check_run(out / RUNS / name, encoder, training, hardware, device)
                 if is_first:
@@ -91,6 +94,17 @@ def run_study(
         findings = _evaluate(study, holdout, runs, [*_snapshots(runs), *baselines], out, hardware, observer)
         findings.report = write_report(findings, folder)
     return findings
+
+
+def _with_defaults_as_begun(study: Study, out: Path) -> Study:
+    """Where a run has begun with the published defaults and would not take them today, the other runs take them too."""
+    left_open = {name: run for name, run in study.runs.items() if run[1].defaults == "auto"}
+    for name, (encoder, training) in left_open.items():
+        as_begun = settle_defaults(training, encoder, TrainingFolder(out / RUNS / name).binding_identity())
+        if as_begun != settle_defaults(training, encoder, None):
+            alike = {name: (spec, replace(run, defaults=as_begun.defaults)) for name, (spec, run) in left_open.items()}
+            return replace(study, runs=study.runs | alike)
+    return study
 
 
 def _unlisted_study(path: Path) -> Manifest | None:

@@ -18,7 +18,8 @@ class BarlowTwins(Method):
 
     def build(self, backbone: nn.Module, width: int) -> None:
         hidden = self.schedule.hidden(WIDTH)
-        self.online = Branch(backbone, mlp(width, hidden, hidden, hidden, bias=False))
+        widths = (hidden, hidden // 2) if self.schedule.adapting else (WIDTH, WIDTH, WIDTH)
+        self.online = Branch(backbone, mlp(width, *widths, bias=False))
 
     def forward(self, batch: ViewBatch, step: int) -> Tensor:
         first, second = map(self.online, batch.views)

@@ -204,6 +204,25 @@ def test_the_blocks_of_any_network_are_those_of_its_longest_list():
         blocks.check_blocks(nn.Linear(2, 2), 1, None)
 
 
+def test_a_list_of_heads_is_not_taken_for_the_blocks():
+    network = nn.Sequential(nn.Linear(64, 8), nn.ModuleList([nn.Linear(8, 2), nn.Linear(2, 2)]))
+    assert [len(block) for block in blocks.split_into_blocks(network)] == [6]
+
+
+@pytest.mark.parametrize(("name", "count"), [("resnet18", 8), ("regnety_002", 13), ("test_vit", 6)])
+def test_a_timm_networks_blocks_are_found_inside_a_head_of_its_own(name, count):
+    with torch.device("meta"):
+        network = nn.ModuleDict({"trunk": timm.create_model(name, num_classes=0), "head": nn.Linear(2, 2)})
+    found = blocks.split_into_blocks(network)
+    assert len(found) == 1 + count and found[-1][-1] is network["head"].bias
+    assert sum(map(len, found)) == len(list(network.parameters()))
+
+
+def test_a_rate_that_is_meant_for_lars_is_refused_when_adapting():
+    with pytest.raises(SlidewiseError, match="give --defaults published"):
+        settle_defaults(Training("simclr", lr=0.3), "resnet18", None)
+
+
 def test_freezing_every_block_is_refused():
     with pytest.raises(SlidewiseError, match="nothing to train: the encoder has 4 blocks"):
         load_start(QUICK_ENCODER, replace(SMALL, freeze=4))

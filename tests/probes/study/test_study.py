@@ -22,6 +22,7 @@ from slidewise.probes.study.conclusions import conclusions
 from slidewise.probes.study.config import read_study
 from slidewise.probes.study.holdout import hold_out
 from slidewise.probes.study.report import place
+from slidewise.probes.study.run import _with_defaults_as_begun
 
 pytestmark = pytest.mark.slow
 
@@ -292,3 +293,16 @@ def test_the_shipped_studies_are_what_they_say():
     assert [training.snapshots for _, training in kidney.runs.values()] == [[0, 100, 200, 300, 400, 500]] * 4
     assert {training.positives for _, training in ablations.runs.values()} == {0, 1, 2, 4, 6, 8}
     assert len({training.method for _, training in ablations.runs.values()}) == 7 and sample.data.sample
+
+
+@pytest.mark.parametrize(("stored", "taken"), [({}, "published"), ({"defaults": "adapting"}, "auto")])
+def test_the_other_runs_take_the_defaults_that_a_study_began_with(stored, taken, tmp_path):
+    (tmp_path / "study.toml").write_text(
+        '[data]\nsample = true\n[train]\nencoder = "resnet18"\n[runs]\nsimclr = {}\nswav = {}\n'
+    )
+    begun = tmp_path / "runs/simclr"
+    begun.mkdir(parents=True)
+    (begun / "run.json").write_text(json.dumps({"format_version": 1, "settings": {"recipe": None} | stored}))
+    (begun / "checkpoint.pt").touch()
+    study = _with_defaults_as_begun(read_study(tmp_path / "study.toml"), tmp_path)
+    assert study.runs["swav"][1].defaults == taken
