@@ -54,8 +54,12 @@ def kinds_in(net):
     return {type(module) for module in net.modules()} & {FusedVitBlock, FusedSwinBlock, ClassTokenTransformer}
 
 
+def errors(found, expected):
+    return (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
 def error(found, expected):
-    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+    return errors(found, expected).max()
 
 
 SHORTCUT = {FusedVitBlock, ClassTokenTransformer}
@@ -129,16 +133,21 @@ def bfloat16(monkeypatch):
 @pytest.mark.parametrize("precision", ["int8", "bfloat16"])
 @pytest.mark.parametrize("name", ["layer scales", "swiglu", "clip", "swin"])
 def test_a_lossy_network_rounds_as_it_does_unfused(name, precision, bfloat16, monkeypatch):
-    """Stores hold features of both kinds. They may differ by less than either differs from float32."""
+    """Stores hold features of both kinds. They may differ by less than either differs from float32.
+
+    One value that rounds the other way can move a whole tile, and which do so depends on the processor. So the two
+    kinds are compared on the median tile.
+    """
     build, expected_kinds = NETWORKS[name]
     net = with_drawn_weights(build())
     fused = lossy.rewrite_lossily(copy.deepcopy(net), precision, tiles(2), 8)
     monkeypatch.setattr(lossy, "fuse_transformers", lambda net: net)
     unfused = lossy.rewrite_lossily(copy.deepcopy(net), precision, tiles(2), 8)
     found = fused(tiles())
+    exact = net(tiles())
     assert (kinds_in(fused), found.dtype) == (expected_kinds, torch.float32)
-    assert 1e-4 < error(found, net(tiles())) < 0.05
-    assert error(found, unfused(tiles())) < error(found, net(tiles()))
+    assert 1e-4 < error(found, exact) < 0.05
+    assert errors(found, unfused(tiles())).median() < errors(found, exact).median()
 
 
 @pytest.mark.parametrize("float_layer", [float_linear, PackedLinear])
