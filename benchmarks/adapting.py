@@ -2,16 +2,19 @@
 
     python -m benchmarks.adapting colon/train simclr simclr,frozen=0 moco-v2,temperature=0.2,area=0.3
 
-A trial is a method, and then any settings of `Training`, `Adapting` or `View` that differ from its defaults. No test
-set is read. Patches do not say which slide they came from, and a slide's colour gives its class away. So each score
-is given twice: as it is, and with the patches of a similar stain kept from the probe that labels a patch.
+A trial is a method, and then any settings of `Training`, `Adapting` or `View` that differ from its defaults. Three more
+are the ablation's own: `share` is the encoder's rate as a multiple of `lr`, `fixed_statistics=True` keeps batch norm's
+statistics in the trained blocks too, and `plain_statistics=True` adds a score with statistics of unaugmented patches.
+
+No test set is read. Patches do not say which slide they came from, and a slide's colour gives its class away. So each
+score is given twice: as it is, and with the patches of a similar stain kept from the probe that labels a patch.
 """
 
 import argparse
 import ast
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -25,12 +28,15 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler, normalize
 from torch import Tensor, nn
 
-from slidewise.engine import Hardware, Training, allow_memory_recycling, train
+from slidewise.engine import Training, allow_memory_recycling, train
 from slidewise.engine.encoders.load import Encoder, load_encoder
-from slidewise.engine.training import settings
+from slidewise.engine.training import blocks, settings
 from slidewise.engine.training.data.recipes import View, recipe
 from slidewise.engine.training.defaults import ADAPTING, Adapting
+from slidewise.engine.training.methods.base import Method, Schedule
+from slidewise.engine.training.runs import run as training_run
 from slidewise.engine.training.runs.start import load_start
+from slidewise.engine.training.runs.trainer import build_method
 
 VALIDATION_SHARE = 0.2
 STAIN_GROUPS = 12  # in each class
@@ -129,25 +135,44 @@ def take(changes: dict[str, Any], owner: type) -> dict[str, Any]:
     return {each.name: changes.pop(each.name) for each in fields(owner) if each.name in changes}
 
 
+def build_with_fixed_statistics(encoder: Encoder, schedule: Schedule) -> Method:
+    method = build_method(encoder, schedule)
+    for layer in method.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.eval()
+    return method
+
+
+def changed_defaults(method: str, changes: dict[str, Any]) -> ExitStack:
+    """Within it, the product has these values where it offers users no setting."""
+    stack = ExitStack()
+    adapting = replace(ADAPTING[method].adapting or Adapting(), **take(changes, Adapting))
+    stack.enter_context(patch.dict(ADAPTING, {method: replace(ADAPTING[method], adapting=adapting)}))
+    of_views = take(changes, View)
+    stack.enter_context(
+        patch.object(settings, "recipe", lambda *given: [replace(view, **of_views) for view in recipe(*given)])
+    )
+    if "share" in changes:
+        stack.enter_context(patch.object(blocks, "adapting_share", return_value=changes.pop("share")))
+    if changes.pop("fixed_statistics", False):
+        stack.enter_context(patch.object(training_run, "build_method", build_with_fixed_statistics))
+    if changes:
+        raise SystemExit(f"There is no setting {', '.join(changes)}.")
+    return stack
+
+
 def run_trial(trial: str, patches: Patches, options: argparse.Namespace) -> None:
     method, changes = parse(trial)
     plain_statistics = changes.pop("plain_statistics", False)
     training = Training(method, **{"epochs": options.epochs, "size": options.size} | take(changes, Training))
-    usual = ADAPTING[method]
-    changed = replace(usual, adapting=replace(usual.adapting or Adapting(), **take(changes, Adapting)))
-    view_changes = take(changes, View)
-    if changes:
-        raise SystemExit(f"{trial}: there is no setting {', '.join(changes)}.")
-    kept = {f"{file.parent.name}/{file.name}" for file in np.array(patches.files)[~patches.is_validation]}
+    kept = {file.parts[-2:] for file in np.array(patches.files)[~patches.is_validation]}
+
+    def is_kept(name: str, _: str | None) -> bool:
+        return Path(name).parts[-2:] in kept
+
     began = time.process_time()
-    with (
-        tempfile.TemporaryDirectory() as out,
-        patch.dict(ADAPTING, {method: changed}),
-        patch.object(settings, "recipe", lambda *given: [replace(view, **view_changes) for view in recipe(*given)]),
-    ):
-        hardware = Hardware(checkpoint_s=1e9)
-        keep = lambda name, _: "/".join(Path(name).parts[-2:]) in kept  # noqa: E731
-        run = train(options.patches, out, options.encoder, training, hardware=hardware, keep=keep)
+    with tempfile.TemporaryDirectory() as out, changed_defaults(method, changes):
+        run = train(options.patches, out, options.encoder, training, keep=is_kept)
         encoder = load_encoder(run.encoder)
     losses = f"loss {run.history[0]['loss']:.2f} to {run.history[-1]['loss']:.2f}"
     report(f"{trial} ({losses}, {time.process_time() - began:.0f} s)", encoder, patches)
