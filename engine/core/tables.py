@@ -25,7 +25,7 @@ from slidewise.engine.core.workbooks import (
     Sheet,
     cell_text,
     read_sheets,
-    restore_leading_zeros,
+    restore_formats,
 )
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -197,7 +197,7 @@ def read_table(
             sheets = [_text_sheet(decode_text(_unpacked(path), path), keys)]
         sheet, top = _choose_sheet(path, sheets, keys, wanted)
         if is_workbook:
-            restore_leading_zeros(path, sheet)
+            restore_formats(path, sheet)
     except (OSError, EOFError, csv.Error, zipfile.BadZipFile, zlib.error, RuntimeError, SyntaxError) as error:
         raise SlidewiseError(f"{path} cannot be read as a table: {cause(error)}.") from error
     return _below_header(str(path), sheet, top)

@@ -8,6 +8,7 @@ from datetime import datetime, time
 from pathlib import Path
 from xml.etree import ElementTree
 
+from slidewise.engine.core import opendocument
 from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.engine.core.text import some
 
@@ -85,20 +86,38 @@ def _named(names: list[str], sheet_name: str | None, path: Path) -> list[str]:
     return chosen
 
 
-def restore_leading_zeros(path: Path, sheet: Sheet) -> None:
-    """Write the number 7 as 007 where an xlsx file shows it so, since such a number is an id.
+def restore_formats(path: Path, sheet: Sheet) -> None:
+    """Write the number 7 as 007 where the file shows it so, since such a number is an id, and find the merges of ods.
 
-    python-calamine gives the values of cells but not their formats, so these are looked up in the file.
+    python-calamine gives neither, so they are looked up in the file.
     """
     if not zipfile.is_zipfile(path):
         return
     with zipfile.ZipFile(path) as archive:
-        widths = _padded_styles(archive)
-        if not widths:
-            return
-        for row, column, style in _number_cells(archive, sheet.name):
-            if style in widths and sheet.rows[row][column].isdecimal():
-                sheet.rows[row][column] = sheet.rows[row][column].zfill(widths[style])
+        if opendocument.CONTENT in archive.namelist():
+            _restore_ods(archive, sheet)
+        else:
+            _restore_xlsx(archive, sheet)
+
+
+def _restore_ods(archive: zipfile.ZipFile, sheet: Sheet) -> None:
+    for cell in opendocument.filled_cells(archive, sheet.name):
+        for row in cell.rows[: max(len(sheet.rows) - cell.rows.start, 0)]:
+            values = sheet.rows[row]
+            for column in cell.columns[: max(len(values) - cell.columns.start, 0)]:
+                if cell.rows_spanned > 1:
+                    sheet.merged.append((row, row + cell.rows_spanned - 1, column))
+                if values[column].isdecimal() and values[column].zfill(len(cell.shown_number)) == cell.shown_number:
+                    values[column] = cell.shown_number
+
+
+def _restore_xlsx(archive: zipfile.ZipFile, sheet: Sheet) -> None:
+    widths = _padded_styles(archive)
+    if not widths:
+        return
+    for row, column, style in _number_cells(archive, sheet.name):
+        if style in widths and sheet.rows[row][column].isdecimal():
+            sheet.rows[row][column] = sheet.rows[row][column].zfill(widths[style])
 
 
 def _padded_styles(archive: zipfile.ZipFile) -> dict[str, int]:

@@ -5,8 +5,12 @@ import gzip
 import io
 import random
 from datetime import date, datetime
+from functools import partial
 from zipfile import ZIP_DEFLATED, ZipFile
 
+import odf.opendocument
+import odf.table
+import odf.text
 import openpyxl
 import pandas as pd
 import pytest
@@ -135,6 +139,38 @@ def test_a_merged_cell_counts_in_each_of_its_rows(tmp_path):
     book["data"].merge_cells("B2:B3")
     book.save(tmp_path / "t.xlsx")
     assert [row[1] for row in read(tmp_path / "t.xlsx")] == ["P1", "P1", ""]
+
+
+def test_an_ods_file_keeps_its_merged_patients_and_padded_ids(tmp_path):
+    def cell(shown, number=None, **more):
+        value = {"valuetype": "string"} if number is None else {"valuetype": "float", "value": number}
+        made = odf.table.TableCell(**value, **more)
+        made.addElement(odf.text.P(text=shown))
+        return made
+
+    def add_row(sheet, *cells, **more):
+        row = odf.table.TableRow(**more)
+        for each in cells:
+            row.addElement(each)
+        sheet.addElement(row)
+
+    book = odf.opendocument.OpenDocumentSpreadsheet()
+    notes = odf.table.Table(name="notes")
+    add_row(notes, cell("Another sheet's merges do not count"))
+    data = odf.table.Table(name="data")
+    add_row(data, odf.table.TableCell(numbercolumnsrepeated=1024), numberrowsrepeated=2)
+    margin = partial(odf.table.TableCell, numbercolumnsrepeated=2)
+    add_row(data, margin(), *map(cell, ROWS[0]))
+    add_row(data, margin(), cell("007", 7), cell("P1", numberrowsspanned=2), cell("1.50", 1.5))
+    add_row(data, margin(), cell("8", 8), odf.table.CoveredTableCell(), cell("02", 2.4))
+    add_row(data, margin(), cell("c"), odf.table.TableCell(), cell("1,000", 1000))
+    add_row(data, odf.table.TableCell(numbercolumnsrepeated=1024), numberrowsrepeated=1_000_000)
+    add_row(notes, odf.table.TableCell(), numberrowsrepeated=2)
+    add_row(notes, margin(), cell("x", numberrowsspanned=3))
+    book.spreadsheet.addElement(notes)
+    book.spreadsheet.addElement(data)
+    book.save(tmp_path / "t.ods")
+    assert read(tmp_path / "t.ods") == [["007", "P1", "1.5"], ["8", "P1", "2.4"], ["c", "", "1000"]]
 
 
 def test_the_sheet_is_found_or_asked_for(tmp_path):
