@@ -34,10 +34,16 @@ class NothingToPredictError(SlideError):
 
 
 class TissueMask:
-    """Where on a slide the model is applied. `widen` adds a pixel of the overview to the tissue's coarse outline."""
+    """Where on a slide the model is applied.
+
+    `widen` adds a pixel of the overview to the tissue's coarse outline, and all that the tissue encloses: a gland's
+    lumen looks like glass, but is part of the gland.
+    """
 
     def __init__(self, tiling: Tiling, widen: bool) -> None:
-        self.mask = ndimage.maximum_filter(tiling.mask, 3) & ~tiling.removed if widen else tiling.mask
+        self.mask = tiling.mask
+        if widen:
+            self.mask = _with_holes_filled(ndimage.maximum_filter(tiling.mask, 3)) & ~tiling.removed
         self.downsample = tiling.overview.downsample
 
     def at(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -170,6 +176,12 @@ class SlideJob:
         across = (x + np.arange(width) + 0.5) * self.image.downsample[0]
         down = (y + np.arange(height) + 0.5) * self.image.downsample[1]
         return tissue.at(across, down[:, None])
+
+
+def _with_holes_filled(mask: np.ndarray) -> np.ndarray:
+    """As `ndimage.binary_fill_holes`, which makes many passes over an overview."""
+    gaps, _ = ndimage.label(np.pad(~mask, 1, constant_values=True))
+    return gaps[1:-1, 1:-1] != gaps[0, 0]
 
 
 def _usable_scale(slide: Slide, scale: Scale, mpp: float) -> Scale:

@@ -277,6 +277,24 @@ def test_a_slide_is_segmented_at_the_models_scale_and_bad_ones_fail_alone(segmen
         predict(segmenter.model, path, out, Reading(mpp=0.5))
 
 
+def test_a_large_lumen_is_predicted_and_the_glass_around_the_tissue_is_not(segmenter, tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "segment_window", lambda model, pixels: np.ones(pixels.shape[:2], np.float32))
+    tissue = discs(640, 640, 0)[0]
+    tissue[160:480, 160:480] = GLASS  # 0.1 mm², which the tissue rule leaves out
+    pixels = np.pad(tissue, ((160, 160), (160, 160), (0, 0)), constant_values=GLASS)
+    write_tiff(tmp_path / "gland.tif", pixels, 1.0, (1, 4))
+    predict(segmenter.model, tmp_path / "gland.tif", tmp_path / "out")
+    [region] = outlines(tmp_path / "out/geojson/gland.geojson")
+    assert shapely.contains_xy(region, 480, 480) and not shapely.contains_xy(region, 60, 60)
+    assert region.area == pytest.approx(640**2, rel=0.15)
+
+    holed = np.pad(np.pad(np.zeros((32, 32), bool), 16, constant_values=True), 16)
+    masks = save(tmp_path / "masks/gland.png", holed).parent
+    predict(segmenter.model, tmp_path / "gland.tif", tmp_path / "masked", Reading(masks=masks))
+    [region] = outlines(tmp_path / "masked/geojson/gland.geojson")
+    assert not shapely.contains_xy(region, 480, 480)  # the hole of the user's own mask stays
+
+
 def test_a_slide_that_crashes_its_decoder_fails_alone(segmenter, tmp_path, monkeypatch):
     (tmp_path / "in").mkdir()
     for name in ("a", "b"):
