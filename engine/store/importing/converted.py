@@ -50,6 +50,7 @@ class Converted:
                 "encoder": self.file.encoder,
                 "name": self.found.name,
                 "values": values,
+                "stamp": self.file.features.stamp,
                 "placed": self.placement is not None,
             },
         }
@@ -67,8 +68,9 @@ class Converted:
         return float(self.placement.sides[0] * mpp[0]) if self.placement and mpp else None
 
     def is_stored_as(self, stored: SlideFeatures) -> bool:
-        """Whether writing would only give this stored file again."""
-        if stored.provenance != self.provenance:
+        """Whether writing would only give this stored file again, apart from the stamp of the tool's file."""
+        restamped = stored.provenance["imported"] | {"stamp": self.file.features.stamp}
+        if stored.provenance | {"imported": restamped} != self.provenance:
             return False
         if self.coords is None:
             return True

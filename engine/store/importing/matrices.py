@@ -16,7 +16,7 @@ import numpy as np
 
 from slidewise.engine.core.errors import SlideError, cause
 from slidewise.engine.store.importing.chunk_index import row_chunk_offsets
-from slidewise.engine.store.rows import file_stamp
+from slidewise.engine.store.rows import FeatureRows, file_stamp
 
 BLOCK_BYTES = 1 << 20  # so that a block stays in the processor's cache from its reading to its writing
 SAMPLED_ROWS = 16
@@ -32,6 +32,7 @@ class Matrix:
     dtype: np.dtype
     sample: np.ndarray  # a few evenly spaced rows
     blocks: Callable[[], Iterator[np.ndarray]]
+    stamp: str  # the `file_stamp` of its file
 
     @property
     def fingerprint(self) -> str:
@@ -39,6 +40,19 @@ class Matrix:
         with np.errstate(over="ignore"):
             values = self.sample.astype("<f4")
         return hashlib.sha256(repr(self.shape).encode() + values.tobytes()).hexdigest()[:32]
+
+    def equals(self, stored: FeatureRows) -> bool:
+        """Whether every row is as it is stored. Both are read in full."""
+        if stored.shape != self.shape:
+            return False
+        start = 0
+        for block in self.blocks():
+            stop = start + len(block)
+            with np.errstate(over="ignore"):
+                if not np.array_equal(block.astype(np.float32, copy=False), stored[start:stop]):
+                    return False
+            start = stop
+        return True
 
     def read(self) -> np.ndarray:
         """All of it."""
@@ -63,7 +77,7 @@ def hdf5_matrix(path: Path, file: h5py.File, name: str) -> Matrix:
     shape = _checked_shape(name, dataset.shape or (), dataset.dtype)
     stamp = file_stamp(path)
     sample = np.array([dataset[row] for row in _sampled_rows(shape[0])], dataset.dtype).reshape(-1, shape[1])
-    return Matrix(shape, dataset.dtype, sample, partial(_hdf5_blocks, path, stamp, name, shape, dataset.dtype))
+    return Matrix(shape, dataset.dtype, sample, partial(_hdf5_blocks, path, stamp, name, shape, dataset.dtype), stamp)
 
 
 def _hdf5_blocks(path: Path, stamp: str, name: str, shape: tuple[int, int], dtype: np.dtype) -> Iterator[np.ndarray]:
@@ -145,6 +159,7 @@ def torch_matrix(path: Path) -> tuple[Matrix, bool]:
     """
     import torch
 
+    stamp = file_stamp(path)
     try:
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"
@@ -169,7 +184,8 @@ def torch_matrix(path: Path) -> tuple[Matrix, bool]:
     def blocks() -> Iterator[np.ndarray]:
         return (values[start : start + step] for start in range(0, len(values), step))
 
-    return Matrix(shape, values.dtype, values[_sampled_rows(shape[0])], blocks), isinstance(content, PickledState)
+    sample = values[_sampled_rows(shape[0])]
+    return Matrix(shape, values.dtype, sample, blocks, stamp), isinstance(content, PickledState)
 
 
 def _pickled_array(array: PickledState) -> np.ndarray:

@@ -163,6 +163,13 @@ def _refused(item: Item, problem: str) -> Item:
     return Item(Source(item.id, item.found.path).spare_id, item.found, None, problem)
 
 
+def _holds_values(stored: SlideFeatures, file: ToolFile) -> bool:
+    """The fingerprint samples the rows, so all are compared unless the tool's file is untouched since its import."""
+    if file.features.fingerprint not in stored.fingerprints:
+        return False
+    return stored.provenance["imported"].get("stamp") == file.features.stamp or file.features.equals(stored.rows)
+
+
 @dataclass
 class Importer:
     """One run. Files are judged in order, so that the first decides the folder's settings, and copied in threads."""
@@ -221,7 +228,7 @@ class Importer:
         if difference:
             raise SlideError(f"it is unlike the other features of {self.name}: its {difference}")
         stored = self._stored(item)
-        has_same_values = stored is not None and file.features.fingerprint in stored.fingerprints
+        has_same_values = stored is not None and _holds_values(stored, file)
         if stored is not None and not has_same_values and not self.overwrite:
             raise SlideError(f"the store holds other values for it; {OVERWRITE}")
 

@@ -253,6 +253,38 @@ def test_a_clam_file_that_was_cut_short_is_noticed(tmp_path):
     assert "not finished" in import_features(features, tmp_path / "two", "x").failed[0].reason
 
 
+@pytest.mark.parametrize("suffix", [".h5", ".pt"])
+def test_a_change_to_any_row_is_noticed(suffix, tmp_path, monkeypatch):
+    monkeypatch.setattr("slidewise.engine.store.importing.matrices.BLOCK_BYTES", 1000)
+    values = np.random.default_rng(0).standard_normal((100, 12)).astype(np.float32)
+    corners = 256 * np.stack(np.divmod(np.arange(100), 10), 1)
+
+    def run(**options):
+        return import_features(tmp_path / f"in/a{suffix}", tmp_path / "store", "theirs", **options)
+
+    def write():
+        path = put(tmp_path / f"in/a{suffix}", b"")
+        if suffix == ".pt":
+            torch.save(torch.from_numpy(values), path)
+        else:
+            next(trident(tmp_path, values=values, corners=corners).glob("a.h5")).replace(path)
+
+    write()
+    store = run().store
+    with monkeypatch.context() as patch:  # an untouched file is not read again
+        patch.delattr("slidewise.engine.store.importing.matrices.Matrix.equals")
+        assert run().already_done == 1
+    write()
+    assert run().already_done == 1
+
+    values[97, 3] += 1  # in none of the sampled rows
+    write()
+    assert "--overwrite" in run().failed[0].reason
+    assert not np.array_equal(store["a"].features, values)
+    assert run(overwrite=True).tiles == 100
+    assert np.array_equal(store["a"].features, values)
+
+
 def test_nothing_is_replaced_unasked(tmp_path):
     features = trident(tmp_path)
     store = import_features(features, tmp_path / "store", "theirs").store
