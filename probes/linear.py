@@ -21,7 +21,7 @@ from slidewise.probes.scoring.intervals import Estimate
 from slidewise.probes.scoring.metrics import best_marginal_fraction
 from slidewise.probes.scoring.results import Result, Row
 from slidewise.probes.scoring.rows import ClassScorer, Scored, add_scored, add_site_baseline
-from slidewise.probes.scoring.saved import SavedModel
+from slidewise.probes.scoring.saved import SavedModel, seen_patches
 from slidewise.probes.solvers import backends, rapids
 from slidewise.probes.solvers.logistic import MAX_LOGITS, LinearModel, fit_logistic, logits, working_bytes
 from slidewise.probes.solvers.settings import FRACTIONS, Compute, Linear
@@ -133,12 +133,13 @@ def _method(plan: Design, settings: Linear) -> str:
 
 
 def _saved(model: LinearModel, encoder: str, dataset: Dataset, rows: np.ndarray, settings: Linear) -> SavedModel:
-    """The fit on every training label. It lists its slides, so that `predict` can tell them from new ones."""
+    """The fit on every training label. It lists its slides and patches, so that `predict` knows them again."""
     places = dataset.places
     origins = [places.origins[number] for number in np.unique(places.table[rows, 0])] if places else []
     seen = sorted({mark for origin in origins if origin.patches is None for mark in origin.fingerprints})
     tensors = {"centre": model.centre, "weights": model.weights, "bias": model.bias}
     details = {"c": settings.c, "tiles": len(rows), "seen": seen}
+    details |= seen_patches(places.patch_fingerprints(rows) if places else ())
     patients = frozenset(key for name in dataset.patients.take(rows).names for key in dataset.keys_of(name))
     return SavedModel("linear", encoder, dataset.labels.names, tensors, details, dataset.made_by[encoder], patients)
 

@@ -75,6 +75,11 @@ class SlideFeatures:
         marks = (self.provenance["fingerprint"], self.provenance.get("imported", {}).get("values"))
         return list(dict.fromkeys(filter(None, marks)))
 
+    @cached_property
+    def patch_fingerprints(self) -> np.ndarray | None:
+        """(N,) bytes: what a model knows each patch by. None for a slide, and for early files."""
+        return self.dataset("fingerprints") if self.holds_patches else None
+
     @property
     def tissue_share(self) -> np.ndarray | None:
         """(N,) float32: the share of each tile that is tissue, from 0 to 1. None for patches and for early files."""

@@ -92,7 +92,10 @@ def _shared_tiles(store: Store, files: list[SlideFeatures]) -> Tiles:
         order = own.argsort()
         rows.append(order[np.searchsorted(own, common, sorter=order)])
     marks = tuple(mark for file in files for mark in file.fingerprints)
-    origin = Origin(name, store.record(name), tiles[0], None if is_slide else common.tolist(), marks)
+    patch_marks = files[0].patch_fingerprints
+    if patch_marks is not None:
+        patch_marks = patch_marks[rows[0]]
+    origin = Origin(name, store.record(name), tiles[0], None if is_slide else common.tolist(), marks, patch_marks)
     y, x = np.divmod(common if is_slide else np.arange(len(common)), ROW_STEP)
     size = int(attrs[0].get("level0_width", 0)), int(attrs[0].get("level0_height", 0))
     return Tiles(origin, files, rows, np.stack([x, y], 1), size, marks[0])

@@ -45,6 +45,7 @@ class Origin:
     tile_level0: tuple[int, int] = (0, 0)
     patches: Sequence[str] | None = None
     fingerprints: tuple[str, ...] = ()  # by which a saved model knows the slide again
+    patch_fingerprints: np.ndarray | None = field(default=None, compare=False)  # bytes, in the order of `patches`
 
     @property
     def lacks_coords(self) -> bool:
@@ -66,6 +67,14 @@ class Places:
         if origin.lacks_coords:
             return f"{origin.id}, row {x}"
         return f"{origin.id} at {x}, {y}" if origin.patches is None else origin.patches[x]
+
+    def patch_fingerprints(self, rows: np.ndarray) -> list[str]:
+        """The fingerprints of the patches among these rows, where the store has them."""
+        stored = [origin.patch_fingerprints for origin in self.origins]
+        if all(marks is None for marks in stored):
+            return []
+        places = self.table[rows, :2].tolist()
+        return [marks[row].decode() for number, row in places if (marks := stored[number]) is not None]
 
 
 @dataclass(frozen=True)

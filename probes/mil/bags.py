@@ -29,6 +29,11 @@ class Piece:
         """(n, D). A whole slide is memory-mapped, and not copied."""
         return self.features.mapped(writable=True) if self.rows is None else self.features[self.rows]
 
+    def patch_fingerprints(self) -> list[str]:
+        """Those of its patches. A whole slide has none."""
+        stored = self.file.patch_fingerprints
+        return [] if stored is None else stored[self.rows].astype(str).tolist()
+
     def prefetch(self) -> None:
         """Have the system start to read a whole slide from the disk."""
         if self.rows is None:

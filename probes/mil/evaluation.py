@@ -36,7 +36,7 @@ from slidewise.probes.report.folder import ReportFolder
 from slidewise.probes.scoring.measured import add_answers
 from slidewise.probes.scoring.results import Result, Row, name_of
 from slidewise.probes.scoring.rows import add_outcomes
-from slidewise.probes.scoring.saved import SavedModel, model_file
+from slidewise.probes.scoring.saved import SavedModel, model_file, seen_patches
 from slidewise.probes.solvers import backends
 
 KEEP_THE_MODEL = "Choose another --out, or replace the whole run with --overwrite."
@@ -195,7 +195,7 @@ def _checkpoints(
 
 
 def _saved(cohort: LabelledBags, folds: list[Fold], fit: Fit) -> SavedModel:
-    """It lists its slides and patients, so that `predict` can tell them from new ones."""
+    """It lists its slides, patches and patients, so that `predict` can tell them from new ones."""
     data = cohort.dataset
     encoder, variant = fit.entry
     used = np.unique(np.concatenate([rows for fold in folds for rows in (fold.train, fold.val)]))
@@ -205,6 +205,7 @@ def _saved(cohort: LabelledBags, folds: list[Fold], fit: Fit) -> SavedModel:
     seen = sorted(mark for piece in pieces for mark in piece.file.fingerprints)
     details |= {name: getattr(cohort.options, name) for name in ("label_column", "map", "drop")}
     details["seen"] = seen
+    details |= seen_patches(mark for bag in bags for piece in bag.pieces for mark in piece.patch_fingerprints())
     # A folder of patches has no fingerprint, so its name stands in for a patient who is not known.
     folders = [bag.name for row, bag in zip(used, bags, strict=True) if bag.is_patches and not data.patients[row]]
     patients = frozenset(data.take(used).all_patient_keys()).union(map(patient_key, folders))

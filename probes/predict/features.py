@@ -223,6 +223,7 @@ class FeaturePredictor:
                 values = {"tiles": stop - first, **self.model.answer(scores.bag)}
             fingerprints = [] if file.holds_patches else file.fingerprints
             done = Prediction(slide_id, self.records[file.id].patient, "done", None, values, fingerprints)
+            done = replace(done, patch_fingerprints=[mark for piece in pieces for mark in piece.patch_fingerprints()])
             predictions.append(replace(done, seen_by_encoder=any(map(was_seen_by_encoder, pieces))))
         return predictions, writings
 

@@ -52,6 +52,7 @@ class Prediction:
     reported: bool = False  # whether the observer has already heard that it is not done
     seen: bool | None = None  # whether the model was trained on it or on its patient; None where that cannot be told
     seen_by_encoder: bool = False  # whether it was in the encoder's self-supervised training
+    patch_fingerprints: Sequence[str] = ()  # of the stored patches, where the input is a folder of them
 
 
 @dataclass(frozen=True)

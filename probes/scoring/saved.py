@@ -1,7 +1,7 @@
 """The one format of every saved model: RUN/models/<encoder>.safetensors, with what it is as JSON in its header."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from slidewise.engine.core.errors import SlidewiseError, cause, check_format, reading
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.tables import read_table
+from slidewise.engine.encoders.snapshots import MAX_MARKS
 from slidewise.engine.inputs.patients import patient_key
 from slidewise.probes.cohort.dataset import FittedOn
 
@@ -26,6 +27,7 @@ SUFFIX = ".safetensors"
 PATIENTS_SUFFIX = ".patients.json"
 SPLIT_TABLES = ("splits.csv", "split.csv")  # of `mil` and of `finetune`
 HEADER_KEY = "slidewise"
+SEEN_PATCHES = "seen_patches"  # a key of `details`
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,12 @@ class SavedModel:
         about |= {"details": self.details, "fitted_on": self.fitted_on and self.fitted_on.as_stored()}
         tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}
         return save(tensors, {HEADER_KEY: json.dumps(about, allow_nan=False)})
+
+
+def seen_patches(fingerprints: Iterable[str]) -> dict[str, str]:
+    """The entry of `details` that lists the patches of training, as one text. A model of slides has no such entry."""
+    text = "".join(sorted(set(fingerprints))[:MAX_MARKS])
+    return {SEEN_PATCHES: text} if text else {}
 
 
 def model_file(encoder: str, variant: str | None = None) -> str:

@@ -317,6 +317,35 @@ def test_patches_as_classes_and_as_bags(embedded, embedder, tmp_path):
         tiling_for(TileModel.load(embedded / "run"), Reading(mpp=0.5))
 
 
+@pytest.mark.parametrize("task", ["linear", "mil"])
+def test_patches_of_training_are_recognised_under_other_names(task, embedder, tmp_path):
+    def save(path, number):
+        patch = np.full((64, 64, 3), 255, np.uint8) if number is None else pixels(0)[30 * number :][:64, 480:544]
+        Image.fromarray(patch).save(put(tmp_path / f"{path}.png", b""))
+
+    for number in range(24):
+        save(f"in/{'abcdefgh'[number % 8]}/{number}", number)
+    save("in/a/blank", None)
+    folders = {"one": [5, 24, 25], "copy": [0, 8], "twin": [0, 8], "new": [26, 27, None], "newer": [28, 29, None]}
+    for folder, numbers in folders.items():
+        for name, number in zip("xyz", numbers, strict=False):
+            save(f"other/{folder}/{name}", number)
+    store = embedder.embed(tmp_path / "in", tmp_path / "store").store
+    if task == "linear":
+        rows = [f"{path.relative_to(tmp_path / 'in')},c{path.parent.name < 'e'}" for path in tmp_path.glob("in/*/*")]
+        probe(store, tmp_path / "run", put(tmp_path / "labels.csv", "\n".join(["path,label", *rows])))
+    else:
+        rows = [f"{name},c{name < 'e'}" for name in "abcdefgh"]
+        labels = put(tmp_path / "labels.csv", "\n".join(["slide_id,label", *rows]))
+        classify_slides(store, labels, tmp_path / "run", Mil(folds=2, epochs=1), examples=0)
+
+    other = embedder.embed(tmp_path / "other", tmp_path / "other-store").store
+    found = predict(tmp_path / "run", other, tmp_path / "out")
+    seen = {row["slide_id"].removeprefix("other/"): row["seen_in_training"] for row in read_csv(found.table)}
+    assert seen == {"one": "True", "copy": "True", "twin": "True", "new": "False", "newer": "False"}
+    assert "seen-in-training" in map(code_of, found.warnings)
+
+
 def test_an_overlay_colours_each_tiles_place_and_overlap_leaves_no_seam(embedded):
     store = Store(embedded / "store")
     stored = store["0"]
