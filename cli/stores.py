@@ -29,7 +29,7 @@ def status(
 
     Example: slidewise status store/ --sheet tissue.html
     """
-    from slidewise.cli.display import print_table, tally, warn
+    from slidewise.cli.display import note, print_table, tally, warn
     from slidewise.engine.store.notices import summarise
     from slidewise.engine.store.records import doubts_to_store
     from slidewise.engine.store.sheet import write_sheet
@@ -46,6 +46,8 @@ def status(
     rows = ((each.id, each.status, f"{each.tiles:,}", each.reason or "; ".join(each.doubts)) for each in records)
     print_table(("id", "status", "tiles", "notes"), rows)
     print(f"{tally(records) or 'No inputs'}; {sum(record.tiles for record in records):,} tiles.", flush=True)
+    if sheet:
+        note(f"To see the tiles that were kept, open {sheet}")
     older = sum(record.tissue_rule not in (None, RULE_VERSION) for record in records)
     if older:
         print(

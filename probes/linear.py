@@ -186,7 +186,11 @@ def _warnings(result: Result, plan: Design, draws: dict[float, list[Split]]) -> 
         found.append(Notice("not-converged", text))
     pool = len(plan.supplied.train if plan.supplied else plan.groups)
     shares = {fraction: np.mean([len(split.train) for split in drawn]) / pool for fraction, drawn in draws.items()}
-    off = [f"{share:.3g} for {f:g}" for f, share in shares.items() if not FAR_BELOW < share / f < 1 / FAR_BELOW]
+    off = [
+        f"{100 * share:.3g}% in place of {100 * fraction:g}%"
+        for fraction, share in shares.items()
+        if not FAR_BELOW < share / fraction < 1 / FAR_BELOW
+    ]
     if off:
         text = f"The classes or {plan.kept_apart}s are too few to divide finely"
         found.append(Notice("coarse-fractions", f"{text}: the share of labels used is {some(off, 12)}."))

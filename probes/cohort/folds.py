@@ -126,7 +126,10 @@ def _check_classes(folds: Sequence[Fold], labels: Categorical, unit: Unit) -> It
         )
     fewest = min(len(fold.val) for fold in folds)
     if not fewest:
-        raise SlidewiseError(f"There are too few {unit}s: a fold has none to spare for validation.")
+        raise SlidewiseError(
+            f"There are too few {unit}s: a fold has none to spare for validation. Each fold needs separate "
+            f"{unit}s to train on, to decide when to stop, and to test on."
+        )
     found = lacking("test")
     if found:
         yield f"Not every test set has every class: {'; '.join(found)}."

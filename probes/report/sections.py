@@ -55,7 +55,8 @@ def section(result: Result, drawn: Figures, examples: int) -> Iterator[Html]:
     if result.probe == "linear":
         from slidewise.probes.report.figures import accuracy_curves
 
-        caption = "Bands are the 95% intervals of the table below."
+        has_bands = any(row.value.ci95 for row in result.find("accuracy"))
+        caption = "Bands are the 95% intervals of the table below." if has_bands else ""
         yield tag("figure", drawn.add("linear-accuracy", accuracy_curves, result), tag("small", caption))
         for encoder, best in result.details["marginal_benefit"].items():
             yield tag("p", f"{encoder} gains most for each label on the step to {summary.percent(best['fraction'])}.")
