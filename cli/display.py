@@ -5,20 +5,19 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
+from functools import cache
 from typing import TYPE_CHECKING, Any, Self
-
-from rich.console import Console
-from rich.filesize import decimal
-from rich.progress import BarColumn, Progress, TextColumn
 
 from slidewise.engine.core.progress import Observer
 from slidewise.engine.core.text import printable
-from slidewise.engine.pipeline.report import Report
 from slidewise.engine.store.records import Record
-from slidewise.engine.training.runs.report import Run
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
+    from slidewise.engine.pipeline.report import Report
     from slidewise.engine.pipeline.survey import Survey
+    from slidewise.engine.training.runs.report import Run
 
 LOG_EVERY_S = 30
 LOGGED_VALUES = {
@@ -28,24 +27,40 @@ LOGGED_VALUES = {
     "knn": ", kNN {:.3f}",
     "tiles_per_s": ", {:,.0f} tiles/s",
 }
-out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+@cache
+def _console(stderr: bool) -> "Console":
+    """Rich is imported when first needed: a quick command that has nothing to warn of does without it."""
+    from rich.console import Console
+
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
+
+
+def out() -> "Console":
+    """Standard output."""
+    return _console(stderr=False)
+
+
+def err() -> "Console":
+    """Standard error."""
+    return _console(stderr=True)
 
 
 def note(text: str) -> None:
     """Print a line on standard error."""
-    err.print(printable(text))
+    err().print(printable(text))
 
 
 def warn(*texts: str) -> None:
     """The word stays in a log, where the colour does not."""
     for text in texts:
-        err.print(printable(f"Warning: {text}"), style="yellow")
+        err().print(printable(f"Warning: {text}"), style="yellow")
 
 
 def alarm(text: str) -> None:
     """Print a line in red on standard error."""
-    err.print(printable(text), style="red")
+    err().print(printable(text), style="red")
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -75,9 +90,10 @@ class Display(Observer):
     """Shows a command's notes, warnings and progress."""
 
     def __init__(self) -> None:
-        self._bar = Progress(
-            BarColumn(24), TextColumn("{task.description}"), console=err, transient=True, disable=not err.is_terminal
-        )
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        columns = (BarColumn(24), TextColumn("{task.description}"))
+        self._bar = Progress(*columns, console=err(), transient=True, disable=not err().is_terminal)
         self._task = self._bar.add_task("starting", total=None)
         self._began_at = 0.0
         self._logged_at = 0.0
@@ -100,12 +116,12 @@ class Display(Observer):
 
     def settled(self, record: Record) -> None:
         if record.status != "done":
-            err.print(
+            err().print(
                 printable(f"{record.id}: {record.status}: {record.reason}"),
                 style="red" if record.status == "failed" else "yellow",
             )
         elif record.dropped:
-            err.print(printable(f"{record.id}: {record.doubts[-1]}"), style="yellow")
+            err().print(printable(f"{record.id}: {record.doubts[-1]}"), style="yellow")
 
     def progress(self, tiles: int, slides: int, total_slides: int, fraction: float) -> None:
         now = time.monotonic()
@@ -136,27 +152,27 @@ class Display(Observer):
         now = time.monotonic()
         self._logged_at = self._logged_at or now
         self._bar.update(self._task, description=line, completed=fraction, total=1)
-        if not err.is_terminal and now - self._logged_at >= LOG_EVERY_S:
+        if not err().is_terminal and now - self._logged_at >= LOG_EVERY_S:
             self._logged_at = now
-            err.print(line)
+            err().print(line)
 
 
-def print_report(report: Report) -> None:
+def print_report(report: "Report") -> None:
     """Sum up a run of `embed`: what was done, how fast, and where the time went."""
     earlier = f" ({report.already_done:,} by an earlier run)" if report.already_done else ""
-    out.print(printable(f"{tally(report.records) or 'Nothing to do'}{earlier}: {report.store.root}"))
+    out().print(printable(f"{tally(report.records) or 'Nothing to do'}{earlier}: {report.store.root}"))
     if report.tiles:
-        out.print(
+        out().print(
             f"{report.tiles:,} tiles in {report.seconds:.1f} s on the {'GPU' if report.device == 'cuda' else 'CPU'}: "
             f"{report.tiles_per_s:,.1f} tiles/s, after {report.start_up_s:.1f} s of start-up."
         )
     total = sum(report.stage_seconds.values())
     if report.tiles and total:
         shares = ", ".join(f"{stage} {seconds / total:.0%}" for stage, seconds in report.stage_seconds.items())
-        out.print(f"Time: {shares}. The limit was {report.limit}.")
+        out().print(f"Time: {shares}. The limit was {report.limit}.")
 
 
-def print_run(run: Run) -> None:
+def print_run(run: "Run") -> None:
     """Sum up a run of `train`, and say how to use its snapshot."""
     if run.damaged:
         warn(f"{len(run.damaged):,} unreadable tile(s) were passed over, such as {run.damaged[0]}")
@@ -165,13 +181,14 @@ def print_run(run: Run) -> None:
     left_out = f" ({len(run.failed):,} slide(s) failed and were left out)" if run.failed else ""
     first = run.history[0]["loss"]
     last = run.history[-1]["loss"]
-    out.print(printable(f"Trained on {run.tiles:,} tiles{left_out}; the loss went from {first:.3f} to {last:.3f}."))
-    out.print(printable(run.verdict.text), style="red" if run.verdict.helped is False else None)
-    out.print(printable(f"Curves: {run.root / 'curves.png'}. To use it: --encoder {shlex.quote(run.encoder)}"))
+    out().print(printable(f"Trained on {run.tiles:,} tiles{left_out}; the loss went from {first:.3f} to {last:.3f}."))
+    out().print(printable(run.verdict.text), style="red" if run.verdict.helped is False else None)
+    out().print(printable(f"Curves: {run.root / 'curves.png'}. To use it: --encoder {shlex.quote(run.encoder)}"))
 
 
 def print_surveys(surveys: Sequence["Survey"]) -> None:
     """The table of `inspect`, and its totals."""
+    from rich.filesize import decimal
 
     def row(survey: "Survey") -> tuple[object, ...]:
         size = survey.width and f"{survey.width} x {survey.height}"

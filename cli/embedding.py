@@ -161,6 +161,3 @@ def demo(
         print(f"To see how good the embeddings are, open {evaluation.report}")
     warn(*report.warnings)
     raise Exit(bool(report.failed))
-
-
-COMMANDS = (demo, inspect, embed, retile)

@@ -45,5 +45,3 @@ def add_command(kind: type[Tuning], summary: str, example: str) -> None:
 add_command(Classify, "Train a patch classifier, from a folder of patches for each class.", "patches/")
 add_command(Detect, "Train a Faster R-CNN, from COCO or MIDOG JSON, or from images/ and masks/.", "midog/")
 add_command(Segment, "Train a U-Net, from images/ and masks/.", "glands/ --slide-mpp 0.62")
-
-COMMANDS = (app,)

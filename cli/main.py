@@ -8,8 +8,7 @@ import os
 import signal
 import sys
 import time
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from typer import Typer
@@ -19,43 +18,51 @@ RESUMABLE_COMMANDS = {"demo", "embed", "finetune", "import", "index", "mil", "pr
 REPEATED_SIGNAL_S = 1.0  # wrappers such as `timeout` deliver one signal twice
 RARE_FULL_COLLECTIONS = (700, 10, 100)  # at the default of 10, importing torch and timm takes six, and a fifth longer
 
+# By their heading in `--help`: each command's name, and its function or group in this package.
+PANELS = {
+    "Embed slides": {
+        "demo": "embedding:demo",
+        "inspect": "embedding:inspect",
+        "embed": "embedding:embed",
+        "retile": "embedding:retile",
+        "status": "stores:status",
+        "import": "stores:import_features",
+        "export": "stores:export",
+    },
+    "Score embeddings and learn from labels": {
+        "probe": "probe:app",
+        "mil": "mil:mil",
+        "finetune": "finetune:app",
+        "predict": "predict:predict",
+    },
+    "Train encoders without labels": {"train": "training:train", "preview": "preview:preview", "study": "study:study"},
+    "Search and view": {
+        "index": "search:index",
+        "search": "search:search",
+        "view": "view:view",
+        "relink": "view:relink",
+    },
+    "This installation": {"encoders": "system:encoders", "doctor": "system:doctor"},
+}
 
-def make_app() -> "Typer":
-    """The command line, with every command."""
+
+def make_app(typed: str | None = None) -> "Typer":
+    """The command line. If `typed` names a command, the others are left out, since loading them all is slow."""
+    from pkgutil import resolve_name
+
     from typer import Exit, Option, Typer
-
-    from slidewise.cli import (
-        embedding,
-        finetune,
-        mil,
-        predict,
-        preview,
-        probe,
-        search,
-        stores,
-        study,
-        system,
-        training,
-        view,
-    )
 
     app = Typer(
         no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
     )
-    panels: dict[str, tuple[Any, ...]] = {
-        "Embed slides": (embedding, stores),
-        "Score embeddings and learn from labels": (probe, mil, finetune, predict),
-        "Train encoders without labels": (training, preview, study),
-        "Search and view": (search, view),
-        "This installation": (system,),
-    }
-    for panel, modules in panels.items():
-        for command in chain.from_iterable(module.COMMANDS for module in modules):
-            group = command
-            if not isinstance(command, Typer):  # Typer lists groups last; a nameless one keeps its command in place
-                group = Typer()
-                group.command(rich_help_panel=panel)(command)
-            app.add_typer(group, rich_help_panel=panel)
+    every = [(panel, name, place) for panel, commands in PANELS.items() for name, place in commands.items()]
+    chosen = [(panel, name, place) for panel, name, place in every if name == typed]
+    for panel, name, place in chosen or every:
+        group = command = resolve_name(f"slidewise.cli.{place}")
+        if not isinstance(command, Typer):  # Typer lists groups last; a nameless one keeps its command in place
+            group = Typer()
+            group.command(name, rich_help_panel=panel)(command)
+        app.add_typer(group, rich_help_panel=panel)
 
     def show_version(asked: bool) -> None:
         if asked:
@@ -76,6 +83,11 @@ def make_app() -> "Typer":
     return app
 
 
+def first_word() -> str | None:
+    """The first word after `slidewise`, which is usually a command's name."""
+    return sys.argv[1] if len(sys.argv) > 1 else None
+
+
 def run_commands() -> None:
     """Run the command that was typed, and turn a user's mistake into a message."""
     from slidewise.engine.core.allocator import allow_memory_recycling
@@ -85,7 +97,7 @@ def run_commands() -> None:
     keep_libraries_to_quota()
     allow_memory_recycling()  # this process is ours
     try:
-        make_app()()
+        make_app(first_word())()
     except SlidewiseError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1 if isinstance(error, StoppedError) else 2)
@@ -138,7 +150,7 @@ def main() -> None:
         if not signals.number:
             raise
         message = "Stopped."
-        if len(sys.argv) > 1 and sys.argv[1] in RESUMABLE_COMMANDS:
+        if first_word() in RESUMABLE_COMMANDS:
             message += " Finished work is kept; the same command goes on from there."
         print(message, file=sys.stderr)
         sys.exit(128 + signals.number)

@@ -75,6 +75,3 @@ def mil(
     print_scores(*summary.headline(done.result))
     for line in (*findings(done.result), f"Open {done.report}"):
         print(printable(line))
-
-
-COMMANDS = (mil,)

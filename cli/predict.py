@@ -52,7 +52,6 @@ def predict(
     from slidewise.engine.core.text import printable
     from slidewise.probes.predict import predict as apply
     from slidewise.probes.report import summary
-    from slidewise.probes.report.measured import findings
 
     with Display() as display:
         predictions = apply(
@@ -73,10 +72,9 @@ def predict(
         counts += f", {len(predictions.failed):,} not done"
     print(printable(f"{counts}: {predictions.table}"))
     if predictions.result:
+        from slidewise.probes.report.measured import findings  # which imports matplotlib's figures
+
         print_scores(*summary.headline(predictions.result))
         for line in (*findings(predictions.result), f"Open {predictions.report}"):
             print(printable(line))
     raise Exit(1 if predictions.failed else 0)
-
-
-COMMANDS = (predict,)

@@ -56,6 +56,3 @@ def preview(
         print(printable(f"Row {row}: {name}"))
     print(printable(f"Open {shown.path}"))
     raise Exit(bool(shown.failed))
-
-
-COMMANDS = (preview,)

@@ -103,6 +103,3 @@ command("retrieval", "Whether each tile's nearest tiles, or each slide's nearest
 command("robustness", "Whether the class or the site decides which tiles are near. It needs sites.", Robustness)
 command("tsne", "A map of the tiles, coloured by class and by slide.", Tsne)
 command("all", "The linear probe, the SVM, retrieval and t-SNE, in one report.", Linear, Svm, Retrieval, Tsne)
-
-
-COMMANDS = (app,)

@@ -181,6 +181,3 @@ def _exit_if_any(unreadable: dict[str, str]) -> None:
         alarm(f"{slide}: left out: {why}")
     if unreadable:
         raise Exit(1)
-
-
-COMMANDS = (index, search)

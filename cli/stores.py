@@ -32,12 +32,13 @@ def status(
     from slidewise.cli.display import note, print_table, tally, warn
     from slidewise.engine.store.notices import summarise
     from slidewise.engine.store.records import doubts_to_store
-    from slidewise.engine.store.sheet import write_sheet
     from slidewise.engine.tissue.rule import RULE_VERSION
 
     opened = engine.Store(store)
     records = opened.status(encoder)
     if sheet:
+        from slidewise.engine.store.sheet import write_sheet
+
         write_sheet(opened, records, sheet)
     if as_json:
         listed = [{key: getattr(each, key) for key in STATUS_KEYS} | doubts_to_store(each.doubts) for each in records]
@@ -94,9 +95,6 @@ def import_features(
     raise Exit(bool(report.failed))
 
 
-import_features.__name__ = "import"  # Typer names a command after its function, and Python keeps this word
-
-
 def export(
     store: options.StorePath,
     to: Annotated[
@@ -133,6 +131,3 @@ def export(
     if rest:
         print(f"Not exported: {tally(rest)}. `slidewise status` says why.", flush=True)
     warn(*summarise(records))
-
-
-COMMANDS = (status, import_features, export)

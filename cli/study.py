@@ -37,6 +37,3 @@ def study(
         warn(*warnings_of(findings))
         print(printable(f"Open {findings.report}"))
         raise Exit(not findings.is_clean)
-
-
-COMMANDS = (study,)

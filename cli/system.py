@@ -46,6 +46,3 @@ def doctor() -> None:
         print(printable(f"{check.verdict:<8} {check.name:<44} {check.detail}"), flush=True)
         failed |= check.verdict == "FAILED"
     raise Exit(failed)
-
-
-COMMANDS = (encoders, doctor)

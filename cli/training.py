@@ -68,6 +68,3 @@ def train(
     if os.environ.get("RANK", "0") == "0":
         print_run(run)
         raise Exit(bool(run.failed or run.collapsed))
-
-
-COMMANDS = (train,)

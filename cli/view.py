@@ -90,6 +90,3 @@ def relink(
     if relinked.missing:
         warn(f"Still missing, since no input has the same content: {some(relinked.missing)}.")
         raise Exit(1)
-
-
-COMMANDS = (view, relink)

@@ -7,8 +7,6 @@ from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.lazy import lazy_names
 from slidewise.engine.core.progress import Notice, Observer
 from slidewise.engine.core.settings import Runtime, Settings
-from slidewise.engine.store.importing.settings import Units
-from slidewise.engine.training.settings import Hardware, Training
 
 if TYPE_CHECKING:
     from slidewise.engine.encoders.encoder import Encoder
@@ -21,11 +19,13 @@ if TYPE_CHECKING:
     from slidewise.engine.store.bag_dataset import BagDataset
     from slidewise.engine.store.export import export
     from slidewise.engine.store.importing.run import import_features
+    from slidewise.engine.store.importing.settings import Units
     from slidewise.engine.store.relink import Relinked, relink
     from slidewise.engine.store.store import Store
     from slidewise.engine.store.tile_dataset import TileDataset
     from slidewise.engine.training.runs.report import Run, Verdict
     from slidewise.engine.training.runs.run import train
+    from slidewise.engine.training.settings import Hardware, Training
 
 __all__ = [
     "BagDataset",
@@ -70,9 +70,12 @@ _MODULES = {
     "Store": "store.store",
     "export": "store.export",
     "import_features": "store.importing.run",
+    "Units": "store.importing.settings",
     "BagDataset": "store.bag_dataset",
     "TileDataset": "store.tile_dataset",
     "inspect": "inspection",
+    "Hardware": "training.settings",
+    "Training": "training.settings",
     "Run": "training.runs.report",
     "Verdict": "training.runs.report",
     "train": "training.runs.run",

@@ -3,7 +3,6 @@
 No library's own message is passed on, since it may quote a signed URL or a header that holds a key.
 """
 
-import asyncio
 import logging
 import os
 import re
@@ -51,6 +50,8 @@ class Client:
     refusal_advice = ""
 
     def __init__(self, files: Any) -> None:
+        import asyncio  # slow to import, and only slides at URLs need it
+
         self.files = files  # an asynchronous fsspec file system
         self._connections = asyncio.Semaphore(CONNECTIONS)
 
@@ -83,9 +84,13 @@ class Client:
         raise NotImplementedError
 
     def _request(self, ask: Callable[[], Awaitable[T]], timeout_s: float | None) -> Future[T]:
+        import asyncio
+
         return asyncio.run_coroutine_threadsafe(self._retrying(ask, timeout_s), self.files.loop)
 
     async def _retrying(self, ask: Callable[[], Awaitable[T]], timeout_s: float | None) -> T:
+        import asyncio
+
         for wait_s in (0, *RETRY_WAITS_S):
             await asyncio.sleep(wait_s)
             try:

@@ -7,16 +7,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from tifffile import TiffFile
-
 from slidewise.engine.core.errors import cause
 from slidewise.engine.core.settings import InputKind
 from slidewise.engine.inputs.source import PATCH_SUFFIXES, SLIDE_SUFFIXES, Source, part_id, without_suffix
 from slidewise.engine.slides.base import is_dicom
-from slidewise.engine.slides.images import image_scale, open_picture
 from slidewise.engine.slides.libraries import quiet_parsers
-from slidewise.engine.slides.tiff_directories import check_directories
-from slidewise.engine.slides.tiff_scale import base_scale
 from slidewise.engine.slides.zarr_files import is_zarr
 from slidewise.engine.tissue.scale import is_believable
 
@@ -178,6 +173,12 @@ def dicom_series(folder: Path) -> dict[Path, list[Path]]:
 
 def looks_like_patch(path: Path) -> bool | None:
     """Whether an image is small, untiled and without a scale. None where the header cannot be read."""
+    from tifffile import TiffFile  # the readers are slow to import, and most callers have no small images
+
+    from slidewise.engine.slides.images import image_scale, open_picture
+    from slidewise.engine.slides.tiff_directories import check_directories
+    from slidewise.engine.slides.tiff_scale import base_scale
+
     try:
         if path.suffix.lower() in (".tif", ".tiff"):
             check_directories(path)

@@ -7,8 +7,7 @@ data as they are. Every encoder is scored on the same resamples, so a difference
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import sparse
-from scipy.special import ndtri, stdtrit
+import scipy
 
 RESAMPLES = 1000
 MAX_BLOCKS = 2000  # more patients than this are dealt at random into so many blocks, which are resampled in their place
@@ -65,7 +64,7 @@ class Score:
         if len(known) < 2:
             return found
         sd = float(known.std(ddof=1))
-        half = float(stdtrit(len(known) - 1, 0.975)) * sd / len(known) ** 0.5
+        half = float(scipy.special.stdtrit(len(known) - 1, 0.975)) * sd / len(known) ** 0.5
         return replace(found, sd=sd, repeats=len(known), ci95_repeats=(mean - half, mean + half))
 
     def _interval(self, mean: float) -> tuple[float, float] | None:
@@ -74,7 +73,8 @@ class Score:
             return None
         tail = int(0.025 * len(drawn))
         # Percentiles are too close together on few patients, by the factor that separates Student's t from the normal.
-        widening = float(stdtrit(self.n - 1, 0.975) / ndtri(0.975)) * (self.n / (self.n - 1)) ** 0.5
+        t_over_normal = float(scipy.special.stdtrit(self.n - 1, 0.975) / scipy.special.ndtri(0.975))
+        widening = t_over_normal * (self.n / (self.n - 1)) ** 0.5
         low = max(self.limits[0], mean - widening * max(0, mean - float(drawn[tail])))
         high = min(self.limits[1], mean + widening * max(0, float(drawn[-1 - tail]) - mean))
         for part in self.parts:  # a rare class that is never or always found does not vary between the resamples
@@ -128,7 +128,7 @@ class Resamples:
     def tally(self, rows: np.ndarray, bins: np.ndarray, size: int) -> np.ndarray:
         """(size, 1 + RESAMPLES) float32: how many of these rows each resample has in each of `size` bins."""
         ones = np.ones(len(rows), np.float32)
-        return sparse.csr_array((ones, (bins, self._blocks(rows))), (size, len(self._counts))) @ self._counts
+        return scipy.sparse.csr_array((ones, (bins, self._blocks(rows))), (size, len(self._counts))) @ self._counts
 
     def score(self, values: np.ndarray, limits: Limits = SHARE, trials: int | None = None) -> Score:
         """A score from its value on each resample.

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from slidewise.probes.scoring.intervals import ratio
 
@@ -113,12 +113,12 @@ def hazard_ratio(
         log_odds = np.log(own) - np.log(others)
 
     def excess(log_ratio: float) -> float:
-        return float(events[in_group].sum() - expit(log_ratio + log_odds).sum())
+        return float(events[in_group].sum() - scipy.special.expit(log_ratio + log_odds).sum())
 
     if not excess(-MAX_LOG_RATIO) > 0 > excess(MAX_LOG_RATIO):
         return None
     found = brentq(excess, -MAX_LOG_RATIO, MAX_LOG_RATIO)
-    expected = expit(found + log_odds)
+    expected = scipy.special.expit(found + log_odds)
     half = Z95 / math.sqrt((expected * (1 - expected)).sum())
     return math.exp(found), math.exp(found - half), math.exp(found + half)
 

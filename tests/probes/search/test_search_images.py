@@ -38,7 +38,7 @@ needs("faiss")
 
 def invoke(*arguments):
     app = Typer()
-    for command in search.COMMANDS:
+    for command in (search.index, search.search):
         app.command()(command)
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
