@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,6 @@ from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.progress import Observer, as_observer
 from slidewise.engine.core.settings import DEFAULT_ENCODER, InputKind, Runtime, Settings, reading_threads
 from slidewise.engine.core.text import counted
-from slidewise.engine.core.threads import in_background
 from slidewise.engine.encoders.own_scale import choose_scale, off_scale, preset_of
 from slidewise.engine.encoders.presets import PRESETS
 from slidewise.engine.encoders.spec import parse_spec
@@ -99,7 +97,7 @@ class Surveyor(Worker):
 
     def __init__(self) -> None:
         super().__init__()
-        self._loading = in_background(partial(self.running().call, load_libraries, timed=False))
+        self._loading = self.preload(load_libraries)
 
     def wait_until_ready(self) -> None:
         """A process that has died meanwhile is replaced by the next call."""

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -12,8 +13,6 @@ import numpy as np
 from slidewise.engine.core.cache import Cache
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.slides.base import Level, OpenFiles, Slide, unreadable
-from slidewise.engine.slides.formats import open_slide
-from slidewise.engine.slides.images import ArrayLevel
 from slidewise.engine.workers.worker import TIMEOUT_S, Worker
 
 MAX_OPEN = 8
@@ -57,6 +56,10 @@ class SlideReader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def start(self) -> None:
+        """Start the child ahead of the first call, so that it loads the readers while the caller does other work."""
+        self.worker.preload(_load_readers)
 
     def call(self, files: Sequence[str | Path] | SlideFiles, function: Callable[..., T], *arguments: object) -> T:
         """Run `function(slide, *arguments)` in the child, as in `reader.call([path], Slide.thumbnail, 512)`.
@@ -102,10 +105,16 @@ class SupervisedLevel(Level):
         return self.call(_read_chunk, self.number, index)
 
 
-# All that follows runs in the child.
+# All that follows runs in the child, which alone imports the readers.
+
+
+def _load_readers() -> None:
+    import_module("slidewise.engine.slides.formats")
 
 
 def _share_of_cache(slide: Slide) -> float:
+    from slidewise.engine.slides.images import ArrayLevel
+
     base = slide.levels[0]
     if isinstance(base, ArrayLevel):
         return max(1, base.pixels.nbytes / MAX_IMAGE_BYTES * MAX_OPEN)
@@ -121,6 +130,8 @@ def _call_with_slide(files: SlideFiles, function: Callable[..., T], *arguments: 
 
 
 def _open(files: SlideFiles) -> Slide:
+    from slidewise.engine.slides.formats import open_slide
+
     slide = open_slide(*files.paths)
     weakref.finalize(slide, slide.open_files.close)  # once the cache has dropped it, and its last call has ended
     if SlideFiles.of(files.paths) != files:

@@ -1,19 +1,30 @@
 """Write chosen tiles of a store as PNG files, `<slide id>/<x>_<y>.png`."""
 
+import io
 import os
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.run_folder import Staging
+from slidewise.engine.core.settings import usable_cores
 from slidewise.engine.core.tables import Column, Row, TableSource, read_table
 from slidewise.engine.inputs import columns
 from slidewise.engine.inputs.source import without_suffix
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_ENCODERS = 4  # threads that compress pictures while the next are read
+PICTURES_AT_ONCE = 32
 QUICK_COMPRESSION = 1  # higher levels take twice as long, and tissue hardly shrinks
 
 
@@ -22,22 +33,37 @@ def to_tiles(
 ) -> int:
     """Write the tiles in `table`, or else all, but at most `per_slide` of each slide. Returns the number of slides."""
     from slidewise.engine.slides.supervised import SlideReader
-    from slidewise.engine.store.tiles import stored_pictures
 
     listed = None if table is None else _listed_rows(table, slides)
     chosen = [slide for slide in slides if listed is None or slide.id in listed]
-    with SlideReader() as reader:
-        for slide in chosen:
-            coords = slide.placed_coords()
-            rows = np.arange(len(slide)) if listed is None else listed[slide.id]
-            if per_slide is not None and len(rows) > per_slide:
-                rng = np.random.default_rng(zlib.crc32(os.fsencode(slide.id)))
-                rows = np.sort(rng.choice(rows, per_slide, replace=False))
-            pictures = stored_pictures(slide, store.record(slide.id), rows.tolist(), opener=reader.open)
-            for (x, y), picture in zip(coords[rows].tolist(), pictures, strict=True):
-                with staging.open(f"{slide.id}/{x}_{y}.png") as file:
-                    picture.save(file, "PNG", compress_level=QUICK_COMPRESSION)
+    threads = min(MAX_ENCODERS, usable_cores())
+    with SlideReader() as reader, ThreadPoolExecutor(threads) as encoders:
+        reader.start()
+        from slidewise.engine.store.tiles import stored_pictures  # while the child starts
+
+        def started() -> Iterator[tuple[str, Future[bytes]]]:
+            for slide in chosen:
+                coords = slide.placed_coords()
+                rows = np.arange(len(slide)) if listed is None else listed[slide.id]
+                if per_slide is not None and len(rows) > per_slide:
+                    rng = np.random.default_rng(zlib.crc32(os.fsencode(slide.id)))
+                    rows = np.sort(rng.choice(rows, per_slide, replace=False))
+                pictures = stored_pictures(slide, store.record(slide.id), rows.tolist(), opener=reader.open)
+                for (x, y), picture in zip(coords[rows].tolist(), pictures, strict=True):
+                    yield f"{slide.id}/{x}_{y}.png", encoders.submit(_as_png, picture)
+
+        remaining = started()
+        while batch := list(islice(remaining, PICTURES_AT_ONCE)):
+            for name, png in batch:
+                with staging.open(name) as file:
+                    file.write(png.result())
     return len(chosen)
+
+
+def _as_png(picture: "Image") -> bytes:
+    png = io.BytesIO()
+    picture.save(png, "PNG", compress_level=QUICK_COMPRESSION)
+    return png.getvalue()
 
 
 def _listed_rows(source: TableSource, slides: list[SlideFeatures]) -> dict[str, np.ndarray]:

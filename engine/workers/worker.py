@@ -2,10 +2,13 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import Self, TypeVar
 
 from slidewise.engine.core.errors import SlideError, SlidewiseError
+from slidewise.engine.core.threads import in_background
 from slidewise.engine.workers.process import ChildProcess, OnProgress, Process, ProcessDiedError
 
 TIMEOUT_S = 300.0
@@ -94,6 +97,10 @@ class Worker:
                     self._check_open()
                     death = str(error)
         raise CrashError(f"the process that read it {death}")
+
+    def preload(self, load: Callable[[], None]) -> Future[None]:
+        """Start the process now, and let it run `load`, such as slow imports, while the caller goes on."""
+        return in_background(partial(self.running().call, load, timed=False))
 
     def running(self) -> Process:
         """The process, which is started now if there is none or it has died."""

@@ -104,6 +104,7 @@ def _finetune(
     reader: SlideReader,
     observer: Observer,
 ) -> Finetuned:
+    reader.start()  # it is ready by the time the encoder has been loaded
     found = find_examples(data, folder.path, settings)
     split = divide(found, settings)
     start = load_encoder(encoder)
