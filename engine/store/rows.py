@@ -125,6 +125,8 @@ def _runs(rows: Rows, length: int) -> list[tuple[int, int]]:
 
 def gather_rows(files: Sequence[FeatureRows], file_numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """(n, D) float32: row `rows[i]` of `files[file_numbers[i]]`. Each file is opened once."""
+    if len(rows) and (file_numbers == file_numbers[0]).all():  # which spares a copy
+        return files[file_numbers[0]][rows]
     found = np.empty((len(rows), files[0].shape[1]), np.float32)
     order = np.argsort(file_numbers, kind="stable")
     edges = np.flatnonzero(np.diff(file_numbers[order], prepend=-1, append=-1)).tolist()
