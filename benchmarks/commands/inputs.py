@@ -18,7 +18,7 @@ from benchmarks.probes import correlated
 from slidewise.engine import Units, import_features
 from slidewise.engine.sample.kidney import GLASS, STAINS, draw_kidney
 from slidewise.engine.slides.svs import write_svs
-from tests.support.feature_files import corner, put_slide
+from tests.support.feature_files import COLUMNS, TILE_PX, corner, put_slide
 from tests.support.tool_files import write_trident
 
 WIDE, CLASSES = 2560, 24
@@ -123,9 +123,10 @@ def labelled_store(folder: Path, count: int, width: int, a_slide: int, classes: 
     """Each slide is a patient, and labels.csv gives each tile a class."""
     features, labels = correlated(count, width, classes, gap=0.6)
     lines = ["slide_id,x,y,label"]
+    extent = (COLUMNS * TILE_PX, math.ceil(a_slide / COLUMNS) * TILE_PX)
     for number, start in enumerate(range(0, count, a_slide)):
         slide, rows = f"{number:05d}", slice(start, start + a_slide)
-        put_slide(folder, slide, features[rows], f"patient {number}")
+        put_slide(folder, slide, features[rows], f"patient {number}", extent=extent)
         lines += ["{},{},{},class {}".format(slide, *corner(row), label) for row, label in enumerate(labels[rows])]
     (folder / "labels.csv").write_text("\n".join(lines))
 
