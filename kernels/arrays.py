@@ -1,7 +1,8 @@
 """Let one piece of code run on NumPy's arrays or on torch's tensors.
 
-Importing torch takes longer than many a whole job. So retrieval, the SVM and the index use NumPy on a CPU, and torch on
-a GPU. They call `library(array)` for the functions that the two spell alike, and this module for the rest.
+Importing torch takes longer than many a whole job. So retrieval, the SVM, the index and a saved linear probe use NumPy
+on a CPU, and torch on a GPU. They call `library(array)` for the functions that the two spell alike, and this module for
+the rest.
 """
 
 import sys

@@ -23,7 +23,8 @@ from slidewise.probes.scoring.results import Result, Row
 from slidewise.probes.scoring.rows import ClassScorer, Scored, add_scored, add_site_baseline
 from slidewise.probes.scoring.saved import SavedModel, seen_patches
 from slidewise.probes.solvers import backends, rapids
-from slidewise.probes.solvers.logistic import MAX_LOGITS, LinearModel, fit_logistic, logits, working_bytes
+from slidewise.probes.solvers.linear_model import LinearModel, logits
+from slidewise.probes.solvers.logistic import MAX_LOGITS, fit_logistic, working_bytes
 from slidewise.probes.solvers.settings import FRACTIONS, Compute, Linear
 
 FAR_BELOW = 0.8  # of the share of labels that was asked for

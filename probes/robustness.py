@@ -19,7 +19,8 @@ from slidewise.probes.scoring.intervals import Resamples, ratio
 from slidewise.probes.scoring.results import Result
 from slidewise.probes.scoring.rows import Scored, add_scored, score_rows
 from slidewise.probes.solvers import backends
-from slidewise.probes.solvers.logistic import fit_logistic, logits
+from slidewise.probes.solvers.linear_model import logits
+from slidewise.probes.solvers.logistic import fit_logistic
 from slidewise.probes.solvers.settings import Compute, Linear, Robustness
 
 MIN_TILES = 10  # of a class at a site, for that pair to take part

@@ -10,6 +10,7 @@ import numpy as np
 from slidewise.engine.core.cache import Cache
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.store.features import SlideFeatures
+from slidewise.kernels.arrays import on_host
 from slidewise.viewer.catalog import Catalog, Entry, UnknownError
 from slidewise.viewer.names import named_paths
 from slidewise.viewer.overlays import MAX_KEPT_BYTES, Values
@@ -67,7 +68,7 @@ class Models:
 
 
 def _load(run: Path, catalog: Catalog) -> tuple["TileModel", str]:
-    from slidewise.probes.predict.tiles import TileModel  # it imports torch
+    from slidewise.probes.predict.tiles import TileModel
     from slidewise.probes.scoring.saved import load_model, saved_encoders
 
     saved = load_model(run, catalog.encoder if len(saved_encoders(run)) > 1 else None)
@@ -77,7 +78,7 @@ def _load(run: Path, catalog: Catalog) -> tuple["TileModel", str]:
         raise SlidewiseError(f"{run} was fitted on {fitting}, not on {catalog.encoder}: give --encoder {fitting}.")
     digest = hashlib.sha256(repr(saved.classes).encode())
     for _, tensor in sorted(saved.tensors.items()):
-        digest.update(tensor.double().numpy().tobytes())
+        digest.update(on_host(tensor).astype(np.float64).tobytes())
     return model, digest.hexdigest()[:6]
 
 

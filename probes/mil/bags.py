@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from slidewise.engine.pipeline.batches import ahead
 from slidewise.engine.store.features import SlideFeatures
+
+if TYPE_CHECKING:  # `predict` reads bags for a linear probe without torch
+    import torch
+    from torch import Tensor
 
 GPU_MEMORY_SHARE = 0.6  # of a GPU's free memory, for keeping bags
 READERS = 4  # threads that read ahead for a GPU
@@ -53,27 +56,32 @@ class Bag:
         """Whether it is a folder of patch images, which has no fingerprint."""
         return self.pieces[0].rows is not None
 
-    def read(self) -> Tensor:
-        """(N, D) float32, on the CPU. One slide's float32 file is not copied."""
+    def array(self) -> np.ndarray:
+        """(N, D) float32. One slide's float32 file is not copied."""
         arrays = [piece.read() for piece in self.pieces]
-        whole = arrays[0] if len(arrays) == 1 else np.concatenate(arrays, dtype=np.float32)
-        return torch.from_numpy(whole).float()
+        return np.asarray(arrays[0], np.float32) if len(arrays) == 1 else np.concatenate(arrays, dtype=np.float32)
+
+    def read(self) -> "Tensor":
+        """The same as a tensor, on the CPU."""
+        import torch
+
+        return torch.from_numpy(self.array())
 
 
 class BagLoader:
     """Hands out one encoder's bags on a device. All folds share it, so a GPU gets each bag that it keeps only once."""
 
-    def __init__(self, bags: Sequence[Bag], device: torch.device) -> None:
+    def __init__(self, bags: Sequence[Bag], device: "torch.device") -> None:
         self.bags = bags
         self.device = device
         self._kept: dict[int, Tensor] = {}
         self._room = GPU_MEMORY_SHARE * _free_bytes(device) if device.type == "cuda" else 0
 
-    def __call__(self, order: Iterable[int]) -> Iterator[Tensor]:
+    def __call__(self, order: Iterable[int]) -> Iterator["Tensor"]:
         """The bags with these numbers, each read a little before it is needed."""
         return self._uploaded(order) if self.device.type == "cuda" else self._mapped(order)
 
-    def _mapped(self, order: Iterable[int]) -> Iterator[Tensor]:
+    def _mapped(self, order: Iterable[int]) -> Iterator["Tensor"]:
         def prefetched(number: int) -> Bag:
             for piece in self.bags[number].pieces:
                 piece.prefetch()
@@ -81,10 +89,10 @@ class BagLoader:
 
         return (bag.read() for bag in ahead(map(prefetched, order), 1))
 
-    def _uploaded(self, order: Iterable[int]) -> Iterator[Tensor]:
+    def _uploaded(self, order: Iterable[int]) -> Iterator["Tensor"]:
         """Threads fill pinned memory, which torch reuses only once its copy to the GPU has ended."""
 
-        def pinned(number: int) -> Tensor:
+        def pinned(number: int) -> "Tensor":
             return self.bags[number].read().pin_memory()
 
         with ThreadPoolExecutor(READERS) as pool:
@@ -100,6 +108,8 @@ class BagLoader:
                 yield bag
 
 
-def _free_bytes(device: torch.device) -> int:
+def _free_bytes(device: "torch.device") -> int:
+    import torch
+
     torch.cuda.empty_cache()  # of the bags of the last encoder
     return torch.cuda.mem_get_info(device)[0]

@@ -28,3 +28,13 @@ def called(probabilities: np.ndarray, classes: Sequence[str], threshold: float |
     if threshold is None or positive is None:
         return probabilities.argmax(-1)
     return np.where(probabilities[..., positive] >= threshold, positive, 1 - positive)
+
+
+def answer_columns(kind: str, classes: tuple[str, ...]) -> list[str]:
+    """The columns in which a model of this kind of target answers."""
+    return ["risk", "risk_group"] if kind == "survival" else ["predicted", *(f"p_{name}" for name in classes)]
+
+
+def risk_group(is_high: bool) -> str:
+    """The cell under `risk_group`."""
+    return "high" if is_high else "low"

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from slidewise.probes.cohort.table import Cohort
+from slidewise.probes.mil.cutoffs import answer_columns, risk_group
 from slidewise.probes.mil.outcome import CrossValidation
 from slidewise.probes.report.files import csv_bytes
 from slidewise.probes.report.markup import Html, folding, table, tag
@@ -21,16 +22,6 @@ def truth_cells(cohort: Cohort, row: int) -> list[Any]:
         return [cohort.labels[row]]
     value = float(cohort.values[row])
     return [value] if cohort.events is None else [value, int(cohort.events[row])]
-
-
-def answer_columns(kind: str, classes: tuple[str, ...]) -> list[str]:
-    """The columns in which a model of this kind of target answers."""
-    return ["risk", "risk_group"] if kind == "survival" else ["predicted", *(f"p_{name}" for name in classes)]
-
-
-def risk_group(is_high: bool) -> str:
-    """The cell under `risk_group`."""
-    return "high" if is_high else "low"
 
 
 def predictions_csv(validation: CrossValidation) -> bytes:

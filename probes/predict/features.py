@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from slidewise.engine.core.devices import choose_device
+from slidewise.engine.core.devices import choose_array_device
 from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.core.progress import Notice, Observer
 from slidewise.engine.core.settings import Runtime, usable_cores
@@ -23,9 +23,8 @@ from slidewise.engine.store.records import Record
 from slidewise.engine.store.sources import scanned_bounds
 from slidewise.engine.store.store import Store
 from slidewise.probes.mil.bags import Bag, Piece
-from slidewise.probes.mil.cutoffs import called
+from slidewise.probes.mil.cutoffs import answer_columns, called
 from slidewise.probes.mil.labelled import slides_of, was_seen_by_encoder
-from slidewise.probes.mil.tables import answer_columns
 from slidewise.probes.predict.embedding import collect_inputs, embed_for
 from slidewise.probes.predict.folder import STORE, PredictionFolder
 from slidewise.probes.predict.labels import Labels
@@ -77,7 +76,7 @@ class FeaturePredictor:
         labels: Labels = Labels(),
         network: str | type | None = None,
     ) -> None:
-        self.model = TileModel(saved, choose_device(runtime.device), network)
+        self.model = TileModel(saved, choose_array_device(runtime.device), network)
         self.labels = labels
         self.inputs = inputs
         self.out = out

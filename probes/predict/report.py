@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from slidewise.probes.mil.cutoffs import risk_group
 from slidewise.probes.mil.figures import roc_curves
-from slidewise.probes.mil.tables import LISTED_PREDICTIONS, TRUTH_COLUMNS, risk_group, truth_cells
+from slidewise.probes.mil.tables import LISTED_PREDICTIONS, TRUTH_COLUMNS, truth_cells
 from slidewise.probes.predict.outputs import PATIENTS
 from slidewise.probes.predict.validation import Validation
 from slidewise.probes.report.figures import confusion_matrix

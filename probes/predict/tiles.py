@@ -7,22 +7,19 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from slidewise.engine.core.errors import SlidewiseError
 from slidewise.engine.core.progress import Notice
 from slidewise.engine.core.settings import UNKNOWN_WEIGHTS
 from slidewise.engine.store.features import SlideFeatures
 from slidewise.engine.store.store import Store, names_below
+from slidewise.kernels.arrays import NUMPY, ArrayDevice, on_device, on_host
 from slidewise.probes.cohort.dataset import FittedOn
 from slidewise.probes.cohort.targets import Target
 from slidewise.probes.mil.bags import Bag, Piece
-from slidewise.probes.mil.cutoffs import called
-from slidewise.probes.mil.models import Ensemble
-from slidewise.probes.mil.tables import risk_group
+from slidewise.probes.mil.cutoffs import called, risk_group
 from slidewise.probes.scoring.saved import SavedModel, load_model
-from slidewise.probes.solvers.logistic import LinearModel, logits
+from slidewise.probes.solvers.linear_model import LinearModel, probabilities
 
 # What decides a tile's features. The other settings only decide which tiles there are, and how they are stored.
 NETWORK_KEYS = ("architecture", "weights_hash", "input_size", "interpolation", "mean", "std")
@@ -57,17 +54,14 @@ class TileModel:
 
     Args:
         saved: The model, from `load_model`.
-        device: Where it runs.
+        device: Where it runs. By default on the CPU, where a linear probe needs no torch.
         network: The user's own class, or `py:MODULE:CLASS`, if the model was trained with one.
     """
 
-    def __init__(
-        self, saved: SavedModel, device: torch.device = torch.device("cpu"), network: str | type | None = None
-    ) -> None:
+    def __init__(self, saved: SavedModel, device: ArrayDevice = NUMPY, network: str | type | None = None) -> None:
         if saved.task not in ("linear", "mil") or saved.fitted_on is None:
             raise SlidewiseError(f"This is a model of `finetune {saved.task}`, which reads pixels and not a store.")
         self.fitted_on = saved.fitted_on
-        self.device = device
         self.task = saved.task
         self.classes = saved.classes
         self.encoder = saved.encoder
@@ -78,12 +72,16 @@ class TileModel:
         self.cutoff: float | None = saved.details.get("cutoff")  # of a high risk, or of a positive call
         self.pools_patients = False  # whether all of a patient's slides are one bag
         self.uniform = False  # mean pooling, whose attention says nothing
-        self._apply: Callable[[Tensor], tuple[np.ndarray | None, np.ndarray]]
+        self._apply: Callable[[Bag], tuple[np.ndarray | None, np.ndarray]]
         if self.task == "linear":
             self._apply = _linear(saved, device)
         else:
-            ensemble = Ensemble.of(saved, device, network)
-            self._apply = ensemble
+            import torch
+
+            from slidewise.probes.mil.models import Ensemble
+
+            ensemble = Ensemble.of(saved, torch.device(device), network)
+            self._apply = lambda bag: ensemble(bag.read().to(device))
             self.table_target = ensemble.settings.table_target
             self.columns = self.classes if self.classes and ensemble.networks[0].attends_by_class else ("attention",)
             self.pools_patients = ensemble.settings.bag == "patient"
@@ -95,7 +93,7 @@ class TileModel:
         cls,
         run: str | Path,
         encoder: str | None = None,
-        device: torch.device = torch.device("cpu"),
+        device: ArrayDevice = NUMPY,
         network: str | type | None = None,
     ) -> Self:
         """Load a model from the --out of `probe linear` or `mil`, or from one model's file."""
@@ -154,7 +152,7 @@ class TileModel:
                 raise SlidewiseError(f"{piece.file.path} is not what the model was fitted on: {found}.")
         if not bag.shape[0]:
             raise SlidewiseError(f"{bag.name} has no tiles.")
-        bag_probabilities, tiles = self._apply(bag.read().to(self.device))
+        bag_probabilities, tiles = self._apply(bag)
         if not np.isfinite(tiles).all() or (bag_probabilities is not None and not np.isfinite(bag_probabilities).all()):
             raise SlidewiseError(f"The features of {bag.name} hold NaN, infinite or huge values.")
         return BagScores(tiles, bag_probabilities)
@@ -165,8 +163,8 @@ class TileModel:
             return {"predicted": float(bag[0])}
         if self.target == "survival":
             return {"risk": float(bag[0]), "risk_group": risk_group(bag[0] > self.cutoff)}
-        probabilities = {f"p_{name}": value for name, value in zip(self.classes, bag.tolist(), strict=True)}
-        return {"predicted": self.classes[int(called(bag, self.classes, self.cutoff))], **probabilities}
+        by_class = {f"p_{name}": value for name, value in zip(self.classes, bag.tolist(), strict=True)}
+        return {"predicted": self.classes[int(called(bag, self.classes, self.cutoff))], **by_class}
 
     def _difference(self, slide: SlideFeatures) -> str:
         given = FittedOn.of(slide)
@@ -175,11 +173,17 @@ class TileModel:
         return difference(given.settings, self.fitted_on.settings, keys)
 
 
-def _linear(saved: SavedModel, device: torch.device) -> Callable[[Tensor], tuple[None, np.ndarray]]:
+def _linear(saved: SavedModel, device: ArrayDevice) -> Callable[[Bag], tuple[None, np.ndarray]]:
     if saved.tensors.keys() != {"centre", "weights", "bias"}:
         raise SlidewiseError(f"The saved probe of {saved.encoder} is damaged: it lacks its weights.")
-    model = LinearModel(**{name: each.to(device) for name, each in saved.tensors.items()}, converged=True, iterations=0)
-    return lambda rows: (None, logits([model], rows)[0].softmax(1).cpu().numpy())
+    arrays = {name: on_device(each, device) for name, each in saved.tensors.items()}
+    model = LinearModel(**arrays, converged=True, iterations=0)
+
+    def apply(bag: Bag) -> tuple[None, np.ndarray]:
+        with np.errstate(all="ignore"):  # the caller refuses what is not finite
+            return None, on_host(probabilities(model, on_device(bag.array(), device)))
+
+    return apply
 
 
 def _readable(store: Store, encoder: str) -> Iterator[SlideFeatures]:

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
+import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from slidewise.engine.core.errors import SlidewiseError, cause, check_format, reading
@@ -14,10 +15,8 @@ from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.tables import read_table
 from slidewise.engine.encoders.snapshots import MAX_MARKS
 from slidewise.engine.inputs.patients import patient_key
+from slidewise.kernels.arrays import Array, is_tensor, library
 from slidewise.probes.cohort.dataset import FittedOn
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 Task = Literal["linear", "mil", "classify", "detect", "segment"]
 
@@ -37,7 +36,7 @@ class SavedModel:
     task: Task
     encoder: str  # its name in a store (`Encoder.name`), which names the file
     classes: tuple[str, ...]
-    tensors: Mapping[str, "Tensor"] = field(repr=False)
+    tensors: Mapping[str, Array] = field(repr=False)  # torch's, but `load_model` gives NumPy's for a linear probe
     details: dict[str, Any] = field(default_factory=dict)  # plain values: whatever the task needs to rebuild it
     fitted_on: FittedOn | None = None  # None for a model that holds its own encoder
     # The `patient_key` of whom it was trained on. They lie beside its file, so that sharing that shares no id.
@@ -59,8 +58,6 @@ class SavedModel:
 
     def as_bytes(self) -> bytes:
         """The file's content, for a report that publishes it with its other files."""
-        from safetensors.torch import save
-
         about: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "task": self.task,
@@ -68,8 +65,16 @@ class SavedModel:
             "classes": self.classes,
         }
         about |= {"details": self.details, "fitted_on": self.fitted_on and self.fitted_on.as_stored()}
-        tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in self.tensors.items()}
-        return save(tensors, {HEADER_KEY: json.dumps(about, allow_nan=False)})
+        return _serialised(self.tensors, {HEADER_KEY: json.dumps(about, allow_nan=False)})
+
+
+def _serialised(tensors: Mapping[str, Array], header: dict[str, str]) -> bytes:
+    """The same values give the same bytes from either library."""
+    if not any(map(is_tensor, tensors.values())):
+        return safetensors.numpy.save(dict(tensors), header)
+    from safetensors.torch import save
+
+    return save({name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}, header)
 
 
 def seen_patches(fingerprints: Iterable[str]) -> dict[str, str]:
@@ -100,9 +105,10 @@ def load_model(run_or_file: str | Path, encoder: str | None = None, model: str |
     """
     path = _find(user_path(run_or_file), encoder, model)
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "np") as file:
             about = json.loads((file.metadata() or {})[HEADER_KEY])
             check_format(path, about["format_version"], FORMAT_VERSION)
+        with safe_open(path, "np" if about["task"] == "linear" else "pt") as file:  # a probe does without torch
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
         fitted_on = about["fitted_on"] and FittedOn(**about["fitted_on"])
         classes = tuple(map(str, about["classes"]))
@@ -113,7 +119,7 @@ def load_model(run_or_file: str | Path, encoder: str | None = None, model: str |
         raise SlidewiseError(f"{path} is not a model that `probe linear`, `mil` or `finetune` saved.") from error
     if saved.task not in get_args(Task):
         raise SlidewiseError(f"{path} holds a model for the task {saved.task!r}, which this Slidewise does not know.")
-    broken = [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
+    broken = [name for name, tensor in tensors.items() if not library(tensor).isfinite(tensor).all()]
     if broken:
         raise SlidewiseError(f"{path} is damaged: {broken[0]} holds NaN or infinity.")
     return replace(saved, patients=_patients_of(path), variant=_variant(path))

@@ -6,7 +6,6 @@ so one step of every fit costs two matrix products in all, and the line search w
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,27 +13,16 @@ import torch
 from torch import Tensor
 
 from slidewise.kernels.products import products
+from slidewise.probes.solvers.linear_model import LinearModel
 from slidewise.probes.solvers.moments import moments
 from slidewise.probes.solvers.settings import Linear
 
 HISTORY = 12
 LINE_STEPS = 20
 RANK, SAMPLE_ROWS = 128, 4096  # of the preconditioner
-BLOCK_ROWS = 2048
 MAX_OFFSET_SD = 20
 FEATURE_COPIES, LOGIT_COPIES = 3, 8  # held at the peak of a fit
 MAX_LOGITS = 40_000_000  # rows x fits x classes at a time: about 1 GB of working memory
-
-
-@dataclass(frozen=True)
-class LinearModel:
-    """logits = (features - centre) @ weights.T + bias, on features as they are stored."""
-
-    centre: Tensor  # (D,)
-    weights: Tensor  # (classes, D)
-    bias: Tensor  # (classes,)
-    converged: bool
-    iterations: int
 
 
 def working_bytes(rows: int, width: int, classes: int, fits: int) -> tuple[int, int]:
@@ -43,15 +31,6 @@ def working_bytes(rows: int, width: int, classes: int, fits: int) -> tuple[int, 
     parameters = 4 * (3 * HISTORY + 8) * fits * classes * width  # the history is copied when a fit ends
     blocks = 4 * width * 6 * SAMPLE_ROWS
     return logits_held + parameters + blocks, 4 * (FEATURE_COPIES * width + LOGIT_COPIES * classes)
-
-
-def logits(models: Sequence[LinearModel], features: Tensor) -> Tensor:
-    """(models, N, classes), in one pass over `features`."""
-    centre = models[0].centre
-    weights = torch.cat([model.weights for model in models])
-    bias = torch.cat([model.bias + model.weights @ (centre - model.centre) for model in models])
-    found = torch.cat([products(block - centre, weights) + bias for block in features.split(BLOCK_ROWS)])
-    return found.view(len(features), len(models), -1).transpose(0, 1)
 
 
 def fit_logistic(

@@ -14,7 +14,8 @@ from slidewise.engine.core.errors import cause
 from slidewise.engine.core.timings import fastest
 from slidewise.kernels.topk import faiss_problem, top_k
 from slidewise.probes.solvers import rapids
-from slidewise.probes.solvers.logistic import fit_logistic, logits
+from slidewise.probes.solvers.linear_model import logits
+from slidewise.probes.solvers.logistic import fit_logistic
 from slidewise.probes.solvers.rbf import fit_predict
 from slidewise.probes.solvers.settings import Linear, Tsne
 from slidewise.probes.solvers.tsne_solver import lay_out

@@ -18,6 +18,7 @@ from slidewise.engine import SlidewiseError
 from slidewise.probes import Compute, Linear, Retrieval, Svm, Tsne, from_arrays
 from slidewise.probes.solvers import logistic, rapids, rbf, trials
 from slidewise.probes.solvers import tsne_solver as layout
+from slidewise.probes.solvers.linear_model import logits
 
 PLAIN = Compute(device="cpu")
 
@@ -45,7 +46,7 @@ def test_logistic_fits_are_scikit_learns(classes, c, width, monkeypatch):
     features[:30, 3] = 5 + 1e-3 * features[:30, 3]  # barely varies within the first fit
     trains = [np.arange(30), np.arange(100), np.arange(50, 300), np.arange(0, 300, 2)]
     models = logistic.fit_logistic(torch.tensor(features), torch.tensor(labels), trains, Linear(c=c))
-    found = logistic.logits(models, torch.tensor(features)).softmax(2)
+    found = logits(models, torch.tensor(features)).softmax(2)
     for model, probabilities, train in zip(models, found, trains, strict=True):
         expected = scikit_learn(features[train], labels[train], c).predict_proba(features[train].astype(float))
         assert model.converged
