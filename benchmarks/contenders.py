@@ -94,10 +94,14 @@ def encoder_alone(encoder: str, device: str, seconds: float = TIMED_S) -> dict[s
         inputs = tiles(GPU_BATCH).half()
         rate = repeat_rate(lambda: sum(len(wait()[0]) for wait in [fetch(half(inputs)) for _ in range(8)]), 1, seconds)
     else:
+        from slidewise.engine.encoders.cpu.calibration import calibration_inputs
+        from slidewise.engine.encoders.cpu.mixed import CALIBRATION_TILES, mix_precisions
         from slidewise.engine.encoders.cpu.rewrite import tune_for_cpu
         from slidewise.engine.pipeline.cpu import BATCH
 
-        tuned, inputs = tune_for_cpu(loaded, BATCH), tiles(BATCH)
+        tuned = tune_for_cpu(loaded, BATCH)
+        tuned = mix_precisions(tuned, calibration_inputs(loaded, CALIBRATION_TILES)) or tuned
+        inputs = tiles(BATCH)
         rate = repeat_rate(lambda: len(tuned(inputs)), usable_cores(), seconds)
     return {"rate": rate, "flops": counter.get_total_flops()}
 

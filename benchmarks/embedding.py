@@ -169,13 +169,16 @@ def vit(bench: Bench, sizes: Sizes) -> None:
     else:
         runs = {power: bench.slides(sizes.tiles, mpp)[:1] for power, mpp in MPP.items()}
     alone = bench.run("encoder_alone", streams=True, encoder=VIT_L, device=bench.device)
-    for precision in ["float32", "bfloat16"] if can_time_bfloat16(bench, "ViT-L/16") else ["float32"]:
+    precisions = ["auto", "float32"] if bench.device == "cpu" else ["auto"]
+    if can_time_bfloat16(bench, "ViT-L/16"):
+        precisions.append("bfloat16")
+    for precision in precisions:
         results = bench.slidewise(VIT_L, runs, precision=precision)
         limit, flops = matrix_product_limit(bench, bfloat16=precision == "bfloat16")
         for power in runs:
             heading(f"{VIT_L} (ViT-L/16), {power}, on the {bench.device}, with --precision {precision}")
             ours = slidewise_line(results[power])
-            if precision == "float32":
+            if precision == "auto":
                 line("the tuned encoder alone", alone["rate"], ours, as_share=True)
             line(limit, flops / alone["flops"], ours, as_share=True)
 

@@ -1,46 +1,62 @@
-"""Speed and error of each `--precision` on a CPU, with published weights: `python -m benchmarks.precision`."""
+"""Speed and error of each `--precision` on a CPU, over every tile of real slides or patches, with published weights.
+
+python -m benchmarks.precision slides/ colon/train kidney --encoder resnet50 swin-t --min-tissue 0
+"""
 
 import argparse
 import tempfile
+import time
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 
-from benchmarks.embedding import MPP
-from benchmarks.harness import Bench
 from slidewise.engine import Embedder, Runtime, Settings
-from slidewise.engine.core.settings import FAITHFUL, Precision
+from slidewise.engine.core.settings import Precision
 from slidewise.engine.encoders.agreement import Agreement
 
 
-def compare(encoder: str, slides: list[str], folder: Path) -> None:
-    """The error is over every tile, and is shown beside the sample's that the run itself recorded."""
-    with Embedder(encoder, Runtime(device="cpu")) as embedder:
-        for precision in get_args(Precision):
-            report = embedder.embed(slides, tempfile.mkdtemp(dir=folder), Settings(precision=precision))
-            rows = np.concatenate([slide.features for slide in report.store], dtype=float)
-            rows /= np.linalg.norm(rows, axis=1, keepdims=True)
-            print(
-                f"{encoder}, {precision}: {report.tiles_per_s:.1f} tiles/s after {report.start_up_s:.1f} s", flush=True
-            )
-            if precision == FAITHFUL:
-                exact = rows
-            else:
-                print(f"  all: {Agreement.of((rows * exact).sum(1).tolist())}")
-                print(f"  recorded: {next(iter(report.agreement.values()))}")
+def unit_features(embedder: Embedder, inputs: list[Path], settings: Settings) -> np.ndarray:
+    """Every tile's features, of length 1. It prints the rate, and the error that the runs themselves recorded."""
+    rows = []
+    recorded = []
+    precisions = set()
+    seconds = 0.0
+    for each in inputs:
+        with tempfile.TemporaryDirectory() as out:
+            began = time.perf_counter()
+            report = embedder.embed(each, out, settings)
+            seconds += time.perf_counter() - began - report.start_up_s
+            rows += [np.array(slide.features, float) for slide in report.store]
+            precisions.update(slide.provenance["precision"] for slide in report.store)
+            recorded += report.agreement.values()
+    features = np.concatenate(rows)
+    print(f"  {settings.precision} (ran in {', '.join(sorted(precisions))}): {len(features) / seconds:.1f} tiles/s")
+    if recorded:
+        print(f"    recorded: {sum(recorded[1:], recorded[0])}")
+    return features / np.linalg.norm(features, axis=1, keepdims=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.precision", description=__doc__)
-    parser.add_argument("tissue", type=Path, help="a real slide, whose middle fills the 20x slide that is embedded")
+    lower = [precision for precision in get_args(Precision) if precision != "float32"]
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.precision", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("inputs", type=Path, nargs="+", help="slides, or folders of slides or of patches")
     parser.add_argument("--encoder", nargs="+", default=["resnet50", "swin-t"])
-    parser.add_argument("--tiles", type=int, default=576)
+    parser.add_argument("--precision", nargs="+", choices=lower, default=lower)
+    parser.add_argument("--min-tissue", type=float, default=Settings.min_tissue, help="0 takes in edges and glass")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        slides = Bench(Path(folder), "cpu", options.tissue).slides(options.tiles, MPP["20x"])
-        for encoder in options.encoder:
-            compare(encoder, slides, Path(folder))
+    for encoder in options.encoder:
+        print(encoder)
+        with Embedder(encoder, Runtime(device="cpu")) as embedder:
+            exact = unit_features(
+                embedder, options.inputs, Settings(min_tissue=options.min_tissue, precision="float32")
+            )
+            for precision in options.precision:
+                settings = Settings(min_tissue=options.min_tissue, precision=precision)
+                cosines = (unit_features(embedder, options.inputs, settings) * exact).sum(1)
+                print(f"    all: {Agreement.of(cosines.tolist())}; 1 - worst = {1 - cosines.min():.1e}", flush=True)
 
 
 if __name__ == "__main__":

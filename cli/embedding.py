@@ -10,7 +10,7 @@ from typer import Exit, Option
 from slidewise import engine
 from slidewise.cli import options
 from slidewise.cli.settings_options import Offer, expand_settings
-from slidewise.engine.core.settings import DEFAULT_ENCODER, SPEED, Runtime, Settings
+from slidewise.engine.core.settings import DEFAULT_ENCODER, LOSSY, SPEED, Runtime, Settings
 
 StoreEncoders = Annotated[
     list[str] | None,
@@ -71,8 +71,9 @@ def embed(
             observer=display,
         )
     print_report(report)
-    for name, agreement in report.agreement.items():
-        print(f"{name} in {settings.precision}: {agreement}.", flush=True)
+    if settings.precision in LOSSY:
+        for name, agreement in report.agreement.items():
+            print(f"{name} in {settings.precision}: {agreement}.", flush=True)
     warn(*report.warnings)
     raise Exit(bool(report.failed))
 

@@ -21,8 +21,8 @@ from slidewise.kernels.vectors import intrinsic
 
 # Numba caches a kernel for each set of these features, so a cached kernel always has the width that is chosen here.
 _STATED_FEATURES = config.CPU_FEATURES  # type: ignore[attr-defined]
-_FEATURES = get_host_cpu_features() if _STATED_FEATURES is None else _STATED_FEATURES
-LANES = 32 if "+avx512f" in _FEATURES else 16
+FEATURES = get_host_cpu_features() if _STATED_FEATURES is None else _STATED_FEATURES
+LANES = 32 if "+avx512f" in FEATURES else 16
 LOG2_E = float32(math.log2(math.e))
 Vector = Any
 
@@ -54,8 +54,8 @@ def broadcast(typing: Any, number: Any) -> Any:
     """`number` in every lane."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
-        first_lane = builder.insert_element(_FLOATS(None), arguments[0], ir.IntType(32)(0))
-        return builder.shuffle_vector(first_lane, first_lane, _INTEGERS(None))
+        one_lane = builder.insert_element(_FLOATS(None), arguments[0], ir.IntType(32)(0))
+        return builder.shuffle_vector(one_lane, one_lane, _INTEGERS(None))
 
     return _vector(float32), emit
 
@@ -118,6 +118,16 @@ maximum = _lane_by_lane(_larger)  # these two give their first argument if eithe
 minimum = _lane_by_lane(_smaller)
 highest = _across_lanes(_larger)
 total = _across_lanes(ir.IRBuilder.fadd)
+
+
+@intrinsic
+def first_lane(typing: Any, values: Any) -> Any:
+    """The first number of a vector."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
+        return builder.extract_element(arguments[0], ir.IntType(32)(0))
+
+    return float32(_vector), emit
 
 
 @intrinsic

@@ -30,8 +30,9 @@ SearchName = Literal["auto", "faiss", "torch"]
 InputKind = Literal["auto", "slides", "patches"]
 ExportFormat = Literal["clam", "stamp", "parquet", "slides", "tiles", "anndata"]
 FeatureType = Literal["float32", "float16"]
-Precision = Literal["float32", "bfloat16", "int8"]
-FAITHFUL: Precision = "float32"  # within the fidelity bound, which a GPU keeps in float16. The others are lossy
+Precision = Literal["auto", "float32", "bfloat16", "int8"]
+LOSSY: tuple[Precision, ...] = ("bfloat16", "int8")  # outside the fidelity bound
+FAITHFUL: Precision = "float32"  # a store does not tell the other two apart, and calls both this
 
 
 def usable_cores() -> int:
@@ -82,9 +83,9 @@ class Settings:
     icc: bool = setting(False, "Convert the colours to sRGB through each slide's ICC profile.", panel=TILES)
     dtype: FeatureType = setting("float32", "Number type in which the features are stored.")
     precision: Precision = setting(
-        FAITHFUL,
-        "Precision of the encoder's arithmetic. bfloat16 and int8 are faster on a CPU, but lossy: their error is "
-        "measured and recorded.",
+        "auto",
+        "Precision of the encoder's arithmetic. auto takes 16 bits where that keeps the features of float32, and "
+        "checks each slide. bfloat16 and int8 are for a CPU, and lossy: their error is measured and recorded.",
         panel=SPEED,
     )
 

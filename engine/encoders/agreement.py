@@ -1,18 +1,28 @@
-"""How close a lossy precision's features are to float32's, on a sample of tiles."""
+"""How close a lower precision's features are to float32's, on a sample of tiles."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 LOSSY_VERSION = 1  # stores record it: raise it with any change to the calibration, or to which layers are lossy
-SAMPLED_SHARE = 0.02
-FEWEST_SAMPLED = 8
-MOST_SAMPLED = 64
-DOUBTFUL_COSINE = 0.98
+DOUBTFUL_COSINE = 0.98  # for a lossy precision
+MIN_MIXED_COSINE = 0.999975  # a quarter of the error that the bound allows, since a sample misses the worst tile
+
+
+class Sampling(NamedTuple):
+    """How many of a slide's tiles are encoded in float32 as well."""
+
+    share: float
+    fewest: int
+    most: int
+
+
+MEASURING = Sampling(0.02, 8, 64)  # of a lossy precision
+CHECKING = Sampling(0.01, 1, 16)  # of int16, whose error is small unless the whole slide upsets the network
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """The lowest and the mean cosine between lossy and float32 features, over so many tiles."""
+    """The lowest and the mean cosine to float32's features, over so many tiles."""
 
     tiles: int
     worst: float
@@ -32,7 +42,7 @@ class Agreement:
         return f"cosine to float32 {self.worst:.5f} at worst and {self.mean:.5f} on average, on {self.tiles:,} tiles"
 
 
-def sampled_tiles(total: int) -> frozenset[int]:
+def sampled_tiles(total: int, sampling: Sampling = MEASURING) -> frozenset[int]:
     """Which of a slide's `total` tiles are encoded in float32 as well. They are evenly spread."""
-    count = min(total, max(FEWEST_SAMPLED, round(SAMPLED_SHARE * total)), MOST_SAMPLED)
+    count = min(total, max(sampling.fewest, round(sampling.share * total)), sampling.most)
     return frozenset((2 * step + 1) * total // (2 * count) for step in range(count))

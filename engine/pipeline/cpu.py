@@ -3,19 +3,19 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 
 import numpy as np
 import torch
 
-from slidewise.engine.core.settings import FAITHFUL, Precision
-from slidewise.engine.encoders.cpu.lossy import Lossy, approximate
+from slidewise.engine.core.settings import LOSSY, Precision
+from slidewise.engine.encoders.cpu.calibration import calibration_inputs
+from slidewise.engine.encoders.cpu.lossy import Lowered, approximate
+from slidewise.engine.encoders.cpu.mixed import CALIBRATION_TILES, mix_precisions
 from slidewise.engine.encoders.cpu.rewrite import tune_for_cpu
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.pipeline.batches import Batch, ahead, cut
 from slidewise.engine.pipeline.decoders import Decoder, Pixels
 from slidewise.engine.pipeline.runner import Encoded, Runner, Work
-from slidewise.kernels.filters import InputFormat
 from slidewise.kernels.resample import resample
 
 BATCH = 8
@@ -34,12 +34,19 @@ class CpuRunner(Runner):
         resample([np.zeros((1, 1, 3), np.uint8)], 1, self.formats.values())  # loads the kernel, or compiles it once
         self._encoders = encoders
         self._preparing = threading.Lock()
-        self._lossy: dict[Precision, dict[str, Lossy]] = {}
+        self._lowered: dict[Precision, dict[str, Lowered | None]] = {"float32": {}}
 
     def prepare(self, precision: Precision) -> None:
         with self._preparing:
-            if precision != FAITHFUL and precision not in self._lossy:
-                self._lossy[precision] = {e.name: approximate(e, precision, self.batch) for e in self._encoders}
+            if precision not in self._lowered:
+                self._lowered[precision] = {encoder.name: self._lower(encoder, precision) for encoder in self._encoders}
+
+    def _lower(self, encoder: Encoder, precision: Precision) -> Lowered | None:
+        """The encoder in this precision. None if `auto` leaves it in float32."""
+        if precision in LOSSY:
+            return approximate(encoder, precision, self.batch)
+        mixed = mix_precisions(self.networks[encoder.name], calibration_inputs(encoder, CALIBRATION_TILES))
+        return None if mixed is None else Lowered(mixed, "int16")
 
     def start(self, work: Work, submit: Callable[..., Future]) -> Iterator[Callable[[], Encoded]]:
         def decode(chunks: list[int]) -> dict[int, Pixels | None]:
@@ -78,26 +85,18 @@ class CpuRunner(Runner):
         if work.scoring:
             with work.stopwatch("score"):
                 scores = np.asarray(work.score(inputs))
-        if work.precision != FAITHFUL:
-            sampled = [at for at, row in enumerate(rows) if first + row in work.sampled]
-            return replace(self._encode_lossily(readable, inputs, sampled, work), scores=scores)
-        with work.stopwatch("encode"):
-            features = {name: self.networks[name](inputs[self.formats[name]]).numpy() for name in work.encoders}
-        return Encoded(readable, features, dict.fromkeys(features, "float32"), scores=scores)
-
-    def _encode_lossily(
-        self, readable: np.ndarray, inputs: dict[InputFormat, torch.Tensor], sampled: list[int], work: Work
-    ) -> Encoded:
-        encoded = Encoded(readable, {}, {})
+        encoded = Encoded(readable, {}, {}, scores=scores)
+        sampled = [at for at, row in enumerate(rows) if first + row in work.sampled]
         for name in work.encoders:
-            lossy = self._lossy[work.precision][name]
             tiles = inputs[self.formats[name]]
-            with work.stopwatch("encode"):
-                features = lossy.module(tiles)
-            encoded.features[name] = features.numpy()
-            encoded.precision[name] = lossy.precision
-            if sampled:
+            lowered = self._lowered[work.precision].get(name)
+            if lowered and sampled:
                 with work.stopwatch("compare"):
                     exact = self.networks[name](tiles[sampled]).double()
-                    encoded.cosines[name] = torch.cosine_similarity(features[sampled].double(), exact).tolist()
+            with work.stopwatch("encode"):
+                features = (lowered.module if lowered else self.networks[name])(tiles)
+            encoded.features[name] = features.numpy()
+            encoded.precision[name] = lowered.precision if lowered else "float32"
+            if lowered and sampled:
+                encoded.cosines[name] = torch.cosine_similarity(features[sampled].double(), exact).tolist()
         return encoded

@@ -112,7 +112,8 @@ class CudaRunner(Runner):
     def start(self, work: Work, submit: Callable[..., Future]) -> Iterator[Callable[[], Encoded]]:
         pool = ChunkPool()
         formats = {self.formats[name] for name in work.encoders}
-        encoders = {name: self.networks[name].for_slide(work.notes) for name in work.encoders}
+        in_float32 = work.precision == "float32"
+        encoders = {name: self.networks[name].for_slide(work.notes, in_float32) for name in work.encoders}
         decoding = ((batch, self._decode(work.decoder, batch.fresh, submit)) for batch in work.batches)
         for batch, uploads in ahead(decoding, DECODE_AHEAD):
             with work.stopwatch("decode"):

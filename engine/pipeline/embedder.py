@@ -11,7 +11,7 @@ from slidewise.engine.annotations.regions import chosen_classes
 from slidewise.engine.core.errors import SlidewiseError, StoppedError, needs_encoder
 from slidewise.engine.core.paths import user_path
 from slidewise.engine.core.progress import Observer, as_observer
-from slidewise.engine.core.settings import DEFAULT_ENCODER, FAITHFUL, UNKNOWN_WEIGHTS, InputKind, Runtime, Settings
+from slidewise.engine.core.settings import DEFAULT_ENCODER, LOSSY, UNKNOWN_WEIGHTS, InputKind, Runtime, Settings
 from slidewise.engine.core.text import counted, some
 from slidewise.engine.encoders.own_scale import choose_scale, off_scale
 from slidewise.engine.encoders.spec import CodeNotAskedForError, commits_in, stored_spec
@@ -197,7 +197,7 @@ class Embedder:
     def _launch(self, settings: Settings) -> None:
         """A lossy precision takes the CPU even where there is a GPU, so that a store's setting works everywhere."""
         runtime = self.runtime
-        if settings.precision != FAITHFUL:
+        if settings.precision in LOSSY:
             if runtime.device == "cuda":
                 raise SlidewiseError(f"--precision {settings.precision} runs only on a CPU, not with --device cuda.")
             runtime = replace(runtime, device="cpu")

@@ -2,16 +2,18 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import compress
 
 import numpy as np
 
 from slidewise.engine.core.atomic import remove, write_atomically
 from slidewise.engine.core.errors import SlideError, SlidewiseError
-from slidewise.engine.encoders.agreement import Agreement, sampled_tiles
+from slidewise.engine.core.settings import LOSSY
+from slidewise.engine.encoders.agreement import CHECKING, MEASURING, MIN_MIXED_COSINE, Agreement, sampled_tiles
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.inputs.fingerprint import patch_fingerprint
 from slidewise.engine.pipeline.batches import Batch, ahead, patch_batches, slide_batches
@@ -41,6 +43,7 @@ from slidewise.engine.tissue.scale import Scale, choose_level, resolve_scale
 from slidewise.engine.tissue.tiling import Tiling, tile_slide
 
 NAMED_PATCHES = 5  # of those that cannot be read
+Outputs = Mapping[str, FeatureWriter | list[np.ndarray]]  # where each encoder's features go, batch by batch
 
 
 @dataclass
@@ -99,9 +102,8 @@ class Job:
         cpu = CpuDecoder(lambda index: to_srgb(level.read(index), profile))
         decoder = cpu if profile else self.chooser.choose(slide, grid, cpu, self.notes)
         self._open_writers()
-        work = self._work(slide_batches(level, grid, self.runner.batch), decoder, len(grid))
-        work = replace(work, scoring=True, glass=tiling.glass)
-        tally = self.encode(work, len(grid), lambda name, rows: self.writers[name].append(rows))
+        work = replace(self._work(decoder, len(grid)), scoring=True, glass=tiling.glass)
+        tally = self.encode(work, partial(slide_batches, level, grid, self.runner.batch), len(grid), self.writers)
 
         with self.stopwatch("write"):
             if not earlier:
@@ -135,8 +137,8 @@ class Job:
         cpu = CpuDecoder(lambda index: read_patch(files[new[index]], self.task.request.settings.icc))
         fresh: dict[str, list[np.ndarray]] = {name: [] for name in self.task.encoders}
         self._open_writers()
-        work = self._work(patch_batches(len(new), self.runner.batch), cpu, len(new))
-        tally = self.encode(work, len(new), lambda name, rows: fresh[name].append(rows))
+        batches = partial(patch_batches, len(new), self.runner.batch)
+        tally = self.encode(self._work(cpu, len(new)), batches, len(new), fresh)
 
         with self.stopwatch("write"):
             kept = known.copy()
@@ -160,24 +162,41 @@ class Job:
             self.publish(contents, tally)
         return self._done(tally)
 
-    def encode(self, work: Work, total: int, take: Callable[[str, np.ndarray], None]) -> Tally:
-        """Run `total` tiles through the runner, and hand each encoder's features to `take`, batch by batch."""
+    def encode(self, work: Work, batches: Callable[[], Iterable[Batch]], total: int, outputs: Outputs) -> Tally:
+        """Encode `total` tiles into `outputs`. Where `auto` fails its check, encode them again in float32."""
+        tally = self._encode_once(replace(work, batches=batches()), total, outputs, self.on_progress)
+        failed = [name for name, found in tally.agreement.items() if not found.worst >= MIN_MIXED_COSINE]
+        if work.precision != "auto" or not failed:
+            return tally
+
+        for name in failed:
+            outputs[name].clear()
+            cosine = tally.agreement.pop(name).worst
+            self.notes.append(f"{name} was redone in float32, because int16 kept a cosine of only {cosine:.6f} to it.")
+        strict = replace(work, batches=batches(), encoders=failed, precision="float32", scoring=False)
+        again = self._encode_once(strict, total, outputs, lambda *_: self.on_progress(total, total))
+        if not np.array_equal(again.kept, tally.kept):
+            raise SlideError("it was read twice, and other tiles were unreadable the second time")
+        tally.precisions.update(again.precisions)
+        return tally
+
+    def _encode_once(self, work: Work, total: int, outputs: Outputs, on_progress: OnProgress) -> Tally:
         tally = Tally(np.zeros(total, bool))
         cosines: dict[str, list[float]] = {name: [] for name in work.encoders}
         done = 0
-        self.on_progress(done, total)
+        on_progress(done, total)
         with closing(self.runner.encode(work)) as results:
             for encoded in results:
                 with self.stopwatch("write"):
                     for name, features in encoded.features.items():
-                        take(name, features)
+                        outputs[name].append(features)
                         tally.precisions[name].add(encoded.precision[name])
                         cosines[name] += encoded.cosines.get(name, [])
                 if encoded.scores is not None:
                     tally.scores.append(encoded.scores)
                 tally.kept[done : done + len(encoded.readable)] = encoded.readable
                 done += len(encoded.readable)
-                self.on_progress(done, total)
+                on_progress(done, total)
         tally.agreement = {name: Agreement.of(found) for name, found in cosines.items() if found}
         return tally
 
@@ -231,11 +250,11 @@ class Job:
         tiles = int(tally.kept.sum())
         return Outcome("done", tiles=tiles, seconds=self.stopwatch.seconds, agreement=tally.agreement, note=note)
 
-    def _work(self, batches: Iterable[Batch], decoder: Decoder, total: int) -> Work:
+    def _work(self, decoder: Decoder, total: int) -> Work:
+        """The work on `total` tiles, still without its batches."""
         precision = self.task.request.settings.precision
-        return Work(
-            batches, decoder, self.task.encoders, self.stopwatch, precision, sampled_tiles(total), notes=self.notes
-        )
+        sampled = sampled_tiles(total, MEASURING if precision in LOSSY else CHECKING)
+        return Work((), decoder, self.task.encoders, self.stopwatch, precision, sampled, notes=self.notes)
 
     def _open_writers(self) -> None:
         for name in self.task.encoders:

@@ -36,7 +36,7 @@ class Tally:
     kept: np.ndarray  # (N,) bool: the tiles that could be read
     scores: list[np.ndarray] = field(default_factory=list)  # (n, 2) for each batch: share of tissue, and focus
     precisions: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # by encoder
-    agreement: dict[str, Agreement] = field(default_factory=dict)  # of a lossy precision with float32, by encoder
+    agreement: dict[str, Agreement] = field(default_factory=dict)  # of a lower precision with float32, by encoder
 
     def add_stored(self, encoder: str, provenance: Provenance) -> None:
         """Account for rows that are taken over from the file with this provenance."""

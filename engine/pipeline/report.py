@@ -25,7 +25,7 @@ class Report:
     start_up_s: float = 0  # imports, loading and tuning the encoders, and comparing the inputs with the store
     seconds: float = 0  # from opening the first slide to closing the last file
     stage_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # summed over threads
-    agreement: dict[str, Agreement] = field(default_factory=dict)  # of a lossy precision with float32, by encoder
+    agreement: dict[str, Agreement] = field(default_factory=dict)  # of a lower precision with float32, by encoder
     settings: Settings | None = None  # those that `embed` used, with the scale filled in
     run_warnings: list[Notice] = field(default_factory=list)  # those that concern no single slide
     same_tiles: set[str] = field(default_factory=set)  # the slides that `retile` did not have to embed again

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.settings import FAITHFUL, Precision
+from slidewise.engine.core.settings import LOSSY, Precision
 from slidewise.engine.pipeline.batches import Batch, ahead
 from slidewise.engine.pipeline.decoders import Decoder
 from slidewise.engine.tissue.quality import score_tiles
@@ -59,8 +59,8 @@ class Work:
     decoder: Decoder
     encoders: list[str]
     stopwatch: Stopwatch
-    precision: Precision = FAITHFUL
-    sampled: frozenset[int] = frozenset()  # the tiles on which a lossy precision measures its error
+    precision: Precision = "auto"
+    sampled: frozenset[int] = frozenset()  # the tiles on which a CPU's lower precision measures its error
     scoring: bool = False  # whether to score each tile's tissue and focus
     glass: Colour | None = None  # the colour that the tissue is told from
     notes: list[str] | None = None  # gets what the user should hear of how the work was done; None in a trial
@@ -92,7 +92,7 @@ class Runner(ABC):
 
     def prepare(self, precision: Precision) -> None:
         """Get ready for work in `precision`, unless that has been done."""
-        if precision != FAITHFUL:
+        if precision in LOSSY:
             raise SlidewiseError(f"{precision} runs only on a CPU.")
 
     @abstractmethod

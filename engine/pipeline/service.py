@@ -108,7 +108,7 @@ def _load_for_slides() -> None:
 
 
 def prepare(precision: Precision) -> None:
-    """Get the encoders ready for a lossy precision."""
+    """Get the encoders ready for a precision."""
     _state.runner.prepare(precision)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slidewise.engine.core.identity import stored_settings
-from slidewise.engine.core.settings import FAITHFUL, MICROSCOPE_MPP, Settings
+from slidewise.engine.core.settings import LOSSY, MICROSCOPE_MPP, Settings
 from slidewise.engine.core.validation import check_range, checked
 from slidewise.engine.encoders.agreement import LOSSY_VERSION, Agreement
 from slidewise.engine.encoders.presets import Preset
@@ -46,7 +46,7 @@ class Request:
     def identity(self, encoder: dict[str, Any]) -> dict[str, Any]:
         """What all the files in one encoder's folder have in common. Only a lossy precision is named."""
         settings = stored_settings(self.settings, STORED_SETTINGS) | {"lossy_version": LOSSY_VERSION}
-        if self.settings.precision == FAITHFUL:
+        if self.settings.precision not in LOSSY:
             del settings["precision"], settings["lossy_version"]
         if self.region_classes is not None:
             settings["regions"] = list(self.region_classes) or "all"
@@ -90,6 +90,6 @@ class Outcome:
     doubts: list[str] = field(default_factory=list)
     mpp_source: str | None = None
     seconds: dict[str, float] = field(default_factory=dict)  # by stage, summed over threads
-    agreement: dict[str, Agreement] = field(default_factory=dict)  # by encoder, in a lossy precision
+    agreement: dict[str, Agreement] = field(default_factory=dict)  # with float32, by encoder
     same_tiles: list[str] = field(default_factory=list)  # the encoders whose files retiling left as they were
     note: str | None = None  # what the user should hear of the worker

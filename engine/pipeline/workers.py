@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from slidewise.engine.core.atomic import temporary_beside
 from slidewise.engine.core.errors import SlidewiseError
-from slidewise.engine.core.settings import FAITHFUL, Precision, Runtime, usable_cores
+from slidewise.engine.core.settings import Precision, Runtime, usable_cores
 from slidewise.engine.core.threads import in_background
 from slidewise.engine.encoders.spec import absolute_spec
 from slidewise.engine.inputs.clients import CHANGED
@@ -66,7 +66,7 @@ class EmbeddingWorker(Worker):
             self._loaded = loaded
             return loaded
 
-    def start(self, precision: Precision = FAITHFUL) -> Process:
+    def start(self, precision: Precision | None = None) -> Process:
         """Wait until the encoders are tuned, and return the process that holds them."""
         with self._starting:
             self.load()
@@ -74,7 +74,7 @@ class EmbeddingWorker(Worker):
                 with self._losing_the_worker("preparing the encoders"):
                     self._prepared.call(service.start, self.threads, timed=False)
                 self._started = True
-            if precision != FAITHFUL:  # after a restart, the first slide does this
+            if precision:  # after a restart, the first slide does this
                 with self._losing_the_worker(f"preparing the encoders for {precision}"):
                     self._prepared.call(service.prepare, precision, timed=False)
             return self._prepared

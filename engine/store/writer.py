@@ -48,6 +48,13 @@ class FeatureWriter:
             self._spool.write(rows.tobytes())
         self.rows += len(rows)
 
+    def clear(self) -> None:
+        """Drop the rows so far, to begin again."""
+        with writing(self.path):
+            self._spool.seek(0)
+            self._spool.truncate()
+        self.rows = 0
+
     def publish(
         self, name: str, places: np.ndarray, place_attributes: dict[str, Any], attributes: dict[str, Any]
     ) -> None:

@@ -1,4 +1,4 @@
-"""Calibrate int8, on tiles that are synthetic and seeded, so that no slide's features depend on another's."""
+"""Calibrate int8 and int16, on tiles that are synthetic and seeded, so that no slide's features depend on another's."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -23,14 +23,14 @@ PICTURE = Path(__file__).with_name("calibration.webp")
 
 
 @cache
-def calibration_tiles() -> list[np.ndarray]:
+def calibration_tiles(count: int = TILES) -> list[np.ndarray]:
     """Each (H, W, 3) uint8: drawn tissue and its edges at several scales, in stains from pale to dark, with grain."""
     rng = np.random.default_rng(0)
     with Image.open(PICTURE) as picture:
         drawn = np.array(picture)
     height, width, _ = drawn.shape
     tiles = []
-    for number in range(TILES):
+    for number in range(count):
         side = int(rng.integers(160, 640))
         x = rng.integers(width - side)
         y = rng.integers(height - side)
@@ -43,10 +43,10 @@ def calibration_tiles() -> list[np.ndarray]:
     return tiles
 
 
-def calibration_inputs(encoder: Encoder) -> Tensor:
-    """The calibration tiles, resized and normalised for `encoder`: (TILES, 3, S, S) float32."""
+def calibration_inputs(encoder: Encoder, count: int = TILES) -> Tensor:
+    """The first calibration tiles, resized and normalised for `encoder`: (count, 3, S, S) float32."""
     input_format = encoder.input_format
-    return resample(calibration_tiles(), TILES, [input_format])[input_format]
+    return resample(calibration_tiles(count), count, [input_format])[input_format]
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class PackedConv(nn.Module):
         self, conv: nn.Conv2d, shape: list[int], relu: bool = False, dtype: torch.dtype = torch.float32
     ) -> None:
         super().__init__()
+        self.widths = (conv.in_channels, conv.out_channels)
         self.geometry = onednn.Geometry.of(conv)
         self.packed = onednn.pack_conv(conv.weight.detach().to(dtype), self.geometry, shape)
         self.bias = None if conv.bias is None else conv.bias.detach().to(dtype)
@@ -35,9 +36,15 @@ class PackedConv(nn.Module):
         """relu(residual + conv(x)), written over `residual`."""
         return onednn.conv_add_relu_(residual, x, self.packed, self.bias, self.geometry)
 
+    def plain_weight(self) -> Tensor:
+        """A copy of the weight, as the layer that this replaced had it."""
+        return self.packed.to_dense()
+
 
 class WinogradConv(nn.Module):
     """The same as a `PackedConv` with its ReLU, for 3x3 at stride 1, in a quarter of the multiplications."""
+
+    activation: onednn.Activation = "relu"
 
     def __init__(self, conv: nn.Conv2d, shape: list[int]) -> None:
         super().__init__()
@@ -55,6 +62,9 @@ class WinogradConv(nn.Module):
         self.products = PackedConv(products, [batch, channels, rows, columns])
         assert conv.bias is not None  # it holds the folded batch norm's
         self.bias = conv.bias.detach().numpy()
+        self.widths = (conv.in_channels, conv.out_channels)
+        self.geometry = onednn.Geometry.of(conv)
+        self._weight = conv.weight.detach()
 
     def forward(self, x: Tensor) -> Tensor:
         return self._into(torch.empty_like(x, memory_format=torch.channels_last), x, add=False)
@@ -62,6 +72,10 @@ class WinogradConv(nn.Module):
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         """relu(residual + conv(x)), which may be written over `residual`."""
         return self._into(residual.contiguous(memory_format=torch.channels_last), x, add=True)
+
+    def plain_weight(self) -> Tensor:
+        """The weight, as the layer that this replaced had it."""
+        return self._weight
 
     def _into(self, out: Tensor, x: Tensor, add: bool) -> Tensor:
         blocks = torch.empty(len(x), *self.blocks_shape)
@@ -102,11 +116,16 @@ class PackedLinear(FusingLinear):
     def __init__(self, linear: nn.Linear, shape: list[int], dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.dtype = dtype
+        self.widths = (linear.in_features, linear.out_features)
         self.packed = onednn.pack_linear(linear.weight.detach().to(dtype), rows=math.prod(shape[:-1]))
         self.bias = None if linear.bias is None else linear.bias.detach()
 
     def forward(self, x: Tensor) -> Tensor:
         return onednn.linear(x.to(self.dtype).contiguous(), self.packed, self.bias, self.gelu)
+
+    def plain_weight(self) -> Tensor:
+        """A copy of the weight, as the layer that this replaced had it."""
+        return self.packed.to_dense()
 
 
 class PanelLinear(FusingLinear):
@@ -114,6 +133,7 @@ class PanelLinear(FusingLinear):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
+        self.widths = (linear.in_features, linear.out_features)
         self.packed = panels.pack(linear.weight.detach())
         bias = torch.zeros(linear.out_features) if linear.bias is None else linear.bias.detach()
         self.bias = bias.float().contiguous().numpy()
@@ -124,6 +144,10 @@ class PanelLinear(FusingLinear):
 
     def add_to(self, residual: Tensor, x: Tensor, scale: Tensor) -> Tensor:
         return panels.add_linear_(residual, x, self.packed, self.bias, scale)
+
+    def plain_weight(self) -> Tensor:
+        """A copy of the weight, as the layer that this replaced had it."""
+        return torch.from_numpy(self.packed).mT.flatten(0, 1)
 
 
 def float_linear(linear: nn.Linear, shape: list[int]) -> FusingLinear:

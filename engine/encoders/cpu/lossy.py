@@ -37,8 +37,8 @@ MIN_COSINE = 0.9  # on two calibration tiles. It catches a network that the rewr
 
 
 @dataclass(frozen=True)
-class Lossy:
-    """An encoder's network in a lossy precision."""
+class Lowered:
+    """An encoder's network in a lower precision than float32."""
 
     module: nn.Module  # float32 in and out
     precision: str  # as the provenance names it
@@ -121,7 +121,7 @@ def rewrite_lossily(net: nn.Module, precision: Precision, inputs: Tensor, batch:
 
 
 @torch.no_grad()
-def approximate(encoder: Encoder, precision: Precision, batch: int) -> Lossy:
+def approximate(encoder: Encoder, precision: Precision, batch: int) -> Lowered:
     """The encoder in a lossy precision, for batches of `batch` tiles.
 
     Its weights are loaded again, since tuning for float32 has taken `encoder.module` apart.
@@ -147,4 +147,4 @@ def approximate(encoder: Encoder, precision: Precision, batch: int) -> Lossy:
         raise SlidewiseError(f"{refusal}: {cause(error)}.") from error
     if not cosine >= MIN_COSINE:
         raise SlidewiseError(f"{refusal}: its features keep a cosine of only {cosine:.3f} to float32.")
-    return Lossy(module, "int8 with 7-bit weights" if precision == "int8" and weight_bits() == 7 else precision)
+    return Lowered(module, "int8 with 7-bit weights" if precision == "int8" and weight_bits() == 7 else precision)

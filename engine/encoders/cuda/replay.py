@@ -107,10 +107,10 @@ class HalfEncoder:
         if device.type == "cuda" and self.half and not self.half.is_recorded:
             self._untold.append(f"{self.name} reads values back from the GPU, so it runs without a CUDA graph.")
 
-    def for_slide(self, notes: list[str] | None) -> "SlideEncoder":
-        """Start a slide in float16, whatever happened on the others. `notes` gets what the user should hear of it."""
-        if notes is None:
-            return SlideEncoder(self, [])
+    def for_slide(self, notes: list[str] | None, in_float32: bool = False) -> "SlideEncoder":
+        """Start a slide afresh, whatever happened on the others. `notes` gets what the user should hear of it."""
+        if notes is None or in_float32:
+            return SlideEncoder(self, [], in_float32)
         notes += self._untold
         self._untold = []
         return SlideEncoder(self, notes)
@@ -140,10 +140,10 @@ class SlideEncoder:
     that overflows is redone alone.
     """
 
-    def __init__(self, encoder: HalfEncoder, notes: list[str]) -> None:
+    def __init__(self, encoder: HalfEncoder, notes: list[str], in_float32: bool = False) -> None:
         self._encoder = encoder
         self._notes = notes
-        self._half = encoder.half  # None once the slide has fallen back
+        self._half = None if in_float32 else encoder.half  # None once the slide has fallen back
         self._is_first = True
         self._has_overflowed = False
 

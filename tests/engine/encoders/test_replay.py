@@ -34,14 +34,22 @@ def half_encoder(module, device, compile=False):
     return HalfEncoder(replace(load_encoder(QUICK_ENCODER), module=module, size=8), torch.device(device), 4, compile)
 
 
-def encode_slide(encoder, *batches):
+def encode_slide(encoder, *batches, in_float32=False):
     notes = []
-    slide = encoder.for_slide(notes)
+    slide = encoder.for_slide(notes, in_float32)
     results = [wait() for wait in [slide.launch(batch) for batch in batches]]
     for batch, result in zip(batches, results, strict=True):
         tolerance = {"rel": 1e-5, "abs": 1e-4} if result.precision == "float32" else {"rel": 0.01, "abs": 0.01}
         assert result.rows == pytest.approx(batch.float().mean((2, 3)).cpu().numpy(), **tolerance)
     return [result.precision for result in results], notes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_slide_that_asks_for_float32_gets_it_and_the_next_does_not(device):
+    encoder = half_encoder(Pooled(), device)
+    batch = (tiles(3, 8) + 1).half().to(device)
+    assert encode_slide(encoder, batch, batch, in_float32=True) == (["float32"] * 2, [])
+    assert encode_slide(encoder, batch) == (["float16"], [])
 
 
 @pytest.mark.parametrize("device", DEVICES)
