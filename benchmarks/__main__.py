@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -40,10 +41,14 @@ def main() -> None:
     parser.add_argument("--device", choices=DEFAULT_SECTIONS, help="by default the GPU, if there is one")
     parser.add_argument("--tissue", type=Path, help="fill the slides with the middle of this one, not synthetic tissue")
     parser.add_argument("--rehearse", action="store_true", help="run the GPU's sections on tiny slides, on any device")
+    parser.add_argument("--tiles", type=int, help="room for so many on a slide; the peers' trials shrink with it")
     options = parser.parse_args()
 
     began, device = time.perf_counter(), options.device or found_device()
     sizes = embedding.REHEARSAL if options.rehearse else embedding.GPU if device == "cuda" else embedding.CPU
+    if options.tiles:
+        trial = max(2 * max(sizes.batches), sizes.trial * options.tiles // sizes.tiles)
+        sizes = replace(sizes, tiles=options.tiles, trial=trial)
     tissue = options.tissue.name if options.tissue else "synthetic"
     print(f"{usable_cores()} cores, torch {version('torch')}, {tissue} tissue")
     with tempfile.TemporaryDirectory() as folder:

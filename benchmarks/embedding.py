@@ -25,9 +25,10 @@ class Sizes:
     trial: int  # tiles on which a peer's settings are tried
     peer_tiles: int | None  # at most, for the plain loop
     batches: tuple[int, ...]
+    like_a_gpu: bool = True  # whether the sections take all their kinds of slide
 
 
-CPU = Sizes(1400, 1, 120, None, (2, 4, 8, 16))
+CPU = Sizes(1400, 1, 120, None, (2, 4, 8, 16), like_a_gpu=False)
 GPU = Sizes(12_000, 5, 3000, 8000, (64, 256))
 REHEARSAL = Sizes(25, 2, 9, None, (4,))
 
@@ -150,12 +151,12 @@ def slide2vec_rates(bench: Bench, sizes: Sizes, encoder: str, slide: str, mpp: f
 
 
 def resnet(bench: Bench, sizes: Sizes) -> None:
-    more = [("20x", "jpeg-rgb"), ("20x", "jpeg2000")] if sizes is not CPU else []
+    more = [("20x", "jpeg-rgb"), ("20x", "jpeg2000")] if sizes.like_a_gpu else []
     compare(bench, sizes, RESNET, [("40x", "jpeg-rgb"), *more])
 
 
 def ctranspath(bench: Bench, sizes: Sizes) -> None:
-    compare(bench, sizes, CTRANSPATH, [("40x" if sizes is CPU else "20x", "jpeg-rgb")])
+    compare(bench, sizes, CTRANSPATH, [("20x" if sizes.like_a_gpu else "40x", "jpeg-rgb")])
 
 
 def dinov2(bench: Bench, sizes: Sizes) -> None:
@@ -164,10 +165,10 @@ def dinov2(bench: Bench, sizes: Sizes) -> None:
 
 def vit(bench: Bench, sizes: Sizes) -> None:
     """ViT-L/16's share of the matrix-product limit."""
-    if sizes is CPU:
-        runs = {"40x": bench.slides(round(VIT_L_SHARE * sizes.tiles), MPP["40x"])}
-    else:
+    if sizes.like_a_gpu:
         runs = {power: bench.slides(sizes.tiles, mpp)[:1] for power, mpp in MPP.items()}
+    else:
+        runs = {"40x": bench.slides(round(VIT_L_SHARE * sizes.tiles), MPP["40x"])}
     alone = bench.run("encoder_alone", streams=True, encoder=VIT_L, device=bench.device)
     precisions = ["auto", "float32"] if bench.device == "cpu" else ["auto"]
     if can_time_bfloat16(bench, "ViT-L/16"):
