@@ -86,7 +86,9 @@ class CpuRunner(Runner):
             with work.stopwatch("score"):
                 scores = np.asarray(work.score(inputs))
         encoded = Encoded(readable, {}, {}, scores=scores)
-        sampled = [at for at, row in enumerate(rows) if first + row in work.sampled]
+        # A sampled tile that cannot be read gives way to the nearest in its batch that can.
+        wanted = [row for row in range(len(batch)) if first + row in work.sampled]
+        sampled = sorted({int(np.abs(np.subtract(rows, row)).argmin()) for row in wanted})
         for name in work.encoders:
             tiles = inputs[self.formats[name]]
             lowered = self._lowered[work.precision].get(name)

@@ -13,7 +13,7 @@ import numpy as np
 from slidewise.engine.core.atomic import remove, write_atomically
 from slidewise.engine.core.errors import SlideError, SlidewiseError
 from slidewise.engine.core.settings import LOSSY
-from slidewise.engine.encoders.agreement import CHECKING, MEASURING, MIN_MIXED_COSINE, Agreement, sampled_tiles
+from slidewise.engine.encoders.agreement import CHECKING, MEASURING, Agreement, sampled_tiles
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.inputs.fingerprint import patch_fingerprint
 from slidewise.engine.pipeline.batches import Batch, ahead, patch_batches, slide_batches
@@ -165,14 +165,18 @@ class Job:
     def encode(self, work: Work, batches: Callable[[], Iterable[Batch]], total: int, outputs: Outputs) -> Tally:
         """Encode `total` tiles into `outputs`. Where `auto` fails its check, encode them again in float32."""
         tally = self._encode_once(replace(work, batches=batches()), total, outputs, self.on_progress)
-        failed = [name for name, found in tally.agreement.items() if not found.worst >= MIN_MIXED_COSINE]
-        if work.precision != "auto" or not failed:
+        failed = [name for name in work.encoders if tally.distrusts_int16(name)]
+        if not failed:
             return tally
 
         for name in failed:
             outputs[name].clear()
-            cosine = tally.agreement.pop(name).worst
-            self.notes.append(f"{name} was redone in float32, because int16 kept a cosine of only {cosine:.6f} to it.")
+            found = tally.agreement.pop(name, None)
+            if found:
+                reason = f"int16 kept a cosine of only {found.worst:.6f} to it"
+            else:
+                reason = "the tiles on which int16 is checked could not be read"
+            self.notes.append(f"{name} was redone in float32, because {reason}.")
         strict = replace(work, batches=batches(), encoders=failed, precision="float32", scoring=False)
         again = self._encode_once(strict, total, outputs, lambda *_: self.on_progress(total, total))
         if not np.array_equal(again.kept, tally.kept):

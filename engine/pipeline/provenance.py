@@ -10,7 +10,7 @@ import numpy as np
 
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.progress import Notice
-from slidewise.engine.encoders.agreement import DOUBTFUL_COSINE, Agreement
+from slidewise.engine.encoders.agreement import DOUBTFUL_COSINE, MIN_MIXED_COSINE, Agreement
 from slidewise.engine.encoders.load import Encoder
 from slidewise.engine.encoders.snapshots import Seen
 from slidewise.engine.encoders.spec import absolute_spec, with_commits
@@ -44,6 +44,12 @@ class Tally:
         if "cosine_to_float32" in provenance:
             stored = Agreement(**provenance["cosine_to_float32"])
             self.agreement[encoder] = self.agreement[encoder] + stored if encoder in self.agreement else stored
+
+    def distrusts_int16(self, encoder: str) -> bool:
+        """Whether this encoder ran in int16, and either failed its check or was checked on no tile."""
+        found = self.agreement.get(encoder)
+        passed = found is not None and found.worst >= MIN_MIXED_COSINE
+        return "int16" in self.precisions[encoder] and not passed
 
     def lossy_doubts(self, precision: str) -> list[str]:
         """A warning for each encoder whose features are far from those of float32."""

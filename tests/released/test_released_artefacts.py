@@ -167,9 +167,12 @@ def test_a_finished_run_is_not_trained_again_and_its_snapshot_loads(take, expect
 
 def test_an_interrupted_run_on_slides_resumes_on_the_tiles_that_it_began_with(take, expected):
     take("interrupted/slides")
+    tiles = contents_of("interrupted/slides", "*.npz")
     steps = Steps()
     assert_same_training(jobs.train_on_slides("interrupted/slides", steps), expected["training"]["interrupted/slides"])
     assert steps.taken[0] > 1
+    assert len(tiles) == 3
+    assert contents_of("interrupted/slides", "*.npz") == tiles  # no slide's tissue was searched for again
 
 
 @pytest.mark.parametrize("method", jobs.METHODS)

@@ -1,5 +1,7 @@
 """The int16 forms of the float32 layers in layers.py. They take and give float32, and have the same methods."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -64,5 +66,7 @@ def in_int16(layer: nn.Module) -> nn.Module | None:
     if not isinstance(layer, PackedConv | WinogradConv | PackedLinear | PanelLinear) or min(layer.widths) < MIN_WIDTH:
         return None
     if isinstance(layer, PackedLinear | PanelLinear):
-        return Int16Linear(layer)
-    return Int16Conv(layer) if layer.geometry.groups == 1 and layer.geometry.dilation == [1, 1] else None
+        return Int16Linear(layer) if layer.widths[0] <= int16.MAX_INPUTS else None
+    is_dense = layer.geometry.groups == 1 and layer.geometry.dilation == [1, 1]
+    inputs = layer.widths[0] * math.prod(layer.kernel)
+    return Int16Conv(layer) if is_dense and inputs <= int16.MAX_INPUTS else None

@@ -23,6 +23,7 @@ class PackedConv(nn.Module):
     ) -> None:
         super().__init__()
         self.widths = (conv.in_channels, conv.out_channels)
+        self.kernel = conv.kernel_size
         self.geometry = onednn.Geometry.of(conv)
         self.packed = onednn.pack_conv(conv.weight.detach().to(dtype), self.geometry, shape)
         self.bias = None if conv.bias is None else conv.bias.detach().to(dtype)
@@ -63,6 +64,7 @@ class WinogradConv(nn.Module):
         assert conv.bias is not None  # it holds the folded batch norm's
         self.bias = conv.bias.detach().numpy()
         self.widths = (conv.in_channels, conv.out_channels)
+        self.kernel = conv.kernel_size
         self.geometry = onednn.Geometry.of(conv)
         self._weight = conv.weight.detach()
 

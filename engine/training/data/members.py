@@ -12,7 +12,7 @@ import numpy as np
 from slidewise.engine.core.errors import SlideError
 from slidewise.engine.core.identity import stored_settings
 from slidewise.engine.core.progress import Observer
-from slidewise.engine.core.settings import reading_threads
+from slidewise.engine.core.settings import LOSSY, reading_threads
 from slidewise.engine.inputs.copies import Originals
 from slidewise.engine.inputs.fingerprint import fingerprint, mask_fingerprint
 from slidewise.engine.inputs.source import Source
@@ -50,7 +50,7 @@ def cache_name(request: Request, member: Member, store: Path | None = None) -> s
     It says "rule 1" whatever the tissue rule is today, because a run must resume on the tiles that it began with.
     """
     tiling = stored_settings(request.settings, STORED_SETTINGS) | {"lossy_version": 1}
-    if tiling["precision"] == "float32":
+    if tiling["precision"] not in LOSSY:
         del tiling["precision"], tiling["lossy_version"]
     tiling["tissue"] = "masks" if request.own_masks else "rule 1"
     if store:

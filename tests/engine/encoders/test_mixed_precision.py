@@ -81,6 +81,35 @@ def test_only_a_layer_that_int16_would_spoil_stays_float32():
     assert cosines(mixed(x), net(x)).min() > MIN_COSINE
 
 
+@torch.no_grad()
+def test_a_layer_with_too_many_inputs_for_int16_stays_float32(monkeypatch):
+    monkeypatch.setattr(int16, "MAX_INPUTS", 500)
+    layers = (nn.Conv2d(3, 64, 4, 4), nn.Conv2d(64, 64, 3), nn.Flatten(), nn.Linear(576, 64), nn.Linear(64, 64))
+    x = torch.randn(2, 3, 20, 20, generator=torch.Generator().manual_seed(0))
+    mixed = mix_precisions(rewrite(nn.Sequential(*layers).eval(), x[:1], 2), x)
+    assert rounded_layers(mixed) == ["4"]
+
+
+@pytest.mark.slow
+def test_int16_is_never_stored_unchecked_where_the_sampled_patch_is_unreadable(kidney, tmp_path):
+    """Of 100 patches, number 50 is sampled. It is in the batch of numbers 48 to 55."""
+    green = np.full((32, 32, 3), (20, 220, 20), np.uint8)
+    pink = kidney[700:732, 700:732]
+    cases = [(green, [50], "float32"), (pink, [50], "int16"), (pink, range(48, 56), "float32")]
+    with Embedder(Encoder(Unbalanced(green=2.5), size=32), Runtime(device="cpu")) as embedder:
+        for case, (pixels, unreadable, precision) in enumerate(cases):
+            folder = tmp_path / str(case)
+            folder.mkdir()
+            for number in range(100):
+                Image.fromarray(pixels).save(folder / f"{number:03}.png")
+            for number in unreadable:
+                (folder / f"{number:03}.png").write_bytes(b"not an image")
+            (part,) = embedder.embed(folder, folder.with_suffix(".store")).store
+            assert len(part.features) == 100 - len(unreadable)
+            assert part.provenance["precision"] == precision
+            assert ("cosine_to_float32" in part.provenance) == (precision == "int16")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["slides", "patches"])
 def test_an_input_that_fails_its_check_is_redone_in_float32_and_no_other(kidney, tmp_path, kind):
