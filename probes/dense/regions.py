@@ -1,11 +1,13 @@
-"""Outline the foreground of a map that comes cell by cell, so that a region across several cells is one polygon."""
+"""Outline the foreground of a map that comes cell by cell, so that a region across several cells counts once."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import groupby
 
 import contourpy
 import numpy as np
 import shapely
+from scipy.cluster.hierarchy import DisjointSet
 
 from slidewise.probes.dense.windows import Cell
 
@@ -13,9 +15,21 @@ TOLERANCE_PX = 0.25
 MAX_POINTS = 100_000  # a longer outline is cut at the next row of cells: joining and simplifying it take quadratic time
 
 
-def regions(cells: Iterable[Cell]) -> Iterator[shapely.Polygon]:
-    """The regions whose probability is over a half. Only those that may go on in the next row of cells are held."""
+@dataclass
+class _Long:
+    """A region whose outline has been cut."""
+
+    parts: list[shapely.Polygon]  # those that are finished
+    seam: shapely.Geometry  # where it meets the next row of cells
+
+
+def regions(cells: Iterable[Cell]) -> Iterator[shapely.MultiPolygon]:
+    """The regions whose probability is over a half. Each is one polygon, or horizontal parts if its outline is long.
+
+    Only those that may go on in the next row of cells are held.
+    """
     waiting: list[shapely.Polygon] = []
+    long: list[_Long] = []
     for _, row in groupby(cells, key=lambda cell: cell[1]):
         for x, y, probabilities in row:
             bottom = y + probabilities.shape[0]
@@ -23,15 +37,41 @@ def regions(cells: Iterable[Cell]) -> Iterator[shapely.Polygon]:
                 if any(np.equal(polygon.bounds, (x, y, x + probabilities.shape[1], bottom))):
                     waiting.append(polygon)
                 else:
-                    yield polygon.simplify(TOLERANCE_PX)
-        merged = shapely.get_parts(shapely.union_all(waiting)).tolist()
-        waiting = []
-        for polygon in merged:
-            if polygon.bounds[3] == bottom and shapely.get_num_coordinates(polygon) <= MAX_POINTS:
-                waiting.append(polygon)
-            else:
-                yield polygon.simplify(TOLERANCE_PX)
-    yield from (polygon.simplify(TOLERANCE_PX) for polygon in waiting)
+                    yield _region([polygon])
+        groups = _connected(shapely.get_parts(shapely.union_all(waiting)), long)
+        waiting, long = [], []
+        for parts, polygons in groups:
+            if all(polygon.bounds[3] < bottom for polygon in polygons):
+                yield _region(parts + polygons)
+                continue
+            for polygon in polygons:
+                goes_on = polygon.bounds[3] == bottom and shapely.get_num_coordinates(polygon) <= MAX_POINTS
+                (waiting if goes_on else parts).append(polygon)
+            if parts:
+                long.append(_Long(parts, _edges_at(bottom, polygons)))
+    yield from (_region(parts + polygons) for parts, polygons in _connected(np.array(waiting, object), long))
+
+
+def _region(parts: list[shapely.Polygon]) -> shapely.MultiPolygon:
+    return shapely.MultiPolygon([part.simplify(TOLERANCE_PX) for part in parts])
+
+
+def _edges_at(y: int, polygons: list[shapely.Polygon]) -> shapely.Geometry:
+    left, _, right, _ = shapely.total_bounds(polygons)
+    return shapely.union_all(shapely.intersection(polygons, shapely.LineString([(left, y), (right, y)])))
+
+
+def _connected(polygons: np.ndarray, long: list[_Long]) -> list[tuple[list[shapely.Polygon], list[shapely.Polygon]]]:
+    """For each region, its finished parts and its `polygons`. A polygon continues the long region at its seam."""
+    same = DisjointSet(range(len(polygons) + len(long)))
+    for number, region in enumerate(long, len(polygons)):
+        for continued in np.flatnonzero(shapely.length(shapely.intersection(polygons, region.seam))):
+            same.merge(number, int(continued))
+    groups = []
+    for members in map(sorted, same.subsets()):
+        parts = [part for number in members if number >= len(polygons) for part in long[number - len(polygons)].parts]
+        groups.append((parts, [polygons[number] for number in members if number < len(polygons)]))
+    return groups
 
 
 def _outlines(x: int, y: int, probabilities: np.ndarray) -> Iterator[shapely.Polygon]:

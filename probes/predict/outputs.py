@@ -165,18 +165,22 @@ class SlideOutputs:
         write_atomically(self.paths[OVERLAYS], overlay.jpeg())
 
     def write_regions(
-        self, polygons: Iterable[shapely.Polygon], name: str, pixel_um2: float | None, overlay: Overlay
+        self, regions: Iterable[shapely.MultiPolygon], name: str, pixel_um2: float | None, overlay: Overlay
     ) -> list[float]:
-        """Write the regions of the class `name` as they come, without holding them. Returns their areas in pixels."""
+        """Write the regions of the class `name` as they come, without holding them. Returns their areas in pixels.
+
+        The table has a row for each region, and the GeoJSON a polygon for each of its parts.
+        """
         rows = []
 
         def shapes() -> Iterator[Shape]:
-            for polygon in polygons:
-                overlay.polygon(polygon, GREEN)
-                x, y = np.round(polygon.centroid.coords[0], 1).tolist()
-                area_um2 = polygon.area * pixel_um2 if pixel_um2 else None
-                rows.append((x, y, round(polygon.area, 1), area_um2 and round(area_um2, 1)))
-                yield Shape(polygon, "detection", name, {} if area_um2 is None else {"area_um2": area_um2})
+            for region in regions:
+                x, y = np.round(region.centroid.coords[0], 1).tolist()
+                area_um2 = round(region.area * pixel_um2, 1) if pixel_um2 else None
+                rows.append((x, y, round(region.area, 1), area_um2))
+                for part in region.geoms:
+                    overlay.polygon(part, GREEN)
+                    yield Shape(part, "detection", name, {"area_um2": part.area * pixel_um2} if pixel_um2 else {})
 
         write_geojson(self.paths[GEOJSON], shapes(), [name], self.bounds)
         write_atomically(self.paths[REGIONS], csv_bytes(("x", "y", "area_px", "area_um2"), rows))

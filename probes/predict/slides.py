@@ -149,12 +149,12 @@ class SlideJob:
         if self.slide.width * self.slide.height <= MAX_PATCH_PX:
             cells = list(cells)
             outputs.write_mask(whole_mask(cells, self.image))
-        polygons = (
+        found = (
             shapely.transform(region, lambda points: (points * self.image.downsample).round(3))
             for region in regions(cells)
         )
         pixel_um2 = float(np.prod(self.scale.mpp)) if self.scale else None
-        areas = outputs.write_regions(polygons, self.model.spec.classes[0], pixel_um2, overlay)
+        areas = outputs.write_regions(found, self.model.spec.classes[0], pixel_um2, overlay)
         area_mm2 = round(sum(areas) * pixel_um2 / 1e6, 6) if pixel_um2 else None
         return {"regions": len(areas), "area_px": round(sum(areas)), "area_mm2": area_mm2}
 

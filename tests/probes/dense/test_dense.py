@@ -247,7 +247,21 @@ def test_regions_across_cells_are_whole(seed):
 def test_a_very_long_outline_comes_in_parts_that_cover_the_same_area(monkeypatch):
     cells = [(x, y, np.ones((30, 40))) for y in range(0, 90, 30) for x in range(0, 120, 40)]
     monkeypatch.setattr("slidewise.probes.dense.regions.MAX_POINTS", 100)
-    assert [polygon.area for polygon in regions(cells)] == [30 * 120] * 3
+    (region,) = regions(cells)
+    assert [part.area for part in region.geoms] == [30 * 120] * 3
+
+
+@pytest.mark.parametrize("limit", [0, 60, 200])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_region_that_comes_in_parts_counts_once(monkeypatch, seed, limit):
+    chances = 0.52 + 5 * ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=(120, 120)), 4)
+    chances = chances.clip(0, 1)
+    cells = [(x, y, chances[y : y + 15, x : x + 40]) for y in range(0, 120, 15) for x in range(0, 120, 40)]
+    whole = list(regions(cells))
+    monkeypatch.setattr("slidewise.probes.dense.regions.MAX_POINTS", limit)
+    found = list(regions(cells))
+    assert max(len(region.geoms) for region in found) > 1
+    assert sorted(shapely.area(found)) == pytest.approx(sorted(shapely.area(whole)), rel=0.02, abs=2)
 
 
 def test_a_slide_is_segmented_at_the_models_scale_and_bad_ones_fail_alone(segmenter, slide, tmp_path):
