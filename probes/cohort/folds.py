@@ -15,6 +15,10 @@ from slidewise.probes.cohort.splits import Design, Split, draw_share, shared_sit
 from slidewise.probes.cohort.table import Categorical, Cohort, Unit
 
 FEW_VALIDATION_BAGS = 10
+NOTHING_TO_TEST = (
+    "No labelled slide is left to test on, since the encoders are trained or chosen on all their patients. "
+    "Give the study a split whose test set holds slides that this task labels and may test."
+)
 
 
 class Fold(NamedTuple):
@@ -34,6 +38,7 @@ def nested_folds(
     held_out: float,
     seed: int,
     strata: np.ndarray | None = None,
+    testable: np.ndarray | None = None,
 ) -> tuple[Design, list[Fold]]:
     """The folds depend on the labels, the patients and the seed only, so every encoder and model gets the same.
 
@@ -47,7 +52,9 @@ def nested_folds(
         held_out: The share of a fold's training bags that validates, where no split supplies them.
         seed: Fixes the folds.
         strata: (N,) numbered from 0: what the folds keep in proportion, where the bags have no classes.
+        testable: (N,) bool, the same within a patient: the bags that may be tested. None allows all.
     """
+    testable = np.ones(len(bags), bool) if testable is None else testable
     strata = bags.labels.codes if strata is None else strata
     unit = bags.unit
     groups = groups_of(bags)
@@ -61,15 +68,21 @@ def nested_folds(
     sites = None
     if supplied:
         folds = [_supplied(bags, splits, name, cautions) for name, splits in supplied.items()]
+        folds = _testing_only(testable, folds)
         how = f"{len(folds)} supplied splits" if len(folds) > 1 else "The supplied split"
         cautions += shared_sites(bags, [Split(fold.train, fold.test) for fold in folds])
     else:
         sites = whole_sites(bags, cautions) if bags.sites_named else None
-        folds = _cross_validation(bags, strata, groups if sites is None else sites, count, seed)
+        if sites is None and not testable.all():
+            count = max(1, round(count * testable.mean()))  # so that a fold tests about as many bags as it would have
+            folds = _folds_of_testable(testable, strata, groups, count, seed)
+        else:
+            folds = _cross_validation(bags, strata, groups if sites is None else sites, count, seed)
         if len(folds) < count:
             scarce = unit if sites is None else "site"
             cautions.append(f"There are too few {scarce}s for {count} folds, so there are {len(folds)}.")
-        how = f"{len(folds)}-fold cross-validation"
+        folds = _testing_only(testable, folds)
+        how = f"{len(folds)}-fold cross-validation" if len(folds) > 1 else "One split"
     rng = np.random.default_rng(seed)
     for number, fold in enumerate(folds):
         if not len(fold.val):
@@ -77,14 +90,18 @@ def nested_folds(
             folds[number] = Fold(fold.train[~validates], fold.train[validates], fold.test)
 
     cautions += _check_classes(folds, bags.labels, unit)
-    cautions += overlap_warnings(bags, np.unique(np.concatenate([fold.test for fold in folds])), f"{kind}s")
+    tested = np.unique(np.concatenate([fold.test for fold in folds]))
+    cautions += overlap_warnings(bags, tested, f"{kind}s")
     statement = f"{how} over {len(bags):,} {kind}s"
     if unit == "patient" and kind == "slide":
         statement += f" of {groups.max() + 1:,} patients"
     statement += f". No {unit} is in more than one of a fold's training, validation and test sets."
+    if not testable.all():
+        statement += f" Only {len(tested):,} of the {kind}s are tested: no encoder was trained or chosen on those."
     if sites is not None:
-        statement += f" Each of the {len(bags.sites.names):,} sites is tested in one fold, which does not train on it."
-    first = Split(folds[0].train, folds[0].test) if supplied else None
+        site_count = len(bags.sites.take(tested).names)
+        statement += f" Each of the {site_count:,} sites is tested in one fold, which does not train on it."
+    first = Split(folds[0].train, folds[0].test) if supplied or len(folds) == 1 else None
     return Design(unit, groups, first, statement, tuple(cautions), sites), folds
 
 
@@ -97,6 +114,25 @@ def _cross_validation(bags: Cohort, strata: np.ndarray, groups: np.ndarray, coun
         )
     found = stratified_folds(strata, groups, count, seed)
     return [Fold(train, np.empty(0, int), test) for train, test in found]
+
+
+def _folds_of_testable(
+    testable: np.ndarray, strata: np.ndarray, groups: np.ndarray, count: int, seed: int
+) -> list[Fold]:
+    """The testable bags are dealt into `count` test sets. All other bags are in every training set."""
+    rows = np.flatnonzero(testable)
+    tests = [rows]
+    if count > 1 and len(np.unique(groups[rows])) > 1 and np.bincount(strata[rows]).max() > 1:
+        tests = [rows[split.test] for split in stratified_folds(strata[rows], groups[rows], count, seed)]
+    return [Fold(np.setdiff1d(np.arange(len(testable)), test), np.empty(0, int), test) for test in tests]
+
+
+def _testing_only(testable: np.ndarray, folds: Sequence[Fold]) -> list[Fold]:
+    """The folds without the test bags that are not testable. A fold that is left with none is dropped."""
+    kept = [fold._replace(test=fold.test[testable[fold.test]]) for fold in folds if testable[fold.test].any()]
+    if not kept:
+        raise SlidewiseError(NOTHING_TO_TEST)
+    return kept
 
 
 def _supplied(bags: Cohort, splits: Categorical, name: str, cautions: list[str]) -> Fold:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +15,19 @@ from slidewise.engine.store.features import SlideFeatures
 from slidewise.probes.cohort.dataset import Dataset
 from slidewise.probes.cohort.leakage import with_their_groups
 from slidewise.probes.cohort.table import Cohort
+
+
+@dataclass(frozen=True)
+class Used:
+    """What encoders were trained or chosen on. A model on their features may learn from it, but is not tested on it."""
+
+    slides: frozenset[str] = frozenset()  # their ids, or the names of folders of patches
+    patients: frozenset[str] = frozenset()  # the `patient_key` of each
+
+    def rows_of(self, cohort: Cohort) -> np.ndarray:
+        """(N,) bool: these slides and patients, and all that share a patient or a file with them."""
+        named = np.array([slide in self.slides for slide in cohort.slides.tolist()], bool)
+        return with_their_groups(cohort, named | cohort.has_patient_among(self.patients))
 
 
 def trained_rows(file: SlideFeatures) -> np.ndarray:

@@ -46,6 +46,20 @@ def check_one_outcome(cohort: Cohort) -> None:
         )
 
 
+def check_survival_can_be_scored(cohort: Cohort, tested: np.ndarray) -> None:
+    """Refuse survival times among whose `tested` rows no pair has a known order. Other targets pass."""
+    if cohort.values is None or cohort.events is None:
+        return
+    times = cohort.values[tested]
+    events = cohort.events[tested]
+    first_event = times[events].min(initial=np.inf)
+    if not np.where(events, times > first_event, times >= first_event).any():
+        raise SlidewiseError(
+            "No two test patients can be compared: none had the event while another was still followed. "
+            "Give a split with a larger test set."
+        )
+
+
 def check_folds(cohort: Cohort, folds: Sequence[Fold], sensitivity: float | None) -> list[str]:
     """Refuse folds that cannot be trained, and return warnings on those that cannot be scored well."""
     if sensitivity:

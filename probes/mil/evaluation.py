@@ -20,11 +20,13 @@ from slidewise.engine.inputs.patients import patient_key
 from slidewise.engine.store.store import Store, as_store
 from slidewise.probes.cohort.folds import Fold
 from slidewise.probes.cohort.label_tables import Tables
+from slidewise.probes.cohort.overlap import Used
 from slidewise.probes.cohort.settings import TableOptions
 from slidewise.probes.cohort.split_files import find_split_files
 from slidewise.probes.cohort.stored import choose_encoders
 from slidewise.probes.mil.bags import BagLoader
 from slidewise.probes.mil.checkpoints import CHECKPOINTS, announce_checkpoints, fold_checkpoints, remove_checkpoints
+from slidewise.probes.mil.checks import check_survival_can_be_scored
 from slidewise.probes.mil.fitting import fit_model
 from slidewise.probes.mil.labelled import LabelledBags, gather, make_folds
 from slidewise.probes.mil.models import build
@@ -69,6 +71,7 @@ def classify_slides(
     *,
     encoders: str | Sequence[str] | None = None,
     split_files: Paths = (),
+    untested: Used = Used(),
     examples: int = HEATMAPS,
     device: Device = "auto",
     overwrite: bool = False,
@@ -87,6 +90,7 @@ def classify_slides(
         settings: The models, the target, the folds and the training.
         encoders: The encoders of the store to compare. None takes all of them.
         split_files: Split files in CLAM's form, each of which is one fold, or folders of such files.
+        untested: The slides and patients that the encoders were trained or chosen on. They are never tested.
         examples: How many bags are pictured with their attention, for each encoder and model. 0 keeps tissue out.
         device: "auto", "cpu" or "cuda".
         overwrite: Also delete an earlier run's saved models that this run does not train again, instead of refusing.
@@ -104,7 +108,7 @@ def classify_slides(
         variants = [_variant(model, settings) for model in settings.for_each_model()]
         files = [model_file(name, variant) for name in names for variant in variants]
         folder.expect_models(files, observer, KEEP_THE_MODEL, overwrite)
-        cohort = gather(store, labels, names, settings.bag, options, splits, settings.table_target)
+        cohort = gather(store, labels, names, settings.bag, options, splits, settings.table_target, untested)
         validation = cross_validate(cohort, settings, chosen_device, observer, folder)
         report = write_report(validation, folder, examples)
         remove_checkpoints(folder.path / CHECKPOINTS)
@@ -120,6 +124,7 @@ def cross_validate(
 ) -> CrossValidation:
     """Train and score a network for each encoder, model and fold. With a `folder`, checkpoints are kept in it."""
     plan, folds = make_folds(cohort, settings)
+    check_survival_can_be_scored(cohort.dataset, np.concatenate([fold.test for fold in folds]))
     for text in (*cohort.dataset.describe(), plan.statement):
         observer.note(text)
     for warning in (*cohort.dataset.notes, *plan.warnings):  # before the hours of training

@@ -21,7 +21,7 @@ from slidewise.probes.cohort.identity import Item
 from slidewise.probes.cohort.join import NO_LABEL_COLUMN, read_cohort
 from slidewise.probes.cohort.label_tables import Tables, table_sources
 from slidewise.probes.cohort.leakage import groups_of
-from slidewise.probes.cohort.overlap import trained_rows, with_trained_patients
+from slidewise.probes.cohort.overlap import Used, trained_rows, with_trained_patients
 from slidewise.probes.cohort.settings import TableOptions
 from slidewise.probes.cohort.splits import Design
 from slidewise.probes.cohort.table import Categorical, Cohort
@@ -46,6 +46,7 @@ class LabelledBags:
     kind: BagKind
     supplied: Mapping[str, Categorical]  # for each supplied split, by name, whether a bag is train, val or test
     options: TableOptions = TableOptions()  # how the tables were read
+    testable: np.ndarray | None = None  # (N,) bool: the bags that may be tested. None allows all
 
     @property
     def truths(self) -> np.ndarray:
@@ -61,12 +62,16 @@ def slides_of(file: SlideFeatures, record: Record | None) -> Iterator[tuple[str,
     if not file.holds_patches:
         yield file.id, Piece(file)
         return
-    top = Path(record.source).name if record else ""
     folders = defaultdict(list)
     for row, path in enumerate(file.paths or ()):
-        folders[str(PurePosixPath(top, path).parent)].append(row)
+        folders[patch_folder(record.source if record else "", path)].append(row)
     for name, rows in folders.items():
         yield name, Piece(file, np.array(rows))
+
+
+def patch_folder(source: str | Path, patch: str) -> str:
+    """The name of the folder that stands for a patch's slide. `patch` is its path below the input `source`."""
+    return str(PurePosixPath(Path(source).name, patch).parent)
 
 
 def gather(
@@ -77,6 +82,7 @@ def gather(
     options: TableOptions = TableOptions(),
     split_files: Sequence[Path] = (),
     target: Target = Target(),
+    untested: Used = Used(),
 ) -> LabelledBags:
     """The labelled slides that every encoder has. The dataset's notes say what was left out, and why.
 
@@ -88,6 +94,7 @@ def gather(
         options: Which columns are read, and how classes are renamed.
         split_files: Split files in CLAM's form, each of which becomes one fold.
         target: Whether the tables give classes, values or survival.
+        untested: The slides and patients that must not be tested.
     """
     tables = table_sources(tables)
     if not tables:
@@ -132,7 +139,9 @@ def gather(
     dataset = Dataset(
         **vars(cohort), features=no_columns, source=store.root.resolve().name, made_by=made_by, trained_on=trained_on
     )
-    return LabelledBags(store, dataset, bags, kind, supplied, options)
+    is_used = untested.rows_of(joined.cohort)[rows]  # a slide without a label still gives its patient away
+    testable = np.array([not is_used[bag].any() for bag in members])
+    return LabelledBags(store, dataset, bags, kind, supplied, options, testable)
 
 
 def make_folds(bags: LabelledBags, settings: Mil) -> tuple[Design, list[Fold]]:
@@ -148,6 +157,7 @@ def make_folds(bags: LabelledBags, settings: Mil) -> tuple[Design, list[Fold]]:
             held_out=settings.held_out,
             seed=settings.seed,
             strata=_strata(data),
+            testable=bags.testable,
         )
     except SlidewiseError as error:
         if hint:

@@ -18,16 +18,19 @@ from slidewise.engine.training.runs.folder import ABOUT, TrainingFolder
 from slidewise.probes.cohort.aligned import Tiles
 from slidewise.probes.cohort.annotations import Annotations
 from slidewise.probes.cohort.dataset import Dataset, Origin, Places
+from slidewise.probes.cohort.identity import Item
 from slidewise.probes.cohort.join import read_cohort
 from slidewise.probes.cohort.labelling import label_tiles
 from slidewise.probes.cohort.leakage import groups_of, rest_as_train, with_their_groups
+from slidewise.probes.cohort.overlap import Used
 from slidewise.probes.cohort.settings import Protocol
 from slidewise.probes.cohort.splits import Split, design, sites_on_both_sides, stratified_folds, whole_sites
 from slidewise.probes.cohort.table import Categorical, Cohort
 from slidewise.probes.evaluation import check_probe
+from slidewise.probes.mil.labelled import patch_folder
 from slidewise.probes.solvers.settings import Probe, Robustness
 from slidewise.probes.study.config import Data, Study
-from slidewise.probes.study.leakage import keep_rows, sharing_with_held_out
+from slidewise.probes.study.leakage import keep_rows, sharing_with_held_out, sharing_with_trained
 
 ItemKey = tuple[str, str]  # a slide's id and "", or the id of a feature file of patches and a patch's path
 
@@ -51,6 +54,8 @@ class Holdout:
     corpus: Corpus  # what may be trained on
     statement: str
     warnings: tuple[str, ...] = ()
+    used: Used = Used()  # what the runs train on, and the validation set that chooses their snapshots
+    slides: tuple[Item, ...] = ()  # the inputs as a `mil` task finds them, where there are runs
 
     def applied(self, dataset: Dataset) -> Dataset:
         """The dataset with this split in place of its own."""
@@ -133,7 +138,15 @@ def hold_out(study: Study, out: Path, observer: Observer) -> Holdout:
     saw = f"Self-supervised training saw {len(kept):,} tiles, none from val or test."
     if data.pretrain and lacks_patients:
         warnings.append(UNCHECKED)
-    return Holdout(named, kept, f"{how} {saw}", tuple(warnings))
+    is_used = sharing_with_trained(inputs, whole.members, candidates, corpus.members, allowed)
+    is_used |= with_their_groups(tiles, splits.codes == SPLITS.index("val"))[first_rows]
+    slides = [slide for member in whole.members for slide in _slides_of(member)]
+    used = Used(
+        frozenset(slides[row].id for row in np.flatnonzero(is_used)),
+        frozenset(candidates.take(np.flatnonzero(allowed)).all_patient_keys()),
+    )
+    distinct = {slide.id: slide for slide in slides}
+    return Holdout(named, kept, f"{how} {saw}", tuple(warnings), used, tuple(distinct.values()))
 
 
 def tiles_for(probe: Probe, dataset: Dataset) -> Dataset:
@@ -212,6 +225,14 @@ def _tiles(member: Member) -> Tiles:
     return Tiles(
         Origin(source.id, record, (width, height)), [], [], grid.coords, UNKNOWN_SIZE, member.fingerprint, source.split
     )
+
+
+def _slides_of(member: Member) -> list[Item]:
+    """The slide itself, or for each patch the folder that stands for its slide."""
+    source = member.source
+    if source.patches:
+        return [Item(patch_folder(source.path, patch), patient=source.patient) for patch in source.patches]
+    return [Item(source.id, patient=source.patient, fingerprint=member.fingerprint)]
 
 
 def _items(places: Places) -> tuple[list[ItemKey], np.ndarray]:

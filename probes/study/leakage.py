@@ -39,6 +39,20 @@ def sharing_with_held_out(
     return with_their_groups(candidates, shared | (is_copy & is_slide)) | is_copy
 
 
+def sharing_with_trained(
+    inputs: Cohort, input_members: Sequence[Member], candidates: Cohort, members: Sequence[Member], allowed: np.ndarray
+) -> np.ndarray:
+    """(N,) bool: the inputs that are among the `allowed` candidates, or share a file, a slide or a patient with one."""
+    if candidates is inputs:
+        return allowed
+    trained = candidates.take(np.flatnonzero(allowed))
+    files = set(_fingerprints(members, allowed)) - {None}
+    slides = set(trained.slides.names)
+    is_copy = np.array([each in files for each in _fingerprints(input_members, np.ones(len(inputs), bool))])
+    has_same_id = np.array([slide in slides for slide in inputs.slides.tolist()])
+    return is_copy | has_same_id | inputs.has_patient_among(trained.all_patient_keys())
+
+
 def keep_rows(members: Sequence[Member], cohort: Cohort, kept: np.ndarray) -> list[Member]:
     """The slides and patches of the `kept` rows. A slide takes its patient from the cohort, for the snapshots."""
     found = []

@@ -34,7 +34,7 @@ from slidewise.probes.study.external import score_external
 from slidewise.probes.study.findings import Candidate, Findings
 from slidewise.probes.study.holdout import RUNS, Holdout, annotations_of, hold_out, tiles_for
 from slidewise.probes.study.report import FILES, write_report
-from slidewise.probes.study.tasks import check_tasks, run_task, under_study_names
+from slidewise.probes.study.tasks import check_tasks, check_tasks_can_be_tested, run_task, under_study_names
 
 TASKS = "tasks"
 SAMPLE = "sample"
@@ -81,6 +81,7 @@ def run_study(
                 if study.data.sample:
                     study = _with_sample(study, out / SAMPLE)
                 holdout = hold_out(study, out, observer)
+                check_tasks_can_be_tested(study, holdout)
                 holdout.commit(study, out)
             observer.note(holdout.statement)
             for warning in holdout.warnings:
@@ -169,7 +170,9 @@ def _evaluate(
     for name in study.tasks:
         observer.note(f"Running the task {name}.")
         folder = out / TASKS / name
-        findings.tasks[name] = run_task(study, name, findings.chosen, embedded, folder, hardware.device, observer)
+        findings.tasks[name] = run_task(
+            study, name, findings.chosen, embedded, holdout.used, folder, hardware.device, observer
+        )
         if name in study.externals:
             observer.note(f"Scoring the task {name} on its external cohort.")
             own = f"{name} external"  # no task's name has a space

@@ -8,6 +8,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from slidewise.engine.core.atomic import write_atomically
 from slidewise.engine.core.errors import SlidewiseError, reading
 from slidewise.engine.core.identity import hashed_text, stored_settings
@@ -15,8 +17,14 @@ from slidewise.engine.core.progress import Notice, Observer, code_of
 from slidewise.engine.core.settings import Device
 from slidewise.engine.core.urls import is_url
 from slidewise.engine.pipeline.report import Report
+from slidewise.probes.cohort.folds import NOTHING_TO_TEST
+from slidewise.probes.cohort.join import read_cohort
+from slidewise.probes.cohort.overlap import Used
+from slidewise.probes.cohort.settings import TableOptions
+from slidewise.probes.cohort.split_files import find_split_files
 from slidewise.probes.dense.finetuning import finetune
 from slidewise.probes.dense.report import Finetuned
+from slidewise.probes.mil.checks import check_survival_can_be_scored
 from slidewise.probes.mil.evaluation import classify_slides
 from slidewise.probes.mil.settings import Mil
 from slidewise.probes.report import summary
@@ -26,6 +34,7 @@ from slidewise.probes.scoring.results import Row
 from slidewise.probes.scoring.rows import Scored, paired_differences
 from slidewise.probes.study.config import Data, Study, TaskData
 from slidewise.probes.study.findings import Candidate, TaskScores
+from slidewise.probes.study.holdout import Holdout
 
 TABLES = ("rows", "differences", "by_site")  # the lists of rows that a task has
 FINISHED = "finished.json"
@@ -51,16 +60,44 @@ def check_tasks(study: Study) -> None:
                 path.stat()
 
 
+def check_tasks_can_be_tested(study: Study, holdout: Holdout) -> None:
+    """Refuse a `mil` task that cannot be scored without the patients whom the runs use, before any training."""
+    for name, (own, settings) in study.tasks.items():
+        if not (isinstance(settings, Mil) and study.runs):
+            continue
+        data = _with_the_studys_tables(own, study.data, settings)
+        options = TableOptions(**data.table_options())
+        splits = find_split_files([Path(data.split_file)] if data.split_file else [])
+        joined = read_cohort(holdout.slides, data.labels, options, splits, target=settings.table_target)
+        is_labelled = joined.cohort.is_labelled
+        may_be_tested = is_labelled & ~holdout.used.rows_of(joined.cohort)
+        named_tests = [split.rows("test") for split in joined.supplied.values() if "test" in split.names]
+        if named_tests:
+            may_be_tested &= np.isin(np.arange(len(may_be_tested)), np.concatenate(named_tests))
+        if not is_labelled.any():
+            continue  # the task itself says best why nothing matched
+        if not may_be_tested.any():
+            raise SlidewiseError(f"[tasks.{name}]: {NOTHING_TO_TEST}")
+        try:
+            check_survival_can_be_scored(joined.cohort, np.flatnonzero(may_be_tested))
+        except SlidewiseError as error:
+            raise SlidewiseError(f"[tasks.{name}]: {error}") from error
+
+
 def run_task(
     study: Study,
     name: str,
     candidates: Sequence[Candidate],
     embedded: Report,
+    used: Used,
     out: Path,
     device: Device,
     observer: Observer,
 ) -> TaskScores:
-    """Run the task `name` in `out` for each candidate, and return its scores under the candidates' names."""
+    """Run the task `name` in `out` for each candidate, and return its scores under the candidates' names.
+
+    A `mil` task is tested on nothing that the runs have `used`.
+    """
     data, settings = study.tasks[name]
     folders = {candidate.folder: candidate.spec for candidate in candidates}
     if isinstance(settings, Mil):
@@ -69,6 +106,7 @@ def run_task(
             settings,
             list(folders),
             embedded,
+            used,
             out,
             device,
             observer,
@@ -129,7 +167,14 @@ def _with_the_studys_tables(task: TaskData, study: Data, settings: Mil) -> TaskD
 
 
 def _mil(
-    data: TaskData, settings: Mil, encoders: list[str], embedded: Report, out: Path, device: Device, observer: Observer
+    data: TaskData,
+    settings: Mil,
+    encoders: list[str],
+    embedded: Report,
+    used: Used,
+    out: Path,
+    device: Device,
+    observer: Observer,
 ) -> TaskScores:
     """Its scores are kept with a digest of all that they depend on, so that a resumed study does not train it again."""
     splits = [data.split_file] if data.split_file else []
@@ -137,6 +182,8 @@ def _mil(
     data_text = hashed_text("TaskData", stored_settings(data, HASHED_DATA))
     settings_text = hashed_text("Mil", stored_settings(settings, HASHED_SETTINGS))
     digest = hashlib.sha256(f"({data_text}, {settings_text}, {encoders!r}, {slides!r})".encode())
+    if used != Used():
+        digest.update(json.dumps([sorted(used.slides), sorted(used.patients)]).encode())
     for given in map(Path, (*data.labels, *splits)):
         with reading(given):
             for path in sorted(given.glob("*.csv")) if given.is_dir() else [given]:
@@ -152,6 +199,7 @@ def _mil(
         settings,
         encoders=encoders,
         split_files=splits,
+        untested=used,
         device=device,
         overwrite=True,  # the chosen snapshots may have changed
         observer=observer,

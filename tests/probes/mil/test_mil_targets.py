@@ -17,6 +17,7 @@ from torch import nn
 from slidewise.cli.mil import mil
 from slidewise.engine import SlidewiseError, Store
 from slidewise.engine.core.progress import code_of
+from slidewise.probes.cohort.overlap import Used
 from slidewise.probes.cohort.settings import TableOptions
 from slidewise.probes.mil import Mil, classify_slides
 from slidewise.probes.mil.cutoffs import called, threshold_for
@@ -69,6 +70,12 @@ def test_every_model_learns_every_target(measured, tmp_path, model, target, metr
         model=model, target=target, epochs=1 if model == "transmil" else 3, lr=2e-2 if model == "dsmil" else 2e-3
     )
     assert cross_validate(gathered(measured, settings, split), settings, CPU).result.mean(metric) > 0.8
+
+
+def test_survival_with_no_two_test_patients_to_compare_is_refused(measured, tmp_path):
+    used = Used(frozenset(f"p{number:02d}a" for number in range(1, 30)))
+    with pytest.raises(SlidewiseError, match="No two test patients can be compared"):
+        classify_slides(measured / "store", measured / "labels.csv", tmp_path, SURVIVAL, untested=used)
 
 
 def test_the_survival_loss_and_risk_are_those_of_discrete_hazards():

@@ -127,6 +127,45 @@ def test_mil_says_that_it_tests_slides_that_a_snapshot_saw(findings, folder):
     assert any(f"OVERLAP: {trained} of the 12 slides" in text for text in make_folds(cohort, Mil(folds=2))[0].warnings)
 
 
+def slides_tested_by(folder, task):
+    with (folder / "out/tasks" / task / "splits.csv").open() as file:
+        return {row["slide_id"] for row in csv.DictReader(file) if row["split"] == "test"}
+
+
+@pytest.mark.parametrize("task", ["mil", "survival"])
+def test_a_mil_task_is_tested_on_no_patient_that_trained_a_run_or_chose_its_snapshot(findings, folder, task):
+    assert slides_tested_by(folder, task) == {
+        name for (name, _), part in findings.holdout.splits.items() if part == "test"
+    }
+    assert not any("OVERLAP" in text for text in findings.tasks[task].warnings)
+    assert "no encoder was trained or chosen on those" in " ".join(findings.tasks[task].statements)
+
+
+def test_with_a_separate_archive_a_mil_task_tests_all_that_the_runs_did_not_use(findings, folder, kidney):
+    parts = {name: part for (name, _), part in findings.holdout.splits.items()}
+    copied, related = [name for name, part in parts.items() if part == "train" and int(name[1:]) > 2][:2]
+    write_svs(folder / "relative.svs", kidney[700:892, 610:802], 0.5)
+    rows = f"path,slide_id,patient_id\n{copied}.svs,renamed,\nrelative.svs,relative,p{int(related[1:]) - 2}"
+    (folder / "archive.csv").write_text(rows)
+    data = 'inputs = "manifest.csv"\nlabels = "manifest.csv"\ntile = 64\npretrain = "archive.csv"'
+    used = held_out(folder, data).used
+    cohort = gather(Store(folder / "out/store"), [folder / "manifest.csv"], [findings.chosen[0].folder], untested=used)
+    folds = make_folds(cohort, Mil())[1]
+    tested = [cohort.dataset.slides[row] for fold in folds for row in fold.test]
+    assert sorted(tested) == sorted({name for name, part in parts.items() if part != "val"} - {copied, related})
+    assert len(folds) > 1 and all(sum(map(len, fold)) == 12 for fold in folds)
+
+
+def test_a_mil_task_with_nobody_to_test_is_refused_before_any_training(findings, folder, tmp_path):
+    trained = [name for (name, _), part in findings.holdout.splits.items() if part == "train"]
+    rows = [f"{name},{'ab'[max(0, int(name[1:]) - 2) % 2]}" for name in trained]
+    (folder / "few.csv").write_text("\n".join(["slide_id,label", *rows]))
+    (folder / "few.toml").write_text(STUDY.replace("mil = { model", 'mil = { labels = "few.csv", model'))
+    with pytest.raises(SlidewiseError, match=r"tasks.mil\]: No labelled slide is left to test on"):
+        run_study(folder / "few.toml", tmp_path)
+    assert not (tmp_path / "runs/simclr").exists()
+
+
 def test_snapshots_are_chosen_on_val_and_ranked_on_test(findings):
     results = json.loads(findings.report.with_name("results.json").read_text())
     whole = [row for row in results["validation"] if row["metric"] == "accuracy"]
@@ -145,7 +184,7 @@ def test_snapshots_are_chosen_on_val_and_ranked_on_test(findings):
 
 
 def test_a_task_compares_models_of_survival_and_scores_them_on_another_cohort(findings):
-    for name, patients in (("survival", 10), ("survival external", 3)):
+    for name, patients in (("survival", 2), ("survival external", 3)):
         task = findings.tasks[name]
         rows = {(row.encoder, row.model): row.value.n for row in task.rows if row.metric == "c_index"}
         assert rows == {(each.name, model): patients for each in findings.chosen for model in ("mean", "abmil")}
