@@ -95,6 +95,8 @@ class Watch:
             opening = f"The run cannot tell whether it helped from fewer than {FEWEST_GROUPS} patients or slides."
         elif abs(change) <= last["knn_margin"]:
             opening = "The run cannot tell whether it helped: the change is within the noise."
+        elif change > 0 and self.labels.kinds["tile"]:
+            opening = "The run cannot tell whether it helped: the accuracy also rises if it learns to know the slides."
         else:
             helped = change > 0
             opening = "Training helped." if helped else "Training made the encoder WORSE."

@@ -214,9 +214,19 @@ class Pixels(torch.nn.Module):
         return images.mean((2, 3)) if self.sees_colour else (images - images.mean((2, 3), True))[:, 1, 0]
 
 
-@pytest.mark.parametrize(("before", "after", "helped"), [(False, True, True), (True, False, False), (True, True, None)])
-def test_the_verdict_follows_the_encoder(before, after, helped, tmp_path):
-    corpus = open_corpus(write_patches(tmp_path, [f"{label}/{n}.png" for label in ("red", "b") for n in range(30)]))
+@pytest.mark.parametrize(
+    ("name", "before", "after", "helped"),
+    [
+        ("patient{}_tile_0", False, True, True),
+        ("patient{}_tile_0", True, False, False),
+        ("patient{}_tile_0", True, True, None),
+        ("{}", False, True, None),  # the slides are not known
+        ("{}", True, False, False),
+    ],
+)
+def test_the_verdict_follows_the_encoder(name, before, after, helped, tmp_path):
+    names = [f"{'red' if number < 30 else 'b'}/{name.format(number)}.png" for number in range(60)]
+    corpus = open_corpus(write_patches(tmp_path, names))
     start = SimpleNamespace(module=Pixels(before), size=32, mean=(0.3,) * 3, std=(1,) * 3)
     trainer = SimpleNamespace(schedule=Schedule(SMALL, 60), device=torch.device("cpu"), dtype=torch.float32)
     trainer.method = SimpleNamespace(encoder=Pixels(after))
