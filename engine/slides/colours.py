@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from slidewise.engine.core.errors import BrokenChunkError
-from slidewise.engine.slides.base import Level, not_brightfield
+from slidewise.engine.slides.base import Level, not_brightfield, unreadable
 
 SAMPLE_SIDE = 64  # a chunk is judged by about this many pixels across and down
 PADDING = 8  # a pixel with no channel above this is taken for padding
@@ -82,7 +82,11 @@ def check_channels_are_brightfield(channels: Sequence[Channel], level: Level) ->
     for channel in channels:
         if FLUOROPHORE.search(channel.name):
             raise not_brightfield(f"its channel {channel.name!r} is named after a fluorescent dye")
-    if not looks_brightfield(sample_level(level)):
+    damage: list[BrokenChunkError] = []
+    pixels = sample_level(level, damage)
+    if damage and not len(pixels):
+        raise unreadable(damage[0])
+    if not looks_brightfield(pixels):
         raise not_brightfield("it has three separate channels and no light background, as fluorescence does")
 
 
@@ -93,16 +97,20 @@ def looks_brightfield(pixels: np.ndarray) -> bool:
     return bool(light > 2 * dark and light >= MIN_LIGHT_SHARE * len(pixels))
 
 
-def sample_level(level: Level) -> np.ndarray:
-    """(N, 3) uint8 from chunks all over the level, leaving out those that were not scanned."""
+def sample_level(level: Level, damage: list[BrokenChunkError] | None = None) -> np.ndarray:
+    """(N, 3) uint8 from scanned chunks all over the level. The first that does not decode is noted in `damage`."""
     tries = min(level.chunks, max(1, MAX_SAMPLED_PX // level.chunk_px))
     samples = [np.zeros((0, 3), np.uint8)]
     for index in np.random.default_rng(0).choice(level.chunks, tries, replace=False).tolist():
         x, y = level.origin(index)
-        with suppress(BrokenChunkError):
+        try:
             pixels = thin_out(level.read(index)[: level.height - y, : level.width - x])
-            if pixels.max() > 0 and pixels.min() < 255:
-                samples.append(pixels)
+        except BrokenChunkError as error:
+            if damage is not None and not damage:
+                damage.append(error)
+            continue
+        if pixels.max() > 0 and pixels.min() < 255:
+            samples.append(pixels)
         if len(samples) > SAMPLED_CHUNKS:
             break
     return np.concatenate(samples)

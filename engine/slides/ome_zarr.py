@@ -1,9 +1,11 @@
 """OME-Zarr folders, in Zarr's versions 2 and 3, alone or as bioformats2raw lays them out."""
 
 import math
+import os
 import re
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -11,7 +13,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from slidewise.engine.core.errors import SlideError
+from slidewise.engine.core.errors import BrokenChunkError, SlideError
 from slidewise.engine.core.progress import Notice
 from slidewise.engine.slides import ome
 from slidewise.engine.slides.base import (
@@ -35,18 +37,40 @@ from slidewise.engine.slides.tiff import MAX_ASSOCIATED_PX
 MICRONS_PER_UNIT = {"angstrom": 1e-4, "nanometer": 1e-3, "micrometer": 1, "millimeter": 1e3, "centimeter": 1e4}
 MICRONS_PER_UNIT |= {"meter": 1e6, "micron": 1, **ome.MICRONS_PER_UNIT}
 OLDEST_AXES = "tczyx"  # before version 0.3, every image had these
+BLURRED_PX = 2  # how far shrinking a level carries a chunk's neighbours into its area, in the coarser level's pixels
+VISIBLE_DIFFERENCE = 20  # in grey levels
+MIN_LOST_SHARE = 0.01
 
 
 @dataclass(eq=False)
 class ZarrLevel(Level):
-    """One array of the pyramid, at one focal plane."""
+    """One array of the pyramid, at one focal plane.
+
+    Zarr needs no file for a chunk that holds only the fill value, so a file that was lost looks like an area that was
+    not scanned. Only the other levels can tell them apart.
+    """
 
     array: Any
     axes: str  # a letter of `tczyx` for each dimension
     plane: int
     order: list[int]  # the red, green and blue channels
+    other_levels: list["ZarrLevel"] = field(default_factory=list, repr=False)  # the coarser ones, then the finer
+
+    @property
+    def fill(self) -> int:
+        return int(self.array.fill_value or 0)
 
     def decode(self, index: int) -> np.ndarray:
+        pixels = self._stored(index)
+        missing = self._missing_channels(index)
+        if missing.any() and any(self._lacks(part, missing) for part in self._in_other_levels(index)):
+            raise BrokenChunkError("a chunk's file is missing, though another level shows that it was not empty")
+        if (pixels == self.fill).all():
+            return np.full_like(pixels, WHITE)
+        return pixels
+
+    def _stored(self, index: int) -> np.ndarray:
+        """(h, w, 3) uint8, with the fill value where there is no file."""
         x, y = self.origin(index)
         selection = {"t": 0, "z": self.plane, "c": slice(0, 3)}
         selection |= {"y": slice(y, y + self.chunk_height), "x": slice(x, x + self.chunk_width)}
@@ -57,10 +81,47 @@ class ZarrLevel(Level):
                 raise
             raise unreadable(error) from error  # a fault of the disk fails the slide, not a tile
         kept = [axis for axis in self.axes if axis in "cyx"]
-        pixels = block.transpose([kept.index(axis) for axis in "yxc"]).take(self.order, axis=2)
-        if (pixels == (self.array.fill_value or 0)).all():  # Zarr has no file for a chunk that was not scanned
-            return np.full_like(pixels, WHITE)
-        return pixels
+        return block.transpose([kept.index(axis) for axis in "yxc"]).take(self.order, axis=2)
+
+    def _missing_channels(self, index: int) -> np.ndarray:
+        """(3,) bool: whether the file that would hold the chunk's red, green or blue is not there."""
+        x, y = self.origin(index)
+        file_shape = self.array.shards or self.array.chunks
+        folder = self.array.store.root / self.array.path
+        missing = []
+        for channel in self.order:
+            position = {"t": 0, "z": self.plane, "c": channel, "y": y, "x": x}
+            key = tuple(position[axis] // size for axis, size in zip(self.axes, file_shape, strict=True))
+            missing.append(not os.access(folder / self.array.metadata.encode_chunk_key(key), os.F_OK))
+        return np.array(missing)
+
+    def _in_other_levels(self, index: int) -> Iterator[np.ndarray]:
+        """(h, w, 3) uint8: what each readable chunk of the other levels holds of this chunk's area."""
+        x, y = self.origin(index)
+        corners = np.array([(x, y), (min(x + self.chunk_width, self.width), min(y + self.chunk_height, self.height))])
+        for other in self.other_levels:
+            zoom = np.divide(self.downsample, other.downsample)
+            margin = BLURRED_PX * np.maximum(zoom, 1)
+            left, top = np.ceil(corners[0] * zoom + margin).astype(int).tolist()
+            right, bottom = np.floor(corners[1] * zoom - margin).astype(int).tolist()
+            for number in other.chunks_in(left, top, right - left, bottom - top):
+                if other._missing_channels(number).all():
+                    continue
+                try:
+                    pixels = other._stored(number)
+                except SlideError:
+                    raise
+                except Exception:  # codecs raise anything at all on damaged data, which then shows nothing
+                    continue
+                own_x, own_y = other.origin(number)
+                yield pixels[max(top - own_y, 0) : bottom - own_y, max(left - own_x, 0) : right - own_x]
+
+    def _lacks(self, elsewhere: np.ndarray, missing: np.ndarray) -> bool:
+        """Whether another level's pixels show something that the fill value in the `missing` channels would hide."""
+        is_lost = (np.abs(elsewhere[..., missing].astype(np.int16) - self.fill) > VISIBLE_DIFFERENCE).any(2)
+        if missing.all():  # a writer may leave out glass, which has no colour
+            is_lost &= np.ptp(elsewhere, axis=2) > VISIBLE_DIFFERENCE
+        return bool(is_lost.mean() > MIN_LOST_SHARE)
 
 
 @dataclass(frozen=True)
@@ -211,7 +272,7 @@ def zarr_levels(image: ZarrImage) -> list[Level]:
     """Level 0, and each smaller array that has its proportions, channels and focal planes."""
     full = image.sizes()
     full_size = (full["x"], full["y"])
-    levels: list[Level] = []
+    levels: list[ZarrLevel] = []
     for number in range(len(image.multiscale["datasets"])):
         array = image.array(number)
         sizes = image.sizes(number)
@@ -224,4 +285,6 @@ def zarr_levels(image: ZarrImage) -> list[Level]:
         check_chunk(chunk["x"], chunk["y"] * chunk.get("z", 1) * chunk.get("t", 1))
         geometry = (*size, chunk["x"], chunk["y"], (full["x"] / size[0], full["y"] / size[1]))
         levels.append(ZarrLevel(*geometry, array, image.letters, image.plane, rgb_order(image.channels)))
-    return levels
+    for number, level in enumerate(levels):
+        level.other_levels = levels[number + 1 :] + levels[:number][::-1]
+    return list(levels)

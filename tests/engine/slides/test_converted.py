@@ -1,5 +1,6 @@
 """One real crop as the usual converters write it, against the crop itself and against independent readers."""
 
+import shutil
 import subprocess
 import sys
 
@@ -79,6 +80,32 @@ def test_every_conversion_is_embedded(tmp_path, converted, embedder):
         stored = report.store.slide(name.partition(".")[0])
         tiles = squares(read_levels(converted / name)[0], stored.attrs["patch_size_level0"])
         assert len(stored) >= 12 and embeds(stored, tiles), name
+
+
+def zarr_without(converted, copy, *lost):
+    for file in (converted / "image.ome.zarr").rglob("*"):
+        name = file.relative_to(converted / "image.ome.zarr")
+        if file.is_file() and not name.as_posix().startswith(lost):
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy / name)
+
+
+def test_tiles_on_the_lost_chunks_of_a_zarr_are_unreadable_and_not_glass(tmp_path, converted, embedder):
+    zarr_without(converted, tmp_path / "in/whole.zarr")
+    zarr_without(converted, tmp_path / "in/one.zarr", "s0/c/0/1/1")
+    zarr_without(converted, tmp_path / "in/most.zarr", "s0/c/0/0/1", "s0/c/0/1/")
+    zarr_without(converted, tmp_path / "in/all.zarr", "s0/c/")
+    zarr_without(converted, tmp_path / "in/coarse.zarr", "s1/c/")
+    report = embedder.embed(tmp_path / "in", tmp_path / "store")
+    records = {record.id: record for record in report.records}
+    whole, one, coarse = (report.store.slide(name) for name in ("whole", "one", "coarse"))
+
+    is_lost = ((np.asarray(whole.coords) // 512) == 1).all(1)
+    assert records["one"].dropped == is_lost.sum() > 0 and "file is missing" in records["one"].doubts[0]
+    assert np.array_equal(one.coords, whole.coords[~is_lost])
+    for name in ("most", "all"):
+        assert records[name].status == "failed" and "file is missing" in records[name].reason
+    assert records["coarse"].dropped == 0 and np.array_equal(coarse.coords, whole.coords)
 
 
 def test_the_readers_contact_nobody_and_change_no_library(converted):

@@ -217,6 +217,37 @@ def test_zarr_chunks_without_a_file_are_white_and_damaged_ones_are_noticed(tmp_p
         slide.read_region(CHUNK, CHUNK, 1, 1)
 
 
+@pytest.mark.parametrize(("version", "lost"), [(3, "0/c/0/0/1/1/1"), (3, "0/c/0/0/*/1/1"), (2, "0/0.0.*.1.1")])
+def test_a_lost_zarr_chunk_or_one_channel_of_it_is_damage(tmp_path, pixels, version, lost):
+    path = ome_zarr(tmp_path, as_stack(pixels), version=version)
+    for file in list(path.glob(lost)):
+        file.unlink()
+    with open_slide(path) as slide:
+        assert np.array_equal(slide.read_region(0, 0, CHUNK, CHUNK), pixels[:CHUNK, :CHUNK])
+        with pytest.raises(BrokenChunkError, match="file is missing"):
+            slide.read_region(CHUNK, CHUNK, 1, 1)
+
+
+def test_a_lost_zarr_shard_is_damage(tmp_path, pixels):
+    path = ome_zarr(tmp_path, as_stack(pixels))
+    layout = {"chunks": (1, 1, 1, CHUNK // 2, CHUNK // 2), "shards": (1, 1, 3, CHUNK, CHUNK)}
+    needs("zarr").open_group(path).create_array("0", data=as_stack(pixels)[None], overwrite=True, **layout)
+    assert np.array_equal(read_levels(path)[0], pixels)
+    (path / "0/c/0/0/0/1/1").unlink()
+    with open_slide(path) as slide, pytest.raises(BrokenChunkError, match="file is missing"):
+        slide.read_region(CHUNK, CHUNK, 1, 1)
+
+
+def test_a_zarr_may_leave_out_glass_that_its_coarser_level_shows(tmp_path, pixels):
+    scanned = pixels.copy()
+    scanned[CHUNK : 2 * CHUNK, CHUNK : 2 * CHUNK] = (232, 228, 236)
+    path = ome_zarr(tmp_path, as_stack(scanned))
+    for channel in range(3):
+        (path / f"0/c/0/0/{channel}/1/1").unlink()
+    scanned[CHUNK : 2 * CHUNK, CHUNK : 2 * CHUNK] = 255
+    assert np.array_equal(read_levels(path)[0], scanned)
+
+
 def test_zarr_has_the_plane_that_it_names_and_no_scale_without_a_unit(tmp_path, pixels):
     path = ome_zarr(tmp_path, as_stack(pixels, pixels[::-1]), unit=None, omero={"rdefs": {"defaultZ": 0}})
     assert np.array_equal(read_levels(path)[0], pixels)
