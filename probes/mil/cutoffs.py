@@ -1,11 +1,15 @@
 """Where a probability becomes a positive call, and a risk a high one. Test bags never decide either."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from slidewise.probes.scoring.metrics import positive_class
+
+CLASS_SHARES = "class_shares"  # a key of a saved model's details: (folds, classes)
+CALLED_BY_SHARE = "The class whose probability is the largest multiple of its share in training is called."
 
 
 def threshold_for(sensitivity: float, probabilities: np.ndarray, truth: np.ndarray, classes: Sequence[str]) -> float:
@@ -22,11 +26,26 @@ def threshold_for(sensitivity: float, probabilities: np.ndarray, truth: np.ndarr
     return float(falling[math.ceil(round(sensitivity * len(falling), 9)) - 1])
 
 
-def called(probabilities: np.ndarray, classes: Sequence[str], threshold: float | None) -> np.ndarray:
-    """The class of each row of (..., classes): the likeliest, or the positive one from `threshold` on."""
+def mean_shares(details: Mapping[str, Any]) -> list[float] | None:
+    """Each class's share of a saved model's training bags, over all folds. None if its answers are not corrected."""
+    return np.mean(details[CLASS_SHARES], 0).tolist() if CLASS_SHARES in details else None
+
+
+def called(
+    probabilities: np.ndarray, classes: Sequence[str], threshold: float | None, shares: Sequence[float] | None = None
+) -> np.ndarray:
+    """The class that is called for each row of probabilities.
+
+    Args:
+        probabilities: (..., classes).
+        classes: Their names.
+        threshold: If given, the positive one of two classes is called from this probability on.
+        shares: Of the classes in training. Without a threshold, the class whose probability is the largest multiple
+            of its share is called, so that a rare class is not passed over. None calls the likeliest class.
+    """
     positive = positive_class(classes)
     if threshold is None or positive is None:
-        return probabilities.argmax(-1)
+        return (probabilities if shares is None else probabilities / np.array(shares)).argmax(-1)
     return np.where(probabilities[..., positive] >= threshold, positive, 1 - positive)
 
 

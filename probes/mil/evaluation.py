@@ -27,6 +27,7 @@ from slidewise.probes.cohort.stored import choose_encoders
 from slidewise.probes.mil.bags import BagLoader
 from slidewise.probes.mil.checkpoints import CHECKPOINTS, announce_checkpoints, fold_checkpoints, remove_checkpoints
 from slidewise.probes.mil.checks import check_survival_can_be_scored
+from slidewise.probes.mil.cutoffs import CALLED_BY_SHARE
 from slidewise.probes.mil.fitting import fit_model
 from slidewise.probes.mil.labelled import LabelledBags, gather, make_folds
 from slidewise.probes.mil.models import build
@@ -43,7 +44,8 @@ from slidewise.probes.solvers import backends
 
 KEEP_THE_MODEL = "Choose another --out, or replace the whole run with --overwrite."
 LEARNT_BY = {
-    "class": "The classes are drawn equally often.",
+    "class": "The classes are drawn equally often, and the probabilities are then calibrated to the classes' shares of "
+    "each fold's training bags.",
     "value": "The loss is the squared error of the value, standardised on each fold's training bags.",
     "survival": "The loss is the censored likelihood of hazards in four bins of time, which are cut at the quartiles "
     "of each fold's training events. The risk is minus the sum of the probabilities of surviving the bins.",
@@ -232,5 +234,5 @@ def _method(titles: Sequence[str], settings: Mil) -> str:
             "the fold's validation bags."
         )
     elif settings.target == "class":
-        sentences.append("The likeliest class is called.")
+        sentences.append(CALLED_BY_SHARE)
     return " ".join(sentences)

@@ -10,6 +10,7 @@ from slidewise.engine.core.progress import Observer
 from slidewise.probes.cohort.folds import Fold
 from slidewise.probes.cohort.table import Cohort
 from slidewise.probes.mil.bags import BagLoader
+from slidewise.probes.mil.calibration import adjustments
 from slidewise.probes.mil.cutoffs import threshold_for
 from slidewise.probes.mil.labelled import LabelledBags
 from slidewise.probes.mil.models import Ensemble
@@ -57,6 +58,9 @@ def fit_model(
             )
 
     trainers = train_folds(loader, cohort.truths, folds, settings, on_epoch, checkpoints)
+    if settings.target == "class":
+        for trainer in trainers:
+            _calibrate(trainer)
     cutoffs: Cutoffs = [None] * len(folds), None
     if settings.target == "survival":
         cutoffs = _median_risks(trainers, cohort.dataset, groups)
@@ -70,6 +74,13 @@ def fit_model(
         [trainer.best_epoch for trainer in trainers],
         *cutoffs,
     )
+
+
+def _calibrate(trainer: FoldTrainer) -> None:
+    objective = trainer.network.objective
+    assert objective.shares
+    added = adjustments(trainer.predict(trainer.val), trainer.truths[trainer.val], objective.shares)
+    objective.offsets = (np.log(objective.shares) + added).tolist()
 
 
 def _median_risks(trainers: Sequence[FoldTrainer], cohort: Cohort, groups: np.ndarray) -> Cutoffs:

@@ -12,6 +12,7 @@ from slidewise.engine.core.errors import SlidewiseError, cause
 from slidewise.probes.mil.abmil import Abmil
 from slidewise.probes.mil.c2c import C2c
 from slidewise.probes.mil.clam import ClamMb, ClamSb
+from slidewise.probes.mil.cutoffs import CLASS_SHARES
 from slidewise.probes.mil.dsmil import Dsmil
 from slidewise.probes.mil.kernel_att import KernelAtt
 from slidewise.probes.mil.mean import MeanPooling
@@ -34,6 +35,7 @@ MODELS: dict[str, type[Network]] = {
     "kernel-att": KernelAtt,
     "mean": MeanPooling,
 }
+LOGIT_OFFSETS = "logit_offsets"  # a key of a saved model's details: (folds, classes)
 TRIAL_TOLERANCE = 5e-3  # of a logit: another device's rounding passes, and other code does not
 
 
@@ -79,6 +81,8 @@ class Ensemble:
             folds = {name.partition(".")[0] for name in saved.tensors}
             networks = [build(width, len(saved.classes), settings).eval() for _ in folds]
             nn.ModuleList(networks).to(device).load_state_dict(saved.tensors)
+            if CLASS_SHARES in saved.details:
+                _restore_calibration(networks, saved)
             ensemble = cls(networks, settings)
             if network and not np.allclose(ensemble._trial(), saved.details["trial"], TRIAL_TOLERANCE, TRIAL_TOLERANCE):
                 raise RuntimeError("with the same weights it gives other answers")
@@ -94,6 +98,9 @@ class Ensemble:
     def details(self) -> dict[str, Any]:
         """The plain values that `of` needs besides the weights."""
         details: dict[str, Any] = {"settings": self.settings.as_stored()}
+        if self.networks[0].objective.shares is not None:
+            details[CLASS_SHARES] = [network.objective.shares for network in self.networks]
+            details[LOGIT_OFFSETS] = [network.objective.offsets for network in self.networks]
         if isinstance(self.networks[0], OwnNetwork):
             details["trial"] = self._trial()
         return details
@@ -120,6 +127,17 @@ class Ensemble:
         assert isinstance(first, OwnNetwork)
         output = first.eval()(first.trial_bag())
         return torch.cat([output.logits, output.attention[:, 0]]).tolist()
+
+
+def _restore_calibration(networks: Sequence[Network], saved: SavedModel) -> None:
+    shares = np.array(saved.details[CLASS_SHARES], float)
+    offsets = np.array(saved.details[LOGIT_OFFSETS], float)
+    is_whole = shares.shape == offsets.shape == (len(networks), len(saved.classes))
+    if not (is_whole and (shares > 0).all() and np.isfinite(shares + offsets).all()):
+        raise ValueError("it does not give each class's share and offset in each fold")
+    for fold, network in enumerate(networks):
+        network.objective.shares = shares[fold].tolist()
+        network.objective.offsets = offsets[fold].tolist()
 
 
 def _permitted(stored: str, network: str | type | None) -> str | type:

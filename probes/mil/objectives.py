@@ -21,6 +21,8 @@ class Objective(nn.Module):
     """Logits have a bag's outputs along their last axis. Any axes before it are tiles or bags."""
 
     outputs: ClassVar[int | None] = None  # None is one for each class
+    shares: list[float] | None = None  # of each class in the training bags
+    offsets: list[float] | None = None  # added to the classes' logits. A model of version 0.2.0 has neither
 
     def fit(self, truths: np.ndarray, train: np.ndarray) -> list[Label]:
         """Adapt to the training bags alone, and return every bag's label."""
@@ -29,6 +31,10 @@ class Objective(nn.Module):
     def loss(self, logits: Tensor, label: Label) -> Tensor:
         """The loss of each row of logits."""
         raise NotImplementedError
+
+    def validation_loss(self, logits: Tensor, label: Label) -> Tensor:
+        """The loss by which the best epoch is chosen."""
+        return self.loss(logits, label)
 
     def answers(self, logits: Tensor) -> Tensor:
         """Float64: the classes' log-probabilities, the value in its own units, or the risk."""
@@ -48,16 +54,29 @@ class Objective(nn.Module):
 
 
 class Classes(Objective):
-    """Cross-entropy, with every class drawn equally often."""
+    """Cross-entropy, with every class drawn equally often.
+
+    The logits are therefore those of a balanced cohort. By Bayes' rule, adding the logarithm of each class's share
+    gives those of the training cohort. These offsets are adjusted on the validation bags once training has ended.
+    """
 
     def fit(self, truths: np.ndarray, train: np.ndarray) -> list[int]:
+        self.shares = (np.bincount(truths[train]) / len(train)).tolist()
+        self.offsets = np.log(self.shares).tolist()
         return truths.tolist()
 
     def loss(self, logits: Tensor, label: int) -> Tensor:
         return -logits.log_softmax(-1)[..., label]
 
+    def validation_loss(self, logits: Tensor, label: int) -> Tensor:
+        """Of the corrected probabilities. The raw ones would favour an epoch that neglects the rare class."""
+        return -self.answers(logits)[..., label]
+
     def answers(self, logits: Tensor) -> Tensor:
-        return logits.double().log_softmax(-1)
+        logits = logits.double()
+        if self.offsets is not None:
+            logits = logits + logits.new_tensor(self.offsets)
+        return logits.log_softmax(-1)
 
     def average(self, answers: Tensor) -> Tensor:
         """The mean probabilities."""

@@ -46,9 +46,10 @@ class CrossValidation:
         labels = self.cohort.dataset.labels
         fit = self.fits[name]
         found = []
-        for fold, tested, cutoff in zip(self.folds, fit.tested, fit.cutoffs, strict=True):
+        networks = fit.ensemble.networks
+        for fold, tested, cutoff, network in zip(self.folds, fit.tested, fit.cutoffs, networks, strict=True):
             probabilities = np.exp(tested)
-            predicted = called(probabilities, labels.names, cutoff)
+            predicted = called(probabilities, labels.names, cutoff, network.objective.shares)
             found.append(Outcome(labels.codes[fold.test], predicted, log_odds(tested), probabilities=probabilities))
         return found
 

@@ -140,7 +140,8 @@ class FoldTrainer:
         train_loss = float(self._loss_sum) / len(self.train)
         self._loss_sum.zero_()
         scored = zip(self._logits(self.val).double().cpu(), self.val, strict=True)
-        val_loss = float(np.mean([self.network.objective.loss(logits, self.labels[bag]) for logits, bag in scored]))
+        objective = self.network.objective
+        val_loss = float(np.mean([objective.validation_loss(logits, self.labels[bag]) for logits, bag in scored]))
         if not math.isfinite(train_loss + val_loss):
             raise SlidewiseError("Training diverged: its loss is not a number. Try a lower --lr.")
         self.history.append((train_loss, val_loss))

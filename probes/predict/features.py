@@ -23,7 +23,7 @@ from slidewise.engine.store.records import Record
 from slidewise.engine.store.sources import scanned_bounds
 from slidewise.engine.store.store import Store
 from slidewise.probes.mil.bags import Bag, Piece
-from slidewise.probes.mil.cutoffs import answer_columns, called
+from slidewise.probes.mil.cutoffs import answer_columns
 from slidewise.probes.mil.labelled import slides_of, was_seen_by_encoder
 from slidewise.probes.predict.embedding import collect_inputs, embed_for
 from slidewise.probes.predict.folder import STORE, PredictionFolder
@@ -268,5 +268,5 @@ def _ranks(scores: BagScores, model: TileModel) -> np.ndarray | None:
     """A MIL model's attention as ranks in the bag: that of the predicted class, where each class has its own."""
     if scores.bag is None:
         return None
-    column = int(called(scores.bag, model.classes, model.cutoff)) if scores.tiles.shape[1] > 1 else 0
+    column = model.called(scores.bag) if scores.tiles.shape[1] > 1 else 0
     return attention_ranks(scores.tiles[:, column])

@@ -17,7 +17,7 @@ from slidewise.kernels.arrays import NUMPY, ArrayDevice, on_device, on_host
 from slidewise.probes.cohort.dataset import FittedOn
 from slidewise.probes.cohort.targets import Target
 from slidewise.probes.mil.bags import Bag, Piece
-from slidewise.probes.mil.cutoffs import called, risk_group
+from slidewise.probes.mil.cutoffs import called, mean_shares, risk_group
 from slidewise.probes.scoring.saved import SavedModel, load_model
 from slidewise.probes.solvers.linear_model import LinearModel, probabilities
 
@@ -87,6 +87,7 @@ class TileModel:
             self.pools_patients = ensemble.settings.bag == "patient"
             self.uniform = not ensemble.networks[0].attends
         self.target = self.table_target.kind
+        self.shares = mean_shares(saved.details)  # of the classes in training
 
     @classmethod
     def load(
@@ -164,7 +165,11 @@ class TileModel:
         if self.target == "survival":
             return {"risk": float(bag[0]), "risk_group": risk_group(bag[0] > self.cutoff)}
         by_class = {f"p_{name}": value for name, value in zip(self.classes, bag.tolist(), strict=True)}
-        return {"predicted": self.classes[int(called(bag, self.classes, self.cutoff))], **by_class}
+        return {"predicted": self.classes[self.called(bag)], **by_class}
+
+    def called(self, bag: np.ndarray) -> int:
+        """The number of the class that a MIL model calls, from `BagScores.bag`."""
+        return int(called(bag, self.classes, self.cutoff, self.shares))
 
     def _difference(self, slide: SlideFeatures) -> str:
         given = FittedOn.of(slide)

@@ -17,7 +17,7 @@ from slidewise.probes.cohort.overlap import overlap_warning
 from slidewise.probes.cohort.splits import Design, Split
 from slidewise.probes.cohort.table import Categorical, Cohort
 from slidewise.probes.mil.checks import NOBODY_CENSORED, check_one_outcome
-from slidewise.probes.mil.cutoffs import called
+from slidewise.probes.mil.cutoffs import CALLED_BY_SHARE, CLASS_SHARES, called, mean_shares
 from slidewise.probes.predict.labels import Labels
 from slidewise.probes.predict.outputs import Prediction
 from slidewise.probes.scoring.classes import Outcome
@@ -79,7 +79,7 @@ def validate(
     cutoff = saved.details.get("cutoff")
     outcome = None
     if cohort.target_kind == "class":
-        predicted = called(answers.predicted, saved.classes, cutoff)
+        predicted = called(answers.predicted, saved.classes, cutoff, mean_shares(saved.details))
         probabilities = answers.predicted if saved.task == "mil" else None
         outcome = Outcome(cohort.labels.codes[answers.rows], predicted, answers.predicted, probabilities=probabilities)
         result.pooling = f"Each score comes from this one cohort, in which each {cohort.unit} counts once."
@@ -200,7 +200,8 @@ def _method(saved: SavedModel, cohort: Cohort) -> str:
         if cohort.unit == "patient":
             sentences.append("A patient's prediction is the mean over their slides.")
         if cutoff is None:
-            sentences.append("The class with the highest score is called.")
+            is_corrected = CLASS_SHARES in saved.details
+            sentences.append(CALLED_BY_SHARE if is_corrected else "The class with the highest score is called.")
         else:
             sentences.append(f"The positive class is called from a probability of {cutoff:.3g}, as fixed in training.")
     return " ".join([*sentences, "Nothing is fitted or chosen on this cohort."])
