@@ -37,7 +37,8 @@ def store_rounded(typing: Any, array: Any, at: Any, values: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
         floats = arguments[2]
         bits = builder.bitcast(builder.fadd(floats, floats.type([_ROUNDER] * LANES)), ir.VectorType(_INT32, LANES))
-        builder.store(builder.trunc(bits, _PAIRS), _pointer(context, builder, array, *arguments[:2], _PAIRS), align=2)
+        place = _pointer(context, builder, array, arguments[0], arguments[1], _PAIRS)
+        builder.store(builder.trunc(bits, _PAIRS), place, align=2)
 
     return types.void(array, types.intp, values), emit
 
@@ -63,8 +64,8 @@ def multiply_panel(typing: Any, left: Any, left_at: Any, right: Any, right_at: A
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> None:
-        rows = _pointer(context, builder, left, *arguments[:2], _INT32)
-        panel = _pointer(context, builder, right, *arguments[2:4], _PAIRS)
+        rows = _pointer(context, builder, left, arguments[0], arguments[1], _INT32)
+        panel = _pointer(context, builder, right, arguments[2], arguments[3], _PAIRS)
         count = arguments[4]
         number = count.type
         sums = [cgutils.alloca_once_value(builder, _SUMS(None)) for _ in range(ROWS * REGISTERS)]

@@ -79,8 +79,8 @@ class CpuRunner(Runner):
             return Encoded(readable, {}, {})
         with work.stopwatch("resample"):
             rows = readable.nonzero()[0].tolist()
-            tiles = (cut(batch, row, chunks) for row in rows)
-            inputs = resample(tiles, len(rows), {self.formats[name] for name in work.encoders})
+            pixels = (cut(batch, row, chunks) for row in rows)
+            inputs = resample(pixels, len(rows), {self.formats[name] for name in work.encoders})
         scores = None
         if work.scoring:
             with work.stopwatch("score"):
