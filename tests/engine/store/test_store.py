@@ -16,6 +16,7 @@ from stores import SIDE, h5_path, provenance, put, read, served, slide, snapshot
 from slidewise.engine import Settings, SlidewiseError, Store
 from slidewise.engine.core.atomic import atomic_file, write_atomically, writer_name
 from slidewise.engine.store.writer import FeatureWriter
+from slidewise.kernels import int16
 
 
 @pytest.fixture
@@ -67,7 +68,8 @@ def test_the_file_has_tridents_layout(tmp_path, embedder, dtype):
     made = json.loads(root.pop("provenance"))
     assert root == {"format_version": 1, "level": 1, "mpp": 1.0, "input_size": 160, "interpolation": "bilinear"}
     assert (made["mpp_source"], made["slide_mpp"]) == ("file", [0.25, 0.25])
-    assert (made["device"], made["decoder"], made["precision"]) == ("cpu", "cpu", "float32")
+    assert (made["device"], made["decoder"]) == ("cpu", "cpu")
+    assert made["precision"] == ("int16" if int16.is_faster() else "float32")
     assert made["settings"].items() >= {"mpp": 1.0, "tile": 64, "overlap": 16, "dtype": dtype}.items()
     assert not {"device", "decoder", "batch"} & set(made["settings"])
     assert {"slidewise", "torch"} <= set(made["versions"])

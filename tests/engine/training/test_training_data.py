@@ -343,7 +343,8 @@ def test_tiles_cut_on_the_device_are_those_cut_on_the_host(archive, device, side
 
 def test_the_views_command_draws_each_tile_beside_its_views_and_overwrites_nothing(patches, tmp_path):
     out = tmp_path / "grid.png"
-    done = run_command("preview", "swav", patches, "--out", out, "--size", 64, "--rows", 3, "--draws", 1)
+    options = ("--size", 64, "--rows", 3, "--draws", 1, "--defaults", "published")
+    done = run_command("preview", "swav", patches, "--out", out, *options)
     assert done.returncode == 0, done.stderr
     with Image.open(out) as picture, Image.open(done.stdout.splitlines()[0].removeprefix("Row 1: ")) as first:
         assert picture.size == (6 + 3 * 70 + 6 * 38, 22 + 3 * 70)

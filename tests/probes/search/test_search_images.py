@@ -53,7 +53,8 @@ def folder(tmp_path_factory, embedder):
     return folder
 
 
-def test_a_tile_cut_from_a_slide_finds_its_own_place_first(folder):
+def test_a_tile_cut_from_a_slide_finds_its_own_place_first(folder, embedder, tmp_path):
+    (in_float32,) = embedder.embed(folder / "b.svs", tmp_path, Settings(overlap=128, precision="float32")).store
     build_index(folder / "store")
     archive, stored = Archive(folder / "store"), Store(folder / "store")["b"]
     with OpenSlide(folder / "b.svs") as slide:
@@ -62,7 +63,7 @@ def test_a_tile_cut_from_a_slide_finds_its_own_place_first(folder):
             first = archive.like_image(folder / "tile.png")[0]
             assert (first.slide, first.x, first.y) == ("b", x, y)
             assert archive.embed(np.asarray(Image.open(folder / "tile.png"))) == pytest.approx(
-                stored.features[row], abs=1e-4
+                in_float32.features[row], abs=1e-4
             )
             assert archive.tile_at("b", x, y)[0].row == archive.tile_at("b", x + 150, y + 110)[0].row == row
 
