@@ -75,7 +75,7 @@ class EmbeddingWorker(Worker):
                     self._prepared.call(service.start, self.threads, timed=False)
                 self._started = True
             if precision:  # after a restart, the first slide does this
-                with self._losing_the_worker(f"preparing the encoders for {precision}"):
+                with self._losing_the_worker(f"preparing the encoders for --precision {precision}"):
                     self._prepared.call(service.prepare, precision, timed=False)
             return self._prepared
 
