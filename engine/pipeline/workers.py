@@ -45,6 +45,8 @@ class EmbeddingWorker(Worker):
         self._loaded: Loaded | None = None
         self._unfit: str | None = None  # why this worker can do no slide at all
         self._started = False
+        self._precision: Precision | None = None
+        self._ready_for: Precision | None = None  # what the present process has prepared
         self._begin_loading(process)
 
     @property
@@ -67,16 +69,21 @@ class EmbeddingWorker(Worker):
             return loaded
 
     def start(self, precision: Precision | None = None) -> Process:
-        """Wait until the encoders are tuned, and return the process that holds them."""
+        """Wait until the encoders are tuned, and return the process that holds them.
+
+        Each process prepares the last precision given, once and before any slide, whose crash would be blamed on it.
+        """
         with self._starting:
+            self._precision = precision or self._precision
             self.load()
             if not self._started:
                 with self._losing_the_worker("preparing the encoders"):
                     self._prepared.call(service.start, self.threads, timed=False)
                 self._started = True
-            if precision:  # after a restart, the first slide does this
-                with self._losing_the_worker(f"preparing the encoders for --precision {precision}"):
-                    self._prepared.call(service.prepare, precision, timed=False)
+            if self._precision != self._ready_for:
+                with self._losing_the_worker(f"preparing the encoders for --precision {self._precision}"):
+                    self._prepared.call(service.prepare, self._precision, timed=False)
+                self._ready_for = self._precision
             return self._prepared
 
     def embed(self, task: Task, on_progress: OnProgress) -> Outcome:
@@ -119,6 +126,7 @@ class EmbeddingWorker(Worker):
     def _begin_loading(self, process: Process) -> None:
         self._prepared = process
         self._started = False
+        self._ready_for = None
         self._loading = in_background(partial(process.call, service.load, self.specs, self.runtime, timed=False))
 
     @contextmanager

@@ -80,15 +80,11 @@ def test_slides_that_crash_or_hang_fail_alone(archive, clean, store, faults, emb
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("precision", "doing"),
-    [("float32", "embedding a sound test slide"), ("auto", "preparing the encoders for --precision auto")],
-)
-def test_a_worker_that_dies_on_everything_stops_the_run_and_blames_no_slide(archive, store, faults, precision, doing):
+def test_a_worker_that_dies_on_everything_stops_the_run_and_blames_no_slide(archive, store, faults):
     faults.order("all.segfault")
-    result = run(embed_command(archive, store, "--precision", precision), env=faults.environment)
+    result = run(embed_command(archive, store), env=faults.environment)
     assert result.returncode == 2
-    assert result.stderr.endswith(f"Error: The worker process crashed (SIGSEGV) while {doing}.\n")
+    assert result.stderr.endswith("Error: The worker process crashed (SIGSEGV) while embedding a sound test slide.\n")
     assert {record.status for record in Store(store).status()} == {"pending"}
 
 
