@@ -27,6 +27,7 @@ from slidewise.kernels.arrays import (
     split,
     without_autocast,
 )
+from slidewise.kernels.faiss_threads import load_faiss
 
 SPARE = 3  # shortlisted beyond k, so that a tie at the k-th place is seen
 TOO_CLOSE = 4e-6  # more than float32 loses on a dot product of unit vectors
@@ -98,7 +99,7 @@ def choose_search(backend: Backend, device: ArrayDevice) -> Search:
 def faiss_problem(device: ArrayDevice) -> str | None:
     """Why FAISS cannot serve this device, if it cannot. It must first match a plain search on a small problem."""
     try:
-        import faiss
+        faiss = load_faiss()
     except (ImportError, OSError, RuntimeError) as error:  # the GPU build loads CUDA's libraries
         return f"it cannot be imported: {error}"
     if device_type(device) != "cpu" and not hasattr(faiss, "StandardGpuResources"):
@@ -243,8 +244,7 @@ def _plain_search(queries: Array, block: Array, k: int) -> Hits:
 
 
 def _faiss_search(queries: Array, block: Array, k: int) -> Hits:
-    import faiss
-
+    faiss = load_faiss()
     if device_type(queries.device) == "cpu":  # FAISS's `knn` would use an OpenBLAS that is slow on new processors
         parts = [faiss.kmax(on_host(products(part, block)), k) for part in split(queries, QUERY_ROWS // 4)]
         return Hits(*(on_device(np.concatenate(each), queries.device) for each in zip(*parts, strict=True)))

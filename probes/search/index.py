@@ -13,6 +13,7 @@ import numpy as np
 from slidewise.engine.core.atomic import atomic_file
 from slidewise.engine.core.errors import SlidewiseError, check_format, missing_extra, reading
 from slidewise.engine.store.store import Store
+from slidewise.kernels.faiss_threads import load_faiss
 from slidewise.probes.search.catalogue import CatalogueEntry
 from slidewise.probes.search.settings import RECALL, IndexKind
 
@@ -79,10 +80,9 @@ class Index:
 def import_faiss() -> Any:
     """The FAISS module, or an error that names the extra which brings it."""
     try:
-        import faiss
+        return load_faiss()
     except ImportError as error:
         raise missing_extra("FAISS", "cpu") from error
-    return faiss
 
 
 def index_path(store: Store, encoder: str) -> Path:
